@@ -1,0 +1,56 @@
+"""What roofcal offers to other programs, as plain data: flags, JSON keys, the API and the simulated server's routes."""
+
+import inspect
+import json
+
+import msgspec
+from typer.main import get_command
+
+from roofcal.harness import api
+from roofcal.harness.cli import app
+from tests.schemas import SCHEMAS
+
+
+def commands(group=None, prefix=""):
+    for name, command in (group or get_command(app)).commands.items():
+        if hasattr(command, "commands"):
+            yield from commands(command, f"{prefix}{name} ")
+        else:
+            yield prefix + name, command
+
+
+def flags():
+    """Each command's flags, marked with = where they take a value and with * where they repeat, and its arguments."""
+
+    def spellings(parameter):
+        if parameter.param_type_name == "argument":
+            return ["ARGUMENT*" if parameter.nargs < 0 else "ARGUMENT"]
+        mark = "" if parameter.is_flag else "=*" if parameter.multiple else "="
+        return [name + mark for name in parameter.opts + parameter.secondary_opts]
+
+    return {
+        name: sorted({spelling for parameter in command.params for spelling in spellings(parameter)})
+        for name, command in commands()
+    }
+
+
+def json_keys():
+    """The keys of each object in the published schemas."""
+    keys = {}
+    for path in sorted(SCHEMAS.glob("*.json")):
+        schema = json.loads(path.read_text())
+        keys[path.name] = [schema["$ref"].rpartition("/")[2]]
+        for name, definition in schema["$defs"].items():
+            keys[name] = sorted({*keys.get(name, []), *definition.get("properties", [])})
+    return keys
+
+
+def api_names():
+    """Each function's parameters and each class's fields."""
+
+    def parts(thing):
+        if inspect.isfunction(thing):
+            return [name for name, one in inspect.signature(thing).parameters.items() if one.kind != one.VAR_KEYWORD]
+        return list(thing.__struct_fields__) if issubclass(thing, msgspec.Struct) else []
+
+    return {name: parts(getattr(api, name)) for name in api.__all__}
