@@ -10,7 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from roofcal.results.manifest import MANIFEST
+from roofcal.results.store.manifest import MANIFEST
 
 FIXTURES = Path(__file__).resolve().parent.parent / "tests" / "fixtures" / "records" / "v1"
 LARGEST = FIXTURES / "calibrate-server"

@@ -21,9 +21,9 @@ import numpy as np
 from msgspec.structs import replace
 
 from benchmarks.builtin_factors import PUBLISHED, Series, fit_builtins, read_series
-from roofcal.calibration import fitting
-from roofcal.calibration.builtin import Builtins, builtins
-from roofcal.calibration.observations import METRICS, Floats
+from roofcal.calibration.factors.builtin import Builtins, builtins
+from roofcal.calibration.table import fit as fitting
+from roofcal.calibration.table.observations import METRICS, Floats
 from roofcal.harness import terminal
 
 TITLES = ("TTFT", "TPOT", "throughput")

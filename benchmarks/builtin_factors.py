@@ -1,4 +1,4 @@
-"""Fit the built-in factors to published measurements, and write calibration/builtin.json.
+"""Fit the built-in factors to published measurements, and write calibration/factors/builtin.json.
 
 usage: python -m benchmarks.builtin_factors [TABLE.csv]
 
@@ -16,12 +16,12 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from roofcal.calibration.builtin import Builtins
-from roofcal.calibration.fitting import SCATTER, Problem, independent_belief, robust_weights, table_effects
-from roofcal.calibration.observations import Floats, Observation
-from roofcal.calibration.parameters import NAMES
-from roofcal.harness.fit_table import read_measurements
-from roofcal.results.tables import Table
+from roofcal.calibration.factors.builtin import Builtins
+from roofcal.calibration.table.fit import SCATTER, Problem, independent_belief, robust_weights, table_effects
+from roofcal.calibration.table.observations import Floats, Observation
+from roofcal.calibration.table.parameters import NAMES
+from roofcal.harness.answer.fit_table import read_measurements
+from roofcal.results.readers.tables import Table
 
 ROOT = Path(__file__).resolve().parent.parent
 PUBLISHED = ROOT.parent / "shared/data/serving.csv"
@@ -158,7 +158,7 @@ def fit_builtins(data: Sequence[Series]) -> Builtins:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("table", nargs="?", type=Path, default=PUBLISHED)
-    parser.add_argument("--out", type=Path, default=ROOT / "calibration/builtin.json")
+    parser.add_argument("--out", type=Path, default=ROOT / "calibration/factors/builtin.json")
     arguments = parser.parse_args()
     data = read_series(arguments.table)
     arguments.out.write_bytes(msgspec.json.format(msgspec.json.encode(fit_builtins(data))) + b"\n")

@@ -10,14 +10,14 @@ from itertools import product
 import numpy as np
 from msgspec.structs import replace
 
-from roofcal.calibration.builtin import builtin_factors
-from roofcal.calibration.closed_form import predict
-from roofcal.calibration.simulate import simulate
-from roofcal.calibration.specs import Deployment, Workload
-from roofcal.calibration.step import Factors, central
+from roofcal.calibration.factors.builtin import builtin_factors
+from roofcal.calibration.model.closed_form import predict
+from roofcal.calibration.model.simulation import simulate
+from roofcal.calibration.model.step import Factors, central
+from roofcal.calibration.specs.deployment import Deployment, Workload
 from roofcal.harness import terminal
-from roofcal.harness.subject import resolve_deployment
-from roofcal.results.requests import Schedule
+from roofcal.harness.resolve import resolve_deployment
+from roofcal.results.schema.requests import Schedule
 
 DEPLOYMENTS = (
     {"model": "llama-3.1-8b", "engine": "vllm"},

@@ -18,20 +18,20 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from roofcal.calibration.kernel_summary import rederive
-from roofcal.calibration.simulate import simulate
-from roofcal.calibration.step import Factors, step_timer
-from roofcal.harness.results import Filters, read_selected
-from roofcal.harness.subject import resolve_deployment
-from roofcal.results.archive import Stored
-from roofcal.results.compare import compare
-from roofcal.results.device import SAMPLES_FILE, SETUP_FILE, CaseSamples
-from roofcal.results.measures import had_busy_host
-from roofcal.results.metrics import summarize_pieces
-from roofcal.results.record import Record
-from roofcal.results.requests import Schedule
-from roofcal.results.runs import RunSetup
-from roofcal.results.samples import SAMPLES, encode_block
+from roofcal.calibration.device.summary import rederive
+from roofcal.calibration.model.simulation import simulate
+from roofcal.calibration.model.step import Factors, step_timer
+from roofcal.harness.archive.select import Filters, read_selected
+from roofcal.harness.resolve import resolve_deployment
+from roofcal.results.compare.measures import had_busy_host
+from roofcal.results.compare.verdict import compare
+from roofcal.results.metrics.summary import summarize_pieces
+from roofcal.results.schema.device import SAMPLES_FILE, SETUP_FILE, CaseSamples
+from roofcal.results.schema.record import Record
+from roofcal.results.schema.requests import Schedule
+from roofcal.results.schema.runs import RunSetup
+from roofcal.results.store.archive import Stored
+from roofcal.results.store.samples import SAMPLES, encode_block
 
 SLOWER = 1.1
 VERDICTS = ("same", "inconclusive", "slower", "faster", "not comparable")

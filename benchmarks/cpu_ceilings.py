@@ -15,9 +15,9 @@ from pathlib import Path
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from roofcal.calibration.kernel_plan import effort_of, planned_cases
-from roofcal.calibration.kernel_summary import summarise
-from roofcal.harness.device import DeviceOptions, plan_device
+from roofcal.calibration.device.plan import effort_of, planned_cases
+from roofcal.calibration.device.summary import summarise
+from roofcal.harness.measure.device import DeviceOptions, plan_device
 from roofcal.kernels.processes import Worker
 from roofcal.kernels.protocol import Order
 

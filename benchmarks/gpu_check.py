@@ -10,10 +10,10 @@ from pathlib import Path
 
 import msgspec
 
-from roofcal.calibration.gpus import GPUS
+from roofcal.calibration.specs.gpus import GPUS
 from roofcal.harness import terminal
-from roofcal.harness.calibrate_view import show_calibration
-from roofcal.results.archive import open_record
+from roofcal.harness.views.calibrate import show_calibration
+from roofcal.results.store.archive import open_record
 
 ROOT = Path(__file__).resolve().parent.parent
 MBU_TARGETS = {"h100-sxm": 0.65, "h200-sxm": 0.58}

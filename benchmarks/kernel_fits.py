@@ -12,9 +12,9 @@ from pathlib import Path
 
 import numpy as np
 
-from roofcal.calibration.kernel_cases import Matrix, all_reduce_case, attention_case, gemm_case
-from roofcal.calibration.kernel_fit import fit_roofline
-from roofcal.calibration.specs import ModelShape
+from roofcal.calibration.device.cases import Matrix, all_reduce_case, attention_case, gemm_case
+from roofcal.calibration.device.fit import fit_roofline
+from roofcal.calibration.specs.deployment import ModelShape
 
 FITTED_ROWS = 12
 DRAWS = 20

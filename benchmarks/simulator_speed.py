@@ -2,12 +2,12 @@
 
 import time
 
-from roofcal.calibration.builtin import builtin_factors
-from roofcal.calibration.simulate import simulate
-from roofcal.calibration.step import central
-from roofcal.harness.subject import resolve_deployment
-from roofcal.loadgen.lengths import parse_lengths
-from roofcal.loadgen.schedules import open_loop
+from roofcal.calibration.factors.builtin import builtin_factors
+from roofcal.calibration.model.simulation import simulate
+from roofcal.calibration.model.step import central
+from roofcal.harness.resolve import resolve_deployment
+from roofcal.loadgen.workload.lengths import parse_lengths
+from roofcal.loadgen.workload.schedules import open_loop
 
 CASES = [
     {"gpu": "h100", "model": "llama-3.1-8b", "engine": "vllm"},

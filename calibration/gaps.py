@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from roofcal.results.findings import Estimate, Gap
+from roofcal.results.schema.findings import Estimate, Gap
 
 
 def relative_gap(*, measured: float, predicted: float) -> float:

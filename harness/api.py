@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any, TypeVar, get_args
 
 import msgspec
 
-from roofcal.harness.predict_output import PredictOutput
+from roofcal.harness.answer.predict_output import PredictOutput
 from roofcal.harness.terminal import silent
-from roofcal.results.archive import Stored
 from roofcal.results.errors import InputError, RoofcalError, did_you_mean
-from roofcal.results.record import Record
+from roofcal.results.schema.record import Record
+from roofcal.results.store.archive import Stored
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -41,29 +41,29 @@ _ARCHIVE = "records"
 
 def predict(**flags: Any) -> PredictOutput:
     """What `roofcal predict --json` prints, as attributes."""
-    from roofcal.harness.predict import PredictOptions, run_predict
+    from roofcal.harness.answer.predict import PredictOptions, run_predict
 
     return run_predict(_options(PredictOptions, flags))
 
 
 def fit(table: _Path, *, out: _Path | None = None, seed: int = 0, archive: _Path = _ARCHIVE) -> Record:
     """Fit each series of a table of measurements. The factors are in the record's `fits`, and predictions in `out`."""
-    from roofcal.harness.fit import FitOptions, run_fit
+    from roofcal.harness.answer.fit import FitOptions, run_fit
 
     return run_fit(_options(FitOptions, {"table": table, "out": out, "seed": seed}), Path(archive))
 
 
 def load(url: str, *, archive: _Path = _ARCHIVE, progress: Callable[[str], None] | None = None, **flags: Any) -> Record:
     """Load-test an endpoint. The summaries are in the record's `runs`. `progress` is given a line now and then."""
-    from roofcal.harness.load import run_load
-    from roofcal.harness.load_plan import LoadOptions
+    from roofcal.harness.measure.load import run_load
+    from roofcal.harness.measure.load_plan import LoadOptions
 
     return run_load(_options(LoadOptions, {"url": url, **flags}), Path(archive), progress or silent)
 
 
 def read_record(name: _Path = "latest", *, archive: _Path = _ARCHIVE) -> Record:
     """The record that an id, a unique prefix, a path or `latest` names."""
-    from roofcal.harness.results_verify import read_stored
+    from roofcal.harness.archive.verify import read_stored
 
     return read_stored(os.fspath(name), Path(archive)).record
 
@@ -75,13 +75,13 @@ def read_records(*, archive: _Path = _ARCHIVE, **filters: Any) -> list[Record]:
 
 def dataframe(table: str = "runs", *, archive: _Path = _ARCHIVE, **filters: Any) -> "pd.DataFrame":
     """A table of `roofcal results export`, with the conditions on every row."""
-    from roofcal.results.export import to_frame
+    from roofcal.results.store.export import to_frame
 
     return to_frame(_selected(archive, filters), table)
 
 
 def _selected(archive: _Path, filters: dict[str, Any]) -> list[Stored]:
-    from roofcal.harness.results import Filters, read_selected
+    from roofcal.harness.archive.select import Filters, read_selected
 
     records, problems = read_selected(Path(archive), _options(Filters, filters))
     for problem in problems:

@@ -6,11 +6,11 @@ import os
 import psutil
 from msgspec.structs import replace
 
-from roofcal.calibration.kernel_setup import DeviceInfo
+from roofcal.calibration.device.setup import DeviceInfo
 from roofcal.harness import host
 from roofcal.kernels import nvml, processes
-from roofcal.results.conditions import detected
 from roofcal.results.errors import InputError
+from roofcal.results.schema.conditions import detected
 
 _USUAL_CACHE_BYTES = 32 * 2**20  # where the system does not tell
 _OWN_BYTES = 3 * 2**30  # the most that the driver's reserve and our own context take of an idle card

@@ -8,13 +8,13 @@ from contextlib import closing
 
 from msgspec.structs import replace
 
-from roofcal.calibration.kernel_cases import label
-from roofcal.calibration.kernel_plan import effort_of, planned_cases, rank_cases, why_skip
-from roofcal.calibration.kernel_setup import Setup
+from roofcal.calibration.device.cases import label
+from roofcal.calibration.device.plan import effort_of, planned_cases, rank_cases, why_skip
+from roofcal.calibration.device.setup import Setup
 from roofcal.harness.terminal import Progress
 from roofcal.kernels import processes
 from roofcal.kernels.protocol import Order, Reply
-from roofcal.results.device import Case, CaseSamples
+from roofcal.results.schema.device import Case, CaseSamples
 
 Keep = Callable[[CaseSamples], None]
 

@@ -7,7 +7,7 @@ import subprocess
 from importlib import metadata
 from pathlib import Path
 
-from roofcal.results.conditions import Condition, Conditions, detected, unknown
+from roofcal.results.schema.conditions import Condition, Conditions, detected, unknown
 
 _LIBRARIES = ("roofcal", "torch", "triton", "numpy", "scipy", "nvidia-ml-py", "uvloop", "httptools")
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from roofcal.results.findings import Notice
+from roofcal.results.schema.findings import Notice
 
 if TYPE_CHECKING:
     from rich.console import Console

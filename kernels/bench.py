@@ -10,14 +10,14 @@ from typing import Any, Literal, TypeVar
 
 import torch
 
-from roofcal.calibration.kernel_cases import layer_ops_case
-from roofcal.calibration.kernel_setup import Setup
+from roofcal.calibration.device.cases import layer_ops_case
+from roofcal.calibration.device.setup import Setup
 from roofcal.kernels import stop_rule, timing, work
 from roofcal.kernels.decoder import Decoder
 from roofcal.kernels.nvml import Watcher
 from roofcal.kernels.protocol import Order, Reply, first_line
 from roofcal.kernels.small_ops import PlainOps
-from roofcal.results.device import Case, CaseSamples
+from roofcal.results.schema.device import Case, CaseSamples
 
 _Kept = TypeVar("_Kept")
 _WARM_SHARE = {"steady": 0.1, "burst": 0.0, "sustained": 0.5}  # of a case's seconds

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from roofcal.calibration.kernel_cases import layer_matrices
-from roofcal.calibration.specs import ModelShape
+from roofcal.calibration.device.cases import layer_matrices
+from roofcal.calibration.specs.deployment import ModelShape
 from roofcal.kernels.attention import attend
 from roofcal.kernels.linear import FLOATS, Operand, linear, random_operand, rolled
 from roofcal.kernels.small_ops import PlainOps, rotary_angles

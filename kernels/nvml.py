@@ -11,8 +11,8 @@ from typing import Any
 import pynvml
 from msgspec import Struct
 
-from roofcal.results.conditions import Condition, Conditions, detected, unknown
-from roofcal.results.device import Telemetry
+from roofcal.results.schema.conditions import Condition, Conditions, detected, unknown
+from roofcal.results.schema.device import Telemetry
 
 _POLL_S = 0.025
 _INSTANT_POWER_FIELD = 186  # plain power usage is a one-second average on Hopper

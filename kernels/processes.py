@@ -16,9 +16,9 @@ from typing import IO
 import msgspec
 import psutil
 
-from roofcal.calibration.kernel_setup import Setup
+from roofcal.calibration.device.setup import Setup
 from roofcal.kernels.protocol import RANKS_JOB, Order, Reply, Survey
-from roofcal.results.device import CaseSamples
+from roofcal.results.schema.device import CaseSamples
 
 _SURVEY_TIMEOUT_S = 180.0  # a first import of torch from a network disk is slow
 _CASE_TIMEOUT_S = 180.0

@@ -4,8 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from roofcal.calibration.kernel_setup import DeviceInfo
-from roofcal.results.device import Case, CaseSamples
+from roofcal.calibration.device.setup import DeviceInfo
+from roofcal.results.schema.device import Case, CaseSamples
 
 RANKS_JOB = "job.json"  # the Setup and the Orders of a torchrun job
 

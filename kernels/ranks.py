@@ -15,12 +15,12 @@ import torch
 import torch.distributed as dist
 from msgspec.structs import replace
 
-from roofcal.calibration.kernel_setup import Setup
+from roofcal.calibration.device.setup import Setup
 from roofcal.kernels import timing
 from roofcal.kernels.bench import Bench
 from roofcal.kernels.linear import FLOATS, relative_error
 from roofcal.kernels.protocol import RANKS_JOB, Order
-from roofcal.results.device import Case, CaseSamples
+from roofcal.results.schema.device import Case, CaseSamples
 
 _SAMPLES = 10
 _CALLS = 20  # each multiplies the values by the ranks, so the buffer is refilled before every sample

@@ -10,11 +10,11 @@ import warnings
 import msgspec
 import torch
 
-from roofcal.calibration.gpus import pin_rate_bytes_per_s
-from roofcal.calibration.kernel_setup import DeviceInfo
+from roofcal.calibration.device.setup import DeviceInfo
+from roofcal.calibration.specs.gpus import pin_rate_bytes_per_s
 from roofcal.kernels.nvml import card_conditions
 from roofcal.kernels.protocol import Survey, first_line
-from roofcal.results.conditions import Conditions, detected, unknown
+from roofcal.results.schema.conditions import Conditions, detected, unknown
 
 _STAND_IN_VBIOS = "00.00.00.00.00"
 _CAPABILITY_NEEDED = {"bf16": (8, 0), "fp8": (8, 9), "nvfp4": (10, 0)}

@@ -9,16 +9,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from roofcal.calibration.kernel_cases import cold_bytes, layer_kv_bytes
-from roofcal.calibration.kernel_plan import copies
-from roofcal.calibration.kernel_setup import Setup
-from roofcal.calibration.specs import ModelShape
+from roofcal.calibration.device.cases import cold_bytes, layer_kv_bytes
+from roofcal.calibration.device.plan import copies
+from roofcal.calibration.device.setup import Setup
+from roofcal.calibration.specs.deployment import ModelShape
 from roofcal.kernels.attention import attend, attend_one
 from roofcal.kernels.decoder import Decoder
 from roofcal.kernels.linear import FLOATS, Operand, linear, random_operand, relative_error, repeated, widened
 from roofcal.kernels.small_ops import PlainOps, rotary_angles
 from roofcal.kernels.timing import Call
-from roofcal.results.device import Case
+from roofcal.results.schema.device import Case
 
 # Rounding stays several times below these. A wrong layout or index gives errors near 1.
 _TOLERANCES = {"fp32": 2e-3, "bf16": 3e-2, "fp16": 1e-2, "fp8": 6e-2, "nvfp4": 6e-2}

@@ -5,7 +5,7 @@ import sys
 
 import msgspec
 
-from roofcal.calibration.kernel_setup import Setup
+from roofcal.calibration.device.setup import Setup
 from roofcal.kernels.protocol import Order
 
 

@@ -1,8 +1,8 @@
 """Names of loads, metrics and conditions as people read them, the same in the terminal and in the report."""
 
-from roofcal.results.conditions import Scalar
-from roofcal.results.record import Record
-from roofcal.results.runs import Run
+from roofcal.results.schema.conditions import Scalar
+from roofcal.results.schema.record import Record
+from roofcal.results.schema.runs import Run
 
 _METRICS = {
     "output_tok_s": ("Throughput", "tok/s"),

@@ -2,7 +2,7 @@
 
 import math
 
-from roofcal.results.findings import Estimate
+from roofcal.results.schema.findings import Estimate
 
 
 def figure(value: float | None, digits: int = 3) -> str:

@@ -18,9 +18,9 @@ from pathlib import Path
 
 import msgspec
 
-from roofcal.results.conditions import Condition
-from roofcal.results.manifest import MANIFEST, REPORT, encode, read_record
-from roofcal.results.record import FORMAT_VERSION
+from roofcal.results.schema.conditions import Condition
+from roofcal.results.schema.record import FORMAT_VERSION
+from roofcal.results.store.manifest import MANIFEST, REPORT, encode, read_record
 
 ROOT = Path(__file__).resolve().parent.parent
 SCHEMAS = ROOT / "docs" / "schemas"
@@ -30,20 +30,20 @@ ROOFCAL = [sys.executable, "-m", "roofcal.harness"]
 
 # What each command prints with --json. `results show` prints the record.
 OUTPUTS = {
-    "record": "results.record.Record",
-    "calibrate": "harness.calibrate_view.CalibrateOutput",
-    "load": "harness.load_view.LoadOutput",
-    "fit": "harness.fit.FitOutput",
-    "predict": "harness.predict_output.PredictOutput",
-    "plan": "harness.plan_output.PlanOutput",
-    "check": "harness.check_output.CheckOutput",
-    "rerun": "harness.rerun.RerunOutput",
-    "results-list": "harness.results.ResultsListOutput",
-    "results-compare": "results.compare.Comparison",
-    "results-export": "harness.results.ResultsExportOutput",
-    "results-import": "harness.results.ResultsImportOutput",
-    "results-verify": "harness.results.ResultsVerifyOutput",
-    "results-report": "harness.results.ResultsReportOutput",
+    "record": "results.schema.record.Record",
+    "calibrate": "harness.views.calibrate.CalibrateOutput",
+    "load": "harness.views.load.LoadOutput",
+    "fit": "harness.answer.fit.FitOutput",
+    "predict": "harness.answer.predict_output.PredictOutput",
+    "plan": "harness.answer.plan_output.PlanOutput",
+    "check": "harness.answer.check_output.CheckOutput",
+    "rerun": "harness.archive.rerun.RerunOutput",
+    "results-list": "harness.archive.select.ResultsListOutput",
+    "results-compare": "results.compare.verdict.Comparison",
+    "results-export": "harness.archive.select.ResultsExportOutput",
+    "results-import": "harness.archive.select.ResultsImportOutput",
+    "results-verify": "harness.archive.select.ResultsVerifyOutput",
+    "results-report": "harness.archive.select.ResultsReportOutput",
 }
 
 

@@ -68,9 +68,9 @@ def calibrate(
     import sys
 
     from roofcal.harness import terminal
-    from roofcal.harness.calibrate import CalibrationInterrupted, run_calibration
-    from roofcal.harness.calibrate_options import CalibrateOptions
-    from roofcal.harness.calibrate_view import calibrate_output, show_calibration
+    from roofcal.harness.measure.calibrate import CalibrationInterrupted, run_calibration
+    from roofcal.harness.measure.calibrate_options import CalibrateOptions
+    from roofcal.harness.views.calibrate import calibrate_output, show_calibration
 
     options = CalibrateOptions(
         **{name: given[name] for name in CalibrateOptions.__struct_fields__ if given[name] is not None}

@@ -60,10 +60,10 @@ def check(
     """
     given = {name: value for name, value in locals().items() if name != "json"}
 
-    from roofcal.harness.check import run_check
-    from roofcal.harness.check_output import CheckOptions
-    from roofcal.harness.check_view import show_check
+    from roofcal.harness.answer.check import run_check
+    from roofcal.harness.answer.check_output import CheckOptions
     from roofcal.harness.terminal import show_json
+    from roofcal.harness.views.check import show_check
 
     answer = run_check(CheckOptions(**given))
     (show_json if json else show_check)(answer)

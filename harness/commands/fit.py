@@ -29,8 +29,8 @@ def fit(
     Example: roofcal fit runs.csv --out predicted.csv
     """
     from roofcal.harness import terminal
-    from roofcal.harness.fit import FitOptions, fit_output, run_fit
-    from roofcal.harness.fit_view import show_fit
+    from roofcal.harness.answer.fit import FitOptions, fit_output, run_fit
+    from roofcal.harness.views.fit import show_fit
 
     with terminal.progress() as progress:
         record = run_fit(FitOptions(table=table, out=out, seed=seed), archive, progress, ["roofcal", *sys.argv[1:]])

@@ -82,9 +82,9 @@ def load(
     # OpenBLAS starts a thread for each core, and they spin beside the first requests.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from roofcal.harness import terminal
-    from roofcal.harness.load import LoadInterrupted, run_load
-    from roofcal.harness.load_plan import LoadOptions
-    from roofcal.harness.load_view import load_output, show_runs
+    from roofcal.harness.measure.load import LoadInterrupted, run_load
+    from roofcal.harness.measure.load_plan import LoadOptions
+    from roofcal.harness.views.load import load_output, show_runs
 
     options = LoadOptions(**{name: given[name] for name in LoadOptions.__struct_fields__ if given[name] is not None})
     try:

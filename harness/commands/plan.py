@@ -63,9 +63,9 @@ def plan(
     given = {name: value for name, value in locals().items() if name != "json"}
 
     from roofcal.harness import terminal
-    from roofcal.harness.plan import run_plan
-    from roofcal.harness.plan_output import PlanOptions
-    from roofcal.harness.plan_view import show_plan
+    from roofcal.harness.answer.plan import run_plan
+    from roofcal.harness.answer.plan_output import PlanOptions
+    from roofcal.harness.views.plan import show_plan
 
     with terminal.progress() as progress:
         answer = run_plan(PlanOptions(**given), progress)

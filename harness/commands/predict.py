@@ -53,9 +53,9 @@ def predict(
     """
     given = {name: value for name, value in locals().items() if name != "json"}
 
-    from roofcal.harness.predict import PredictOptions, run_predict
-    from roofcal.harness.predict_view import show_prediction
+    from roofcal.harness.answer.predict import PredictOptions, run_predict
     from roofcal.harness.terminal import show_json
+    from roofcal.harness.views.predict import show_prediction
 
     answer = run_predict(PredictOptions(**given))
     (show_json if json else show_prediction)(answer)

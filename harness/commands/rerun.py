@@ -24,11 +24,12 @@ def rerun(
     json: flags.Json = False,
 ) -> None:
     """Repeat a run from its record, and compare the two."""
-    from roofcal.harness import rerun as work
-    from roofcal.harness import results_view, terminal
-    from roofcal.harness.results_compare import gate
-    from roofcal.harness.results_verify import read_stored
-    from roofcal.results.compare import compare
+    from roofcal.harness import terminal
+    from roofcal.harness.archive import rerun as work
+    from roofcal.harness.archive.compare import gate
+    from roofcal.harness.archive.verify import read_stored
+    from roofcal.harness.views import results as results_view
+    from roofcal.results.compare.verdict import compare
     from roofcal.results.labels import condition_text
 
     options = work.RerunOptions(url=url, launch=launch, headers=headers or [], api_key_env=api_key_env, ray=ray)

@@ -41,7 +41,9 @@ def list_(
     json: flags.Json = False,
 ) -> None:
     """List the records, oldest first."""
-    from roofcal.harness import results, results_view, terminal
+    from roofcal.harness import terminal
+    from roofcal.harness.archive import select as results
+    from roofcal.harness.views import results as results_view
 
     filters = results.Filters(gpu=gpu, model=model, engine=engine, kind=kind, since=since, until=until)
     entries = results.select(archive, filters)
@@ -61,7 +63,9 @@ def show(
     json: flags.Json = False,
 ) -> None:
     """Show one record."""
-    from roofcal.harness import results_verify, results_view, terminal
+    from roofcal.harness import terminal
+    from roofcal.harness.archive import verify as results_verify
+    from roofcal.harness.views import results as results_view
 
     stored = results_verify.read_stored(record, archive)
     if json:
@@ -82,7 +86,9 @@ def compare(
     json: flags.Json = False,
 ) -> None:
     """Say whether a candidate is faster or slower than a baseline."""
-    from roofcal.harness import results_compare, results_view, terminal
+    from roofcal.harness import terminal
+    from roofcal.harness.archive import compare as results_compare
+    from roofcal.harness.views import results as results_view
 
     comparison = results_compare.compare_named(baseline, candidate, archive, tolerance, ignore, out)
     if json:
@@ -116,8 +122,9 @@ def export(
     json: flags.Json = False,
 ) -> None:
     """Write a tidy table with the conditions on every row. `roofcal fit` reads the CSV of runs."""
-    from roofcal.harness import results, terminal
-    from roofcal.results import export as tables
+    from roofcal.harness import terminal
+    from roofcal.harness.archive import select as results
+    from roofcal.results.store import export as tables
 
     form = _format(format_, out)
     if out is None and (json or form == "parquet"):
@@ -176,7 +183,10 @@ def import_(
     json: flags.Json = False,
 ) -> None:
     """Store results of vllm bench serve, GuideLLM, AIPerf, inference-perf or MLPerf. Flags add missing conditions."""
-    from roofcal.harness import results, results_import, results_view, terminal
+    from roofcal.harness import terminal
+    from roofcal.harness.archive import importing as results_import
+    from roofcal.harness.archive import select as results
+    from roofcal.harness.views import results as results_view
 
     options = results_import.ImportOptions(
         gpu=gpu,
@@ -203,8 +213,11 @@ def import_(
 @app.command()
 def verify(records: Records = None, archive: flags.Archive = DEFAULT_ARCHIVE, json: flags.Json = False) -> None:
     """Check the checksums, and derive the summaries from the samples again. Exits with 1 if a record is damaged."""
-    from roofcal.harness import results, results_verify, results_view, terminal
-    from roofcal.results.archive import find_folder, record_folders
+    from roofcal.harness import terminal
+    from roofcal.harness.archive import select as results
+    from roofcal.harness.archive import verify as results_verify
+    from roofcal.harness.views import results as results_view
+    from roofcal.results.store.archive import find_folder, record_folders
 
     folders = [find_folder(name, archive) for name in records] if records else record_folders(archive)
     if not folders:
@@ -230,9 +243,12 @@ def report(
     json: flags.Json = False,
 ) -> None:
     """Write the HTML report of a record, or of a comparison of two."""
-    from roofcal.harness import results, results_compare, results_verify, terminal
-    from roofcal.results.manifest import REPORT
-    from roofcal.results.report import record_report
+    from roofcal.harness import terminal
+    from roofcal.harness.archive import compare as results_compare
+    from roofcal.harness.archive import select as results
+    from roofcal.harness.archive import verify as results_verify
+    from roofcal.results.report.pages import record_report
+    from roofcal.results.store.manifest import REPORT
 
     if candidate is None:
         stored = results_verify.read_stored(record, archive)

@@ -31,14 +31,14 @@ def serve(
 
     import uvloop
 
-    from roofcal.calibration.builtin import builtin_factors
-    from roofcal.calibration.memory import require_fit
-    from roofcal.calibration.step import Factors, central
-    from roofcal.harness.serve import SimulatedServer, serve_until_stopped
-    from roofcal.harness.subject import resolve_deployment
+    from roofcal.calibration.factors.builtin import builtin_factors
+    from roofcal.calibration.model.memory import require_fit
+    from roofcal.calibration.model.step import Factors, central
+    from roofcal.harness.resolve import resolve_deployment
+    from roofcal.harness.simserver.server import SimulatedServer, serve_until_stopped
     from roofcal.harness.terminal import say
     from roofcal.results.errors import InputError
-    from roofcal.results.quantities import parse_seconds, parse_share
+    from roofcal.results.readers.quantities import parse_seconds, parse_share
 
     deployment = resolve_deployment(
         gpu=gpu,

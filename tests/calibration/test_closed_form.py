@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from benchmarks.closed_form import simulated_means
-from roofcal.calibration.builtin import builtin_factors
-from roofcal.calibration.closed_form import batch_cap, predict
-from roofcal.calibration.gpus import GPUS
-from roofcal.calibration.models import PRESETS
-from roofcal.calibration.specs import Deployment, Workload
-from roofcal.calibration.step import Factors, central, step_timer
+from roofcal.calibration.factors.builtin import builtin_factors
+from roofcal.calibration.model.closed_form import batch_cap, predict
+from roofcal.calibration.model.step import Factors, central, step_timer
+from roofcal.calibration.specs.deployment import Deployment, Workload
+from roofcal.calibration.specs.gpus import GPUS
+from roofcal.calibration.specs.models import PRESETS
 
 H100 = Deployment(model=PRESETS["llama-3.1-8b"], gpu=GPUS["h100-sxm"], dtype="bf16", kv_dtype="bf16", engine="vllm")
 BARE = Factors(bandwidth_efficiency=0.7, kv_efficiency=0.7, mfu=0.5)

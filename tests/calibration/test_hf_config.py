@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from roofcal.calibration import counts
-from roofcal.calibration.hf_config import dtype_from_config, shape_from_config
-from roofcal.calibration.models import PRESETS, find_preset
-from roofcal.harness.subject import resolve_deployment, resolve_gpu, resolve_model
+from roofcal.calibration.model import counts
+from roofcal.calibration.specs.hf_config import dtype_from_config, shape_from_config
+from roofcal.calibration.specs.models import PRESETS, find_preset
+from roofcal.harness.resolve import resolve_deployment, resolve_gpu, resolve_model
 from roofcal.results.errors import InputError
 
 LLAMA = {

@@ -4,8 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.stats import binom
 
-from roofcal.calibration.kernel_cases import Matrix, all_reduce_case, gemm_case
-from roofcal.calibration.kernel_fit import fit_roofline, median_estimate
+from roofcal.calibration.device.cases import Matrix, all_reduce_case, gemm_case
+from roofcal.calibration.device.fit import fit_roofline, median_estimate
 
 SHAPES = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336), (128256, 4096)]
 CASES = [

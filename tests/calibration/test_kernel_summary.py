@@ -4,13 +4,13 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from roofcal.calibration.kernel_cases import cold_bytes
-from roofcal.calibration.kernel_plan import copies, planned_cases, rank_cases, why_skip
-from roofcal.calibration.kernel_summary import rederive, summarise
-from roofcal.calibration.models import PRESETS
-from roofcal.results.conditions import detected
+from roofcal.calibration.device.cases import cold_bytes
+from roofcal.calibration.device.plan import copies, planned_cases, rank_cases, why_skip
+from roofcal.calibration.device.summary import rederive, summarise
+from roofcal.calibration.specs.models import PRESETS
 from roofcal.results.errors import InputError
-from roofcal.results.findings import is_valid
+from roofcal.results.schema.conditions import detected
+from roofcal.results.schema.findings import is_valid
 from tests.kernels.setups import CALM, H100, h100_samples, h100_setup, timed, true_time_s
 
 SETUP = h100_setup()

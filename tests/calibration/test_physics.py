@@ -6,16 +6,16 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from msgspec import structs
 
-from roofcal.calibration.builtin import builtin_factors
-from roofcal.calibration.ceiling import Setting, ceiling
-from roofcal.calibration.dtypes import DTYPES, supports
-from roofcal.calibration.gpus import GPUS
-from roofcal.calibration.memory import splits
-from roofcal.calibration.models import PRESETS
-from roofcal.calibration.scenario import Scenario
-from roofcal.calibration.search import fewest, largest
-from roofcal.calibration.specs import Deployment
-from roofcal.calibration.step import Factors, central
+from roofcal.calibration.factors.builtin import builtin_factors
+from roofcal.calibration.model.bisection import fewest, largest
+from roofcal.calibration.model.ceiling import Setting, ceiling
+from roofcal.calibration.model.memory import splits
+from roofcal.calibration.model.scenario import Scenario
+from roofcal.calibration.model.step import Factors, central
+from roofcal.calibration.specs.deployment import Deployment
+from roofcal.calibration.specs.dtypes import DTYPES, supports
+from roofcal.calibration.specs.gpus import GPUS
+from roofcal.calibration.specs.models import PRESETS
 
 ROUNDING = 1 + 1e-6
 PERFECT = Factors(bandwidth_efficiency=1, kv_efficiency=1, mfu=1)

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from roofcal.calibration.probes import read_probe
-from roofcal.results.requests import REQUEST, Samples
+from roofcal.calibration.server.probe_times import read_probe
+from roofcal.results.schema.requests import REQUEST, Samples
 
 
 def streams(*requests):

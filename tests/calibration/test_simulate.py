@@ -6,15 +6,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from roofcal.calibration.engines import Limits
-from roofcal.calibration.gpus import find_gpu
-from roofcal.calibration.models import find_preset
-from roofcal.calibration.scheduler import Request, Scheduler
-from roofcal.calibration.simulate import simulate
-from roofcal.calibration.specs import Deployment
-from roofcal.calibration.step import Factors
+from roofcal.calibration.model.scheduler import Request, Scheduler
+from roofcal.calibration.model.simulation import simulate
+from roofcal.calibration.model.step import Factors
+from roofcal.calibration.specs.deployment import Deployment
+from roofcal.calibration.specs.engines import Limits
+from roofcal.calibration.specs.gpus import find_gpu
+from roofcal.calibration.specs.models import find_preset
 from roofcal.results.errors import InputError
-from roofcal.results.requests import Schedule
+from roofcal.results.schema.requests import Schedule
 
 FACTORS = Factors(bandwidth_efficiency=0.7, kv_efficiency=0.7, mfu=0.5)
 
@@ -157,7 +157,7 @@ def test_skipping_quiet_steps_changes_no_time(monkeypatch, settings, concurrency
     rows = zip(rng.exponential(400, 30).cumsum(), rng.integers(20, 1200, 30), rng.integers(1, 400, 30), strict=True)
     run = (deployment(**settings), replace(FACTORS, wait_steps=0.5), schedule(list(rows), concurrency))
     quick = simulate(*run)
-    monkeypatch.setattr("roofcal.calibration.simulate._LEAST_COAST", np.inf)
+    monkeypatch.setattr("roofcal.calibration.model.simulation._LEAST_COAST", np.inf)
     slow = simulate(*run)
     assert quick.samples.requests["last_s"] == pytest.approx(slow.samples.requests["last_s"], abs=1e-5)
     assert (quick.preemptions, quick.peak_kv_tokens) == (slow.preemptions, slow.peak_kv_tokens)

@@ -7,11 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from roofcal.calibration import counts, memory
-from roofcal.calibration.dtypes import default_kv_dtype, parse_dtype, parse_kv_dtype, peak_flops_per_s
-from roofcal.calibration.engines import limits, parse_engine
-from roofcal.calibration.gpus import GPUS, find_gpu, gpu_by_device_name, pin_rate_bytes_per_s
-from roofcal.calibration.models import (
+from roofcal.calibration.model import counts, memory
+from roofcal.calibration.specs.deployment import Deployment
+from roofcal.calibration.specs.dtypes import default_kv_dtype, parse_dtype, parse_kv_dtype, peak_flops_per_s
+from roofcal.calibration.specs.engines import limits, parse_engine
+from roofcal.calibration.specs.gpus import GPUS, find_gpu, gpu_by_device_name, pin_rate_bytes_per_s
+from roofcal.calibration.specs.models import (
     PRESETS,
     check_shape,
     find_preset,
@@ -19,7 +20,6 @@ from roofcal.calibration.models import (
     shape_conditions,
     shape_from_conditions,
 )
-from roofcal.calibration.specs import Deployment
 from roofcal.results.errors import InputError
 
 

@@ -3,9 +3,9 @@
 import json
 import shlex
 
-from roofcal.calibration.step import Factors, stated
-from roofcal.results.archive import new_record
-from roofcal.results.conditions import declared
+from roofcal.calibration.model.step import Factors, stated
+from roofcal.results.schema.conditions import declared
+from roofcal.results.store.archive import new_record
 
 ROOFLINE = Factors(bandwidth_efficiency=0.7, kv_efficiency=0.7, mfu=0.5)
 MEASURED_ON = {"gpu": "h100-sxm", "model": "llama-3.1-8b", "dtype": "bf16", "tp": 1, "engine": "vllm"}

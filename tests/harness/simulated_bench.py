@@ -5,19 +5,19 @@ from dataclasses import replace
 import msgspec
 import numpy as np
 
-from roofcal.calibration.causes import Surroundings
-from roofcal.calibration.forecast import World
-from roofcal.calibration.gpus import find_gpu
-from roofcal.calibration.models import find_preset
-from roofcal.calibration.probing import QUICK
-from roofcal.calibration.specs import Deployment
-from roofcal.calibration.step import Factors
-from roofcal.harness.load_plan import LoadOptions
-from roofcal.harness.server_calibration import ServerPlan, calibrate_server
+from roofcal.calibration.model.step import Factors
+from roofcal.calibration.server.causes import Surroundings
+from roofcal.calibration.server.forecast import World
+from roofcal.calibration.server.probe_plan import QUICK
+from roofcal.calibration.specs.deployment import Deployment
+from roofcal.calibration.specs.gpus import find_gpu
+from roofcal.calibration.specs.models import find_preset
+from roofcal.harness.measure.load_plan import LoadOptions
+from roofcal.harness.measure.server import ServerPlan, calibrate_server
+from roofcal.harness.measure.validation import plan_traffic
 from roofcal.harness.terminal import silent
-from roofcal.harness.traffic import plan_traffic
-from roofcal.results.metrics import summarize
-from roofcal.results.record import Record
+from roofcal.results.metrics.summary import summarize
+from roofcal.results.schema.record import Record
 
 TRUTH = Factors(
     bandwidth_efficiency=0.62,

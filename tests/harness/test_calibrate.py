@@ -14,11 +14,11 @@ import psutil
 import pytest
 from aiohttp.test_utils import TestServer
 
-from roofcal.calibration.step import step_timer
-from roofcal.harness import server_job
-from roofcal.harness.device import LocalCard
-from roofcal.harness.serve import SimulatedServer
-from roofcal.harness.server_process import LocalServer
+from roofcal.calibration.model.step import step_timer
+from roofcal.harness.measure import server_job
+from roofcal.harness.measure.device import LocalCard
+from roofcal.harness.simserver.server import SimulatedServer
+from roofcal.loadgen.server.process import LocalServer
 from roofcal.results.errors import RoofcalError
 from tests.fake_server import fake_server
 from tests.harness.simulated_bench import TRUTH, deployment

@@ -13,9 +13,9 @@ from contextlib import contextmanager, suppress
 
 import pytest
 
-from roofcal.harness.launch import launched
+from roofcal.harness.measure.launch import launched
 from roofcal.harness.terminal import silent
-from roofcal.loadgen.endpoint import make_endpoint
+from roofcal.loadgen.server.endpoint import make_endpoint
 
 pytestmark = [pytest.mark.servers, pytest.mark.timeout(1500)]
 

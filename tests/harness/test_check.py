@@ -2,8 +2,8 @@ import csv
 
 import pytest
 
-from roofcal.harness.check import run_check
-from roofcal.harness.check_output import CheckOptions
+from roofcal.harness.answer.check import run_check
+from roofcal.harness.answer.check_output import CheckOptions
 from tests.harness.answers import ROOFLINE, ask, refusal, store, text
 
 LLAMA_70B = "--model llama-3.1-70b --dtype fp8"

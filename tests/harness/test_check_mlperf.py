@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from roofcal.results.errors import InputError
-from roofcal.results.mlperf import parse_summary
+from roofcal.results.importers.mlperf import parse_summary
 from tests.harness.answers import ROOFLINE, ask, refusal, store, text
 
 # Made-up results in LoadGen's layout.

@@ -5,15 +5,16 @@ import json
 import pytest
 from msgspec.structs import replace
 
-from roofcal.calibration.kernel_plan import planned_cases
-from roofcal.harness import device, device_choice, terminal
-from roofcal.harness.device import DeviceOptions, LocalCard, measure_device, plan_device
+from roofcal.calibration.device.plan import planned_cases
+from roofcal.harness import device_choice, terminal
 from roofcal.harness.device_run import Session
-from roofcal.harness.device_view import show_device
+from roofcal.harness.measure import device
+from roofcal.harness.measure.device import DeviceOptions, LocalCard, measure_device, plan_device
+from roofcal.harness.views.device import show_device
 from roofcal.kernels.protocol import Reply, Survey
-from roofcal.results.archive import new_record, open_record
-from roofcal.results.device import SAMPLES_FILE, CaseSamples
 from roofcal.results.errors import InputError, RoofcalError
+from roofcal.results.schema.device import SAMPLES_FILE, CaseSamples
+from roofcal.results.store.archive import new_record, open_record
 from tests.kernels.setups import H100, h100_samples, h100_setup, timed, true_time_s
 
 T4 = replace(H100, name="Tesla T4", lacks=dict.fromkeys(("bf16", "fp8", "nvfp4"), "too old"))
@@ -215,7 +216,7 @@ def calibrated(tmp_path, monkeypatch, samples, then=None):
             raise then
 
     monkeypatch.setattr(device, "run_cases", run_cases)
-    monkeypatch.setattr("roofcal.results.report.record_report", lambda record: "")
+    monkeypatch.setattr("roofcal.results.report.pages.record_report", lambda record: "")
     with new_record(tmp_path, "calibrate") as writer:
         measure_device(planned(), writer, terminal.silent)
     return writer.record

@@ -1,12 +1,12 @@
 import msgspec
 import pytest
 
-from roofcal.calibration.models import PRESETS, shape_conditions
-from roofcal.calibration.step import stated
-from roofcal.results.device import DeviceReport, KernelFactors
-from roofcal.results.factors import SeriesFit
-from roofcal.results.findings import Estimate, Notice
-from roofcal.results.server import Probe, ServerReport
+from roofcal.calibration.model.step import stated
+from roofcal.calibration.specs.models import PRESETS, shape_conditions
+from roofcal.results.schema.device import DeviceReport, KernelFactors
+from roofcal.results.schema.factors import SeriesFit
+from roofcal.results.schema.findings import Estimate, Notice
+from roofcal.results.schema.server import Probe, ServerReport
 from tests.harness.answers import ROOFLINE, ask, refusal, store, text
 
 replace = msgspec.structs.replace

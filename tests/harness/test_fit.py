@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from roofcal.harness.fit import recheck_fit, rerun_fit
+from roofcal.harness.answer.fit import recheck_fit, rerun_fit
 from roofcal.harness.terminal import silent
-from roofcal.results.archive import open_record
+from roofcal.results.store.archive import open_record
 
 HEADER = "gpu,model,concurrency,prompt_tokens,output_tokens,ttft_ms,tpot_ms"
 SMALL = f"""{HEADER}
@@ -231,7 +231,7 @@ def test_the_backtest_targets_hold(shared):
 @pytest.mark.slow
 def test_the_builtin_factors_are_what_their_script_gives(shared):
     from benchmarks.builtin_factors import fit_builtins, read_series
-    from roofcal.calibration.builtin import builtins
+    from roofcal.calibration.factors.builtin import builtins
 
     fresh = fit_builtins(read_series(shared / "data/serving.csv"))
     assert fresh.seen == builtins().seen

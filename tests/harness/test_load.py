@@ -12,11 +12,11 @@ import time
 
 import pytest
 
-from roofcal.harness.load import LoadOptions, rerun_load, run_load
-from roofcal.loadgen import stopping
-from roofcal.results.archive import open_record
+from roofcal.harness.measure.load import LoadOptions, rerun_load, run_load
+from roofcal.loadgen.run import stopping
 from roofcal.results.errors import InputError
-from roofcal.results.samples import derive_run, read_samples
+from roofcal.results.store.archive import open_record
+from roofcal.results.store.samples import derive_run, read_samples
 from tests.fake_server import fake_server
 
 SMALL = ("--prompt-tokens", 20, "--output-tokens", 3)
@@ -171,7 +171,7 @@ def test_an_interrupted_search_keeps_what_it_found(load, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("roofcal.loadgen.search._Search.next_rate", interrupt)
+    monkeypatch.setattr("roofcal.loadgen.run.max_rate._Search.next_rate", interrupt)
     with fake_server() as fake:
         result = load(fake, *SMALL, "--find-max-rate", "--slo", "ttft=1us", "--rate", 100, "--requests", 2, status=130)
     assert (result["max_rate"]["rate"], result["max_rate"]["failing_rate"]) == (None, 100)

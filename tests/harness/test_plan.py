@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from roofcal.calibration import planning
-from roofcal.calibration.simulate import simulate
-from roofcal.calibration.traffic import Traffic
-from roofcal.harness.load_plan import LoadOptions, plan_load
-from roofcal.harness.subject import resolve_deployment
-from roofcal.loadgen.schedules import open_loop
-from roofcal.results.latencies import request_latencies_s
+from roofcal.calibration.decide import planning
+from roofcal.calibration.decide.traffic import Traffic
+from roofcal.calibration.model.simulation import simulate
+from roofcal.harness.measure.load_plan import LoadOptions, plan_load
+from roofcal.harness.resolve import resolve_deployment
+from roofcal.loadgen.workload.schedules import open_loop
+from roofcal.results.metrics.latencies import request_latencies_s
 from tests.harness.answers import ROOFLINE, ask, refusal, store, text
 
 SMALL = "--rate 200 --prompt-tokens 1k --output-tokens 40"

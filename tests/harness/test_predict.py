@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from roofcal.harness.predict import PredictOptions, run_predict
+from roofcal.harness.answer.predict import PredictOptions, run_predict
 from tests.harness.answers import ask, refusal, text
 
 H100_8B = "predict --gpu h100 --model llama-3.1-8b"

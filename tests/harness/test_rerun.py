@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from roofcal.results.conditions import detected
-from roofcal.results.manifest import encode, read_record
-from roofcal.results.samples import read_samples
+from roofcal.results.schema.conditions import detected
+from roofcal.results.store.manifest import encode, read_record
+from roofcal.results.store.samples import read_samples
 from tests.schemas import checked
 
 FIXTURES = Path(__file__).resolve().parent.parent / "fixtures" / "records" / "v1"
@@ -74,7 +74,7 @@ def test_refusals(cli, edited, name, options, flags, message):
 
 
 def test_another_machines_record_does_not_pick_a_remote_host(cli, edited, monkeypatch):
-    monkeypatch.setattr("roofcal.harness.rerun.rerun", lambda *_: pytest.fail("it would have connected"))
+    monkeypatch.setattr("roofcal.harness.archive.rerun.rerun", lambda *_: pytest.fail("it would have connected"))
     done = cli("rerun", edited("load", url="http://theirs.invalid:8000"))
     assert done.returncode == 2
     assert "--url" in done.stderr

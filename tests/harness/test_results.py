@@ -5,10 +5,10 @@ import json
 import pandas as pd
 import pytest
 
-from roofcal.harness.results_verify import read_stored
-from roofcal.results.archive import new_record
-from roofcal.results.export import to_frame
-from roofcal.results.manifest import encode
+from roofcal.harness.archive.verify import read_stored
+from roofcal.results.store.archive import new_record
+from roofcal.results.store.export import to_frame
+from roofcal.results.store.manifest import encode
 from tests.results.made import add_run, load_record, steady
 from tests.schemas import checked
 

@@ -5,9 +5,9 @@ import socket
 import pytest
 from aiohttp.test_utils import TestClient, TestServer
 
-from roofcal.calibration.engines import limits
-from roofcal.harness.paced_engine import PacedEngine
-from roofcal.harness.serve import SimulatedServer
+from roofcal.calibration.specs.engines import limits
+from roofcal.harness.simserver.engine import PacedEngine
+from roofcal.harness.simserver.server import SimulatedServer
 from tests.harness.simulated_bench import TRUTH, deployment
 
 

@@ -6,15 +6,15 @@ import msgspec
 import numpy as np
 import pytest
 
-from roofcal.calibration.causes import Surroundings
-from roofcal.calibration.models import find_preset
-from roofcal.calibration.probe_fit import fit_probes, fit_roughly
-from roofcal.calibration.probing import FULL, QUICK, Prober
-from roofcal.calibration.step import Factors
+from roofcal.calibration.model.step import Factors
+from roofcal.calibration.server.causes import Surroundings
+from roofcal.calibration.server.fit import fit_probes, fit_roughly
+from roofcal.calibration.server.probe_plan import FULL, QUICK, Prober
+from roofcal.calibration.specs.models import find_preset
 from roofcal.results.errors import InputError, RoofcalError
-from roofcal.results.findings import Notice
-from roofcal.results.requests import Outcome
-from roofcal.results.runs import ServerLoad
+from roofcal.results.schema.findings import Notice
+from roofcal.results.schema.requests import Outcome
+from roofcal.results.schema.runs import ServerLoad
 from tests.harness.simulated_bench import TRUTH, SimulatedBench, calibrate, deployment, world
 
 change = msgspec.structs.replace
@@ -40,7 +40,7 @@ FITS = {
 def quick_fits(monkeypatch, request):
     """Most tests probe the same server, so its fits are made once, and with few draws."""
     if "slow" not in request.keywords:
-        monkeypatch.setattr("roofcal.calibration.probe_fit.DRAWS", 8)
+        monkeypatch.setattr("roofcal.calibration.server.fit.DRAWS", 8)
         for name, fit in FITS.items():
             monkeypatch.setattr(f"roofcal.{name}", fit)
 

@@ -4,11 +4,11 @@ import shlex
 
 import pytest
 
-from roofcal.harness.calibrate_options import CalibrateOptions
-from roofcal.harness.launch import words_of
-from roofcal.harness.server_process import command_facts
-from roofcal.harness.server_subject import identify, read_declared
-from roofcal.loadgen.server import Dialect, ServerInfo
+from roofcal.harness.measure.calibrate_options import CalibrateOptions
+from roofcal.harness.measure.launch import words_of
+from roofcal.harness.measure.server_subject import identify, read_declared
+from roofcal.loadgen.server.info import Dialect, ServerInfo
+from roofcal.loadgen.server.process import command_facts
 from roofcal.results.errors import InputError
 
 H100 = "NVIDIA H100 80GB HBM3"

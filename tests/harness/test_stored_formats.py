@@ -11,8 +11,8 @@ from jsonschema import Draft202012Validator
 from typer.main import get_command
 
 from roofcal.harness.cli import app
-from roofcal.results.manifest import encode, read_record
-from roofcal.results.record import FORMAT_VERSION, Kind
+from roofcal.results.schema.record import FORMAT_VERSION, Kind
+from roofcal.results.store.manifest import encode, read_record
 from scripts.regenerate import OUTPUTS, schema_text
 from tests.schemas import SCHEMAS, checked, validator
 

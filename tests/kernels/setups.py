@@ -3,14 +3,14 @@
 import pytest
 from msgspec.structs import replace
 
-from roofcal.calibration.gpus import GPUS
-from roofcal.calibration.kernel_cases import pass_parts
-from roofcal.calibration.kernel_plan import layers_that_fit, planned_cases, why_skip
-from roofcal.calibration.kernel_setup import DeviceInfo, Setup
-from roofcal.calibration.models import PRESETS
-from roofcal.calibration.specs import ModelShape
-from roofcal.results.conditions import detected
-from roofcal.results.device import CaseSamples, Telemetry
+from roofcal.calibration.device.cases import pass_parts
+from roofcal.calibration.device.plan import layers_that_fit, planned_cases, why_skip
+from roofcal.calibration.device.setup import DeviceInfo, Setup
+from roofcal.calibration.specs.deployment import ModelShape
+from roofcal.calibration.specs.gpus import GPUS
+from roofcal.calibration.specs.models import PRESETS
+from roofcal.results.schema.conditions import detected
+from roofcal.results.schema.device import CaseSamples, Telemetry
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 TINY = ModelShape(name="tiny", layers=3, hidden=192, heads=6, kv_heads=2, head_dim=32, intermediate=320, vocab=256)

@@ -7,13 +7,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
-from roofcal.calibration import counts, kernel_cases
-from roofcal.calibration.kernel_cases import Matrix, attention_case, gemm_case, pass_case
-from roofcal.calibration.models import PRESETS
+from roofcal.calibration.device import cases as kernel_cases
+from roofcal.calibration.device.cases import Matrix, attention_case, gemm_case, pass_case
+from roofcal.calibration.model import counts
+from roofcal.calibration.specs.models import PRESETS
 from roofcal.kernels import work
 from roofcal.kernels.decoder import Decoder
 from roofcal.kernels.small_ops import PlainOps
-from roofcal.results.device import Case
+from roofcal.results.schema.device import Case
 from tests.kernels.setups import TINY, tiny_setup
 
 META, CPU = torch.device("meta"), torch.device("cpu")

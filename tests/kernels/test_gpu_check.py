@@ -8,7 +8,7 @@ from importlib.metadata import packages_distributions
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-IMPORTS = "import sys, roofcal.harness.cli, roofcal.harness.calibrate, roofcal.harness.calibrate_view"
+IMPORTS = "import sys, roofcal.harness.cli, roofcal.harness.measure.calibrate, roofcal.harness.views.calibrate"
 
 
 def test_the_script_looks_for_each_dependency_that_a_calibration_imports():

@@ -5,8 +5,8 @@ from contextlib import closing
 import psutil
 import pytest
 
-from roofcal.calibration.kernel_cases import Matrix, all_reduce_case, gemm_case
-from roofcal.calibration.kernel_summary import summarise
+from roofcal.calibration.device.cases import Matrix, all_reduce_case, gemm_case
+from roofcal.calibration.device.summary import summarise
 from roofcal.kernels.processes import Worker, run_ranks
 from roofcal.kernels.protocol import Order
 from tests.kernels.setups import tiny_setup

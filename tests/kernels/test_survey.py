@@ -1,7 +1,7 @@
 import pytest
 
 from roofcal.kernels.survey import is_stand_in
-from roofcal.results.conditions import detected, unknown
+from roofcal.results.schema.conditions import detected, unknown
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from roofcal.calibration.kernel_plan import planned_cases
+from roofcal.calibration.device.plan import planned_cases
 from roofcal.kernels import work
 from roofcal.kernels.attention import attend
 from roofcal.kernels.bench import Bench

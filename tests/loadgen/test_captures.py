@@ -5,11 +5,11 @@ import re
 
 import pytest
 
-from roofcal.loadgen.endpoint import make_endpoint
-from roofcal.loadgen.probe import probe
-from roofcal.loadgen.reply import Reply
-from roofcal.loadgen.scrape import parse_reading
-from roofcal.results.requests import Outcome
+from roofcal.loadgen.client.reply import Reply
+from roofcal.loadgen.server.endpoint import make_endpoint
+from roofcal.loadgen.server.handshake import probe
+from roofcal.loadgen.server.metrics import parse_reading
+from roofcal.results.schema.requests import Outcome
 from tests.fake_server import fake_server
 
 

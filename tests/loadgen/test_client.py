@@ -15,15 +15,15 @@ import pytest
 import trustme
 import uvloop
 
-from roofcal.loadgen import connection, timer
-from roofcal.loadgen.client import Client
-from roofcal.loadgen.endpoint import make_endpoint
-from roofcal.loadgen.probe import probe
-from roofcal.loadgen.runner import run_schedule
-from roofcal.loadgen.schedules import closed_loop, open_loop
+from roofcal.loadgen.client import connection, timer
+from roofcal.loadgen.client.sender import Client
+from roofcal.loadgen.run.runner import run_schedule
+from roofcal.loadgen.server.endpoint import make_endpoint
+from roofcal.loadgen.server.handshake import probe
+from roofcal.loadgen.workload.schedules import closed_loop, open_loop
 from roofcal.results.errors import InputError
-from roofcal.results.metrics import summarize
-from roofcal.results.requests import Outcome, Prefixes
+from roofcal.results.metrics.summary import summarize
+from roofcal.results.schema.requests import Outcome, Prefixes
 from tests.fake_server import DONE, event, fake_server, text, usage
 
 GOOD = (text("a"), text("b", "length"), usage(2), DONE)

@@ -2,9 +2,9 @@ import socket
 
 import pytest
 
-from roofcal.loadgen.endpoint import make_endpoint
-from roofcal.loadgen.probe import probe
-from roofcal.loadgen.scrape import parse_reading, scrape
+from roofcal.loadgen.server.endpoint import make_endpoint
+from roofcal.loadgen.server.handshake import probe
+from roofcal.loadgen.server.metrics import parse_reading, scrape
 from roofcal.results.errors import InputError, RoofcalError
 from tests.fake_server import DONE, event, fake_server
 

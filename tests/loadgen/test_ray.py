@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from roofcal.results.samples import read_samples
+from roofcal.results.store.samples import read_samples
 from tests.fake_server import fake_server
 
 pytestmark = pytest.mark.ray

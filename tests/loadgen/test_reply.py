@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from roofcal.loadgen.reply import MAX_EVENT_BYTES, Reply, body_message
-from roofcal.loadgen.tokens import FINISH, attribute
-from roofcal.results.requests import Outcome
+from roofcal.loadgen.client.reply import MAX_EVENT_BYTES, Reply, body_message
+from roofcal.loadgen.client.tokens import FINISH, attribute
+from roofcal.results.schema.requests import Outcome
 from tests.fake_server import DONE, delta, event, text, usage
 
 

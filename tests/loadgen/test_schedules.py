@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from roofcal.loadgen.lengths import parse_lengths
-from roofcal.loadgen.schedules import closed_loop, fit_context, open_loop
+from roofcal.loadgen.workload.lengths import parse_lengths
+from roofcal.loadgen.workload.schedules import closed_loop, fit_context, open_loop
 from roofcal.results.errors import InputError
-from roofcal.results.requests import Schedule
+from roofcal.results.schema.requests import Schedule
 
 
 def draws(text):

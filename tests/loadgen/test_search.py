@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 
-from roofcal.loadgen.search import find_max_rate
-from roofcal.loadgen.stopping import LostCause, Runaway
-from roofcal.results.findings import Notice
-from roofcal.results.metrics import summarize
-from roofcal.results.requests import Outcome
-from roofcal.results.slo import parse_slo
+from roofcal.loadgen.run.max_rate import find_max_rate
+from roofcal.loadgen.run.stopping import LostCause, Runaway
+from roofcal.results.metrics.slo import parse_slo
+from roofcal.results.metrics.summary import summarize
+from roofcal.results.schema.findings import Notice
+from roofcal.results.schema.requests import Outcome
 from tests.results.made_samples import made, queued
 
 SLO = parse_slo("ttft.p99=200ms")

@@ -1,8 +1,8 @@
 import pytest
 
-from roofcal.loadgen.own_prompts import read_prompts
-from roofcal.loadgen.schedules import first_part
-from roofcal.loadgen.traces import encode_trace, load_trace, read_stored_trace, read_trace
+from roofcal.loadgen.workload.own_prompts import read_prompts
+from roofcal.loadgen.workload.schedules import first_part
+from roofcal.loadgen.workload.traces import encode_trace, load_trace, read_stored_trace, read_trace
 from roofcal.results.errors import InputError
 
 REQUESTS = [(0, 100, 10), (1.5, 2000, 20), (62, 300, 30)]

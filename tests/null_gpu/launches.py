@@ -8,8 +8,8 @@ from collections import Counter
 import torch
 from msgspec.structs import replace
 
-from roofcal.calibration.kernel_cases import pass_case
-from roofcal.calibration.models import PRESETS
+from roofcal.calibration.device.cases import pass_case
+from roofcal.calibration.specs.models import PRESETS
 from roofcal.kernels.decoder import Decoder
 from roofcal.kernels.fused_ops import FusedOps
 from roofcal.kernels.work import pass_work

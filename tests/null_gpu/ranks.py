@@ -3,8 +3,8 @@
 import msgspec
 from msgspec.structs import replace
 
-from roofcal.calibration.kernel_plan import rank_cases
-from roofcal.harness.device import DeviceOptions, plan_device
+from roofcal.calibration.device.plan import rank_cases
+from roofcal.harness.measure.device import DeviceOptions, plan_device
 from roofcal.kernels.processes import run_ranks
 from roofcal.kernels.protocol import Order
 

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from roofcal.results.archive import open_record
+from roofcal.results.store.archive import open_record
 
 pytestmark = pytest.mark.null_gpu
 

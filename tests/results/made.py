@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from roofcal.results.archive import Stored, new_record
-from roofcal.results.conditions import declared
-from roofcal.results.requests import REQUEST, Samples
-from roofcal.results.runs import RunSetup
-from roofcal.results.samples import SETUP, derive_run, encode_line, store_samples
+from roofcal.results.schema.conditions import declared
+from roofcal.results.schema.requests import REQUEST, Samples
+from roofcal.results.schema.runs import RunSetup
+from roofcal.results.store.archive import Stored, new_record
+from roofcal.results.store.samples import SETUP, derive_run, encode_line, store_samples
 
 CONDITIONS = {"gpu": "h100-sxm", "model": "llama-3.1-8b", "dtype": "bf16", "engine": "vllm", "tp": 1}
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from roofcal.results.requests import REQUEST, Samples
+from roofcal.results.schema.requests import REQUEST, Samples
 
 
 def made(due_s, ttft_s=0.05, *, gaps_s=None, tokens=11, chunk=1, **columns):

@@ -10,12 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from roofcal.results.archive import new_record, open_record
-from roofcal.results.catalog import list_records
-from roofcal.results.conditions import IDENTITY, declared
 from roofcal.results.errors import InputError, RoofcalError
-from roofcal.results.findings import Notice
-from roofcal.results.record import Rung
+from roofcal.results.schema.conditions import IDENTITY, declared
+from roofcal.results.schema.findings import Notice
+from roofcal.results.schema.record import Rung
+from roofcal.results.store.archive import new_record, open_record
+from roofcal.results.store.catalog import list_records
 
 
 def make(archive, **arguments):
@@ -88,7 +88,7 @@ def test_a_kill_leaves_an_interrupted_record_and_harms_no_other(tmp_path):
     earlier = make(tmp_path)
     before = contents(earlier.folder)
     program = (
-        "import os, pathlib, sys; from roofcal.results.archive import new_record\n"
+        "import os, pathlib, sys; from roofcal.results.store.archive import new_record\n"
         "with new_record(pathlib.Path(sys.argv[1]), 'load') as w: w.append('s', b'kept'); os.kill(os.getpid(), 9)"
     )
     assert subprocess.run([sys.executable, "-c", program, tmp_path]).returncode == -signal.SIGKILL
@@ -123,7 +123,7 @@ def test_runs_at_once_never_share_a_folder(tmp_path, monkeypatch):
 
 
 def test_a_failed_report_loses_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr("roofcal.results.report.record_report", lambda _: 1 / 0)
+    monkeypatch.setattr("roofcal.results.report.pages.record_report", lambda _: 1 / 0)
     make(tmp_path)
     record = open_record("latest", tmp_path).record
     assert (record.status, [warning.code for warning in record.warnings]) == ("complete", ["no_report"])

@@ -7,18 +7,18 @@ import pytest
 from msgspec.structs import replace
 from scipy import stats
 
-from roofcal.results.archive import Stored
-from roofcal.results.compare import compare
-from roofcal.results.findings import Notice, exact
-from roofcal.results.manifest import read_record
-from roofcal.results.measures import Measure
-from roofcal.results.ratios import ratio
+from roofcal.results.compare.measures import Measure
+from roofcal.results.compare.ratios import ratio
+from roofcal.results.compare.verdict import compare
+from roofcal.results.schema.findings import Notice, exact
+from roofcal.results.store.archive import Stored
+from roofcal.results.store.manifest import read_record
 from tests.results.made import load_record, samples_of, steady
 
 
 @pytest.fixture
 def made(tmp_path, monkeypatch):
-    monkeypatch.setattr("roofcal.results.report.record_report", lambda _: "")
+    monkeypatch.setattr("roofcal.results.report.pages.record_report", lambda _: "")
     return lambda *args, **more: load_record(tmp_path, *args, **more)
 
 

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from roofcal.results.documents import parse_json, read_document
 from roofcal.results.errors import InputError
+from roofcal.results.readers.documents import parse_json, read_document
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])

@@ -6,12 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from roofcal.results.errors import InputError
-from roofcal.results.metrics import summarize, summarize_pieces
-from roofcal.results.quantiles import Distribution
-from roofcal.results.requests import STALL, Outcome, in_schedule_order, join_samples
-from roofcal.results.runs import RunSetup, ServerSample
-from roofcal.results.samples import derive_run, encode_block, encode_line, read_samples, run_names
-from roofcal.results.slo import parse_slo, samples_needed, slo_text
+from roofcal.results.metrics.quantiles import Distribution
+from roofcal.results.metrics.slo import parse_slo, samples_needed, slo_text
+from roofcal.results.metrics.summary import summarize, summarize_pieces
+from roofcal.results.schema.requests import STALL, Outcome, in_schedule_order, join_samples
+from roofcal.results.schema.runs import RunSetup, ServerSample
+from roofcal.results.store.samples import derive_run, encode_block, encode_line, read_samples, run_names
 from tests.results.made_samples import made, queued
 
 DUE_S = np.arange(200) / 10
@@ -188,7 +188,7 @@ def stored(tmp_path):
 
 
 def test_stored_samples_give_the_same_summary_in_any_pieces(stored, tmp_path, monkeypatch):
-    monkeypatch.setattr("roofcal.results.samples._PIECE_BYTES", 1)
+    monkeypatch.setattr("roofcal.results.store.samples._PIECE_BYTES", 1)
     run, whole = derive_run(tmp_path, "run-00"), summary(stored)
     assert (run.itl_ms, run.ttft_ms, run.timeline, run.valid) == (whole.itl_ms, whole.ttft_ms, whole.timeline, True)
     assert read_samples(tmp_path, "run-00").gap_s.tolist() == pytest.approx([0.01] * 1000 + [0.02] * 100)

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from roofcal.results.errors import InputError
-from roofcal.results.quantities import parse_count, parse_list, parse_number, parse_seconds, parse_share
+from roofcal.results.readers.quantities import parse_count, parse_list, parse_number, parse_seconds, parse_share
 
 PARSERS = [parse_count, parse_number, parse_seconds, parse_share]
 

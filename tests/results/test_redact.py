@@ -2,7 +2,7 @@ import shlex
 
 import pytest
 
-from roofcal.results.redact import redact_command, redact_line, redact_url
+from roofcal.results.store.redact import redact_command, redact_line, redact_url
 
 
 @pytest.mark.parametrize(

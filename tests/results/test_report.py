@@ -13,18 +13,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from roofcal.results import plot
-from roofcal.results.archive import Stored
-from roofcal.results.compare import compare
-from roofcal.results.conditions import Condition
-from roofcal.results.device import AllReduce, CardSummary, Telemetry
-from roofcal.results.findings import Notice, exact
-from roofcal.results.headline import headline
-from roofcal.results.manifest import read_record
-from roofcal.results.plot import Axis, Chart, Point, Series
-from roofcal.results.record import Record
-from roofcal.results.report import comparison_report, record_report
-from roofcal.results.runs import MaxRate
+from roofcal.results.compare.verdict import compare
+from roofcal.results.report import plot
+from roofcal.results.report.headline import headline
+from roofcal.results.report.pages import comparison_report, record_report
+from roofcal.results.report.plot import Axis, Chart, Point, Series
+from roofcal.results.schema.conditions import Condition
+from roofcal.results.schema.device import AllReduce, CardSummary, Telemetry
+from roofcal.results.schema.findings import Notice, exact
+from roofcal.results.schema.record import Record
+from roofcal.results.schema.runs import MaxRate
+from roofcal.results.store.archive import Stored
+from roofcal.results.store.manifest import read_record
 from tests.results.made import load_record
 
 FIXTURES = Path(__file__).resolve().parent.parent / "fixtures" / "records" / "v1"

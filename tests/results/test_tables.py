@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from roofcal.results import tables
-from roofcal.results.cells import to_number
 from roofcal.results.errors import InputError
-from roofcal.results.tables import Table
+from roofcal.results.readers import tables
+from roofcal.results.readers.cells import to_number
+from roofcal.results.readers.tables import Table
 
 COLUMNS = {"gpu": ["card"], "tokens": [], "ttft_ms": []}
 CLEAN = "gpu,tokens,ttft_ms\nh100,1024,12.5\nb200,64,1.125\n"

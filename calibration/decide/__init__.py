@@ -1,0 +1,1 @@
+"""From the model to decisions: planning, advice, claims and training."""

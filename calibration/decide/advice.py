@@ -1,0 +1,97 @@
+"""Where a curve changes its ceiling, and which changes to a deployment are worth weighing."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from msgspec import Struct, structs
+
+from roofcal.calibration.model.bisection import fewest
+from roofcal.calibration.model.memory import splits
+from roofcal.calibration.model.scenario import IMPROVEMENT, Bound, Scenario
+from roofcal.calibration.model.step import FACTOR_NAMES
+from roofcal.calibration.specs.deployment import Deployment
+from roofcal.calibration.specs.dtypes import bytes_per_weight, supports
+from roofcal.calibration.specs.gpus import GPUS
+
+# The card that a cloud offers as the next step up.
+_NEXT_GPU = {
+    **dict.fromkeys(("l4", "a10g"), "l40s"),
+    **dict.fromkeys(("l40s", "a100-sxm-40", "a100-sxm-80", "a100-pcie-40", "a100-pcie-80"), "h100-sxm"),
+    **dict.fromkeys(("h100-pcie", "h100-nvl"), "h200-nvl"),
+    **dict.fromkeys(("h200-sxm", "h200-nvl"), "b200"),
+    **dict.fromkeys(("gh200-96", "gh200-144"), "gb200"),
+    "t4": "l4",
+    "h100-sxm": "h200-sxm",
+    "b200": "b300",
+    "gb200": "gb300",
+    "rtx-4090": "rtx-5090",
+}
+_TP_SIZES = (1, 2, 4, 8, 16, 32)
+
+
+class Regime(Struct, frozen=True):
+    """The ceiling that binds from this concurrency on."""
+
+    bound: Bound
+    from_concurrency: int
+
+
+def regimes(scenario: Scenario) -> list[Regime]:
+    most = scenario.max_concurrency
+
+    def bound(concurrency: int) -> Bound:
+        return scenario.bound(scenario.at(concurrency=concurrency))
+
+    def changed(concurrency: int) -> bool:
+        return bound(concurrency) != found[-1].bound
+
+    found = [Regime(bound(1), 1)]
+    for power in range(1, most.bit_length() + 1):
+        end = min(2**power, most)
+        if changed(end) and (start := fewest(changed, end, 2 ** (power - 1), end)):
+            found.append(Regime(bound(start), start))
+    return [*found, Regime("capacity", most + 1)]
+
+
+def better_factors(scenario: Scenario) -> Iterator[tuple[str, Scenario]]:
+    """Each kind of factor improved by the same share."""
+    yield "bandwidth_efficiency", scenario.more_bandwidth
+    yield "mfu", scenario.more_compute
+    if not scenario.first_order:
+        fixed_costs = tuple(name for name in FACTOR_NAMES if name.endswith("_s"))
+        yield "fixed_costs", scenario.scaled(fixed_costs, 1 - IMPROVEMENT)
+
+
+def upgrades(scenario: Scenario) -> Iterator[tuple[str, Deployment]]:
+    """8-bit weights, an 8-bit cache and the next card, where they are a change; more cards where nothing fits."""
+    deployment = scenario.deployment
+    eight_bits = "fp8" if supports(deployment.gpu, "fp8") else "int8"
+    changes: dict[str, dict[str, object]] = {}
+    if bytes_per_weight(deployment.dtype) > 1:
+        changes["dtype"] = {"dtype": eight_bits}
+    if bytes_per_weight(deployment.kv_dtype) > 1:
+        changes["kv_dtype"] = {"kv_dtype": "fp8"}
+    card = GPUS.get(_NEXT_GPU.get(deployment.gpu.id, ""))
+    if card and supports(card, deployment.dtype):
+        changes["gpu"] = {"gpu": card}
+    if not scenario.max_batch and (tp := smallest_tp(scenario)):
+        changes["tp"] = {"tp": tp}
+    for name, change in changes.items():
+        yield name, _changed(scenario, change)
+
+
+def smallest_tp(scenario: Scenario) -> int | None:
+    """The fewest cards that hold the model and one request."""
+    sizes = (tp for tp in _TP_SIZES if splits(scenario.deployment.model, tp))
+    return next((tp for tp in sizes if replace(scenario, deployment=_changed(scenario, {"tp": tp})).max_batch), None)
+
+
+def _changed(scenario: Scenario, change: dict[str, object]) -> Deployment:
+    """A cache whose size was given grows by the memory that the change frees."""
+    given = scenario.deployment
+    if given.kv_tokens is None:
+        return structs.replace(given, **change)
+    before = replace(scenario, deployment=structs.replace(given, kv_tokens=None))
+    after = replace(scenario, deployment=structs.replace(before.deployment, **change))
+    kv_bytes = scenario.memory.kv_bytes + after.memory.kv_bytes - before.memory.kv_bytes
+    return structs.replace(after.deployment, kv_tokens=max(1, int(kv_bytes / after.kv_bytes_per_token)))

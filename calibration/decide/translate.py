@@ -1,0 +1,74 @@
+"""Carry a tuned benchmark result to other conditions, one change at a time.
+
+Each discount is a ratio of two predictions, so the model's error largely cancels and the result sets the level.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from msgspec import Struct, structs
+
+from roofcal.calibration.model.memory import splits
+from roofcal.calibration.model.objectives import highest_rate
+from roofcal.calibration.model.scenario import Scenario
+from roofcal.calibration.model.step import Factors
+from roofcal.calibration.specs.deployment import Deployment
+from roofcal.results.metrics.slo import Slo
+
+_TP_SIZES = (1, 2, 4, 8)
+_UNCAPPED_BATCH = 100_000
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    """The deployment's TP size and replicas only count its GPUs: whoever tunes a benchmark picks the best split."""
+
+    deployment: Deployment
+    prompt_tokens: float
+    output_tokens: float
+    slo: Slo
+
+
+class Discount(Struct, frozen=True, kw_only=True):
+    """`factor` is 0, and `tp` null, where no split of the GPUs fits the model and meets the bounds."""
+
+    change: str
+    to: str
+    factor: float
+    output_tok_s: float
+    tp: int | None
+
+
+def best_throughput(benchmark: Benchmark, factors_for: Callable[[Deployment], Factors]) -> tuple[float, int | None]:
+    """Output tokens a second, and the TP size that gives them."""
+    given = benchmark.deployment
+    gpus = given.tp * given.replicas
+    best: tuple[float, int | None] = (0.0, None)
+    for tp in sorted({*_TP_SIZES, given.tp}):
+        if tp > gpus or not splits(given.model, tp):
+            continue
+        deployment = structs.replace(given, tp=tp, replicas=gpus // tp, max_batch=_UNCAPPED_BATCH)
+        scenario = Scenario(deployment, factors_for(deployment), benchmark.prompt_tokens, benchmark.output_tokens)
+        rate = highest_rate(scenario, benchmark.slo) if scenario.max_batch else None
+        if rate and rate * benchmark.output_tokens > best[0]:
+            best = (rate * benchmark.output_tokens, tp)
+    return best
+
+
+def discounts(
+    tok_s: float,
+    published: Benchmark,
+    changes: Iterable[tuple[str, str, Benchmark]],
+    factors_for: Callable[[Deployment], Factors],
+) -> list[Discount]:
+    """Each change is a name, a description and the benchmark after it. The list ends where nothing is left."""
+    before, _ = best_throughput(published, factors_for)
+    steps = []
+    for change, to, benchmark in changes:
+        if not before:
+            break
+        after, tp = best_throughput(benchmark, factors_for)
+        tok_s *= after / before
+        steps.append(Discount(change=change, to=to, factor=after / before, output_tok_s=tok_s, tp=tp))
+        before = after
+    return steps

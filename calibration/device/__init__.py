@@ -1,0 +1,1 @@
+"""Calibrating a device: kernel cases, their fit, whole passes and health."""

@@ -1,0 +1,257 @@
+"""Which cases a calibration runs, in what order and for how long."""
+
+import math
+from collections.abc import Iterator
+from itertools import product
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from roofcal.calibration.device import cases
+from roofcal.calibration.device.cases import Matrix, Phase
+from roofcal.calibration.device.setup import DeviceInfo, Setup
+from roofcal.calibration.specs.dtypes import bytes_per_weight
+from roofcal.results.schema.device import Case, Suite
+
+_MIB, _GIB = 2**20, 2**30
+_USABLE_SHARE = 0.9  # of free memory: the allocator rounds up, and libraries keep workspaces
+_CPU_LAYER_BYTES = 2 * _GIB  # beyond this a CPU's passes take minutes
+_MOST_COPIES = 2**15
+_MOST_CACHED_TOKENS = 2**19  # about what a card holds of an 8B model
+_RANKS_SHARE = 0.2  # of the budget, where several cards are measured
+
+
+class Effort(Struct, frozen=True, kw_only=True):
+    """Whole passes use batches and lengths that the kernels were timed at, so that a gap can be traced to one."""
+
+    budget_s: float  # for all cases on one device
+    case_s: float
+    pass_s: float
+    heat_s: float = 0.0
+    longest_call_s: float  # of a kernel; a whole pass may take five times as long
+    square: int
+    batches: tuple[int, ...]
+    prompts: tuple[int, ...]
+    attention_batches: tuple[int, ...]
+    contexts: tuple[int, ...]
+    decode_passes: tuple[tuple[int, int], ...]
+    prefill_passes: tuple[int, ...]
+
+
+_GPU = Effort(
+    budget_s=150,
+    case_s=0.5,
+    pass_s=1.0,
+    heat_s=4.0,
+    longest_call_s=0.4,
+    square=8192,
+    batches=(1, 2, 4, 8, 16, 32, 64, 128, 256, 512),
+    prompts=(512, 1024, 2048, 4096, 8192),
+    attention_batches=(1, 8, 32, 128),
+    contexts=(1024, 4096, 16384),
+    decode_passes=((1, 1024), (1, 16384), (8, 4096), (32, 1024), (128, 1024)),
+    prefill_passes=(512, 2048, 8192),
+)
+_CPU = Effort(
+    budget_s=52,
+    case_s=0.5,
+    pass_s=1.2,
+    longest_call_s=0.35,
+    square=1024,
+    batches=(1, 2, 4, 16, 64),
+    prompts=(128, 256, 512),
+    attention_batches=(1, 4, 16),
+    contexts=(256, 1024),
+    decode_passes=((1, 256), (4, 1024), (16, 256)),
+    prefill_passes=(128, 512),
+)
+_EFFORTS = {
+    ("cuda", False): _GPU,
+    ("cuda", True): replace(
+        _GPU,
+        budget_s=40,
+        case_s=0.15,
+        pass_s=0.4,
+        heat_s=2.0,
+        batches=(1, 8, 32, 128, 512),
+        prompts=(512, 2048),
+        attention_batches=(1, 32),
+        contexts=(1024, 4096),
+        decode_passes=((1, 1024), (32, 1024)),
+        prefill_passes=(2048,),
+    ),
+    ("cpu", False): _CPU,
+    ("cpu", True): replace(
+        _CPU,
+        budget_s=14,
+        case_s=0.1,
+        pass_s=0.4,
+        longest_call_s=0.15,
+        batches=(1, 4, 16),
+        prompts=(64, 256),
+        attention_batches=(1, 16),
+        decode_passes=((1, 256), (16, 256)),
+        prefill_passes=(64,),
+    ),
+}
+
+
+def effort_of(setup: Setup) -> Effort:
+    effort = _EFFORTS[setup.device.kind, setup.quick]
+    return replace(effort, budget_s=(1 - _RANKS_SHARE) * effort.budget_s) if setup.cards else effort
+
+
+def rotation_bytes(device: DeviceInfo) -> int:
+    if device.kind == "cuda":
+        return max(_GIB, 8 * device.cache_bytes)
+    return min(max(256 * _MIB, 8 * device.cache_bytes), 2 * _GIB)
+
+
+def copies(setup: Setup, bytes_each: int) -> int:
+    return math.ceil(setup.rotation_bytes / bytes_each)
+
+
+def _workspace_bytes(setup: Setup, tokens: int) -> int:
+    """A layer's activations, with room for the unfused operations' copies, and for making the weights."""
+    shape = setup.shard
+    width = 8 * shape.intermediate + 8 * shape.hidden + 4 * shape.heads * shape.head_dim
+    return round(tokens * width * bytes_per_weight(setup.kv_dtype)) + 512 * _MIB
+
+
+def _head_bytes(setup: Setup) -> int:
+    return round(setup.shard.vocab * setup.shard.hidden * bytes_per_weight(setup.kv_dtype))
+
+
+def layers_that_fit(setup: Setup) -> int:
+    """Beside the output head, and the cache and activations of the longest prefill."""
+    shape, tokens = setup.shard, max(effort_of(setup).prefill_passes)
+    room = _USABLE_SHARE * setup.device.free_bytes - _head_bytes(setup) - _workspace_bytes(setup, tokens)
+    layer = cases.layer_weight_bytes(shape, setup.dtype) + cases.layer_kv_bytes(shape, 4 * tokens, setup.kv_dtype)
+    if setup.device.kind == "cpu":
+        room = min(room, max(_CPU_LAYER_BYTES, layer))
+    return max(0, min(setup.model.layers, int(room // layer)))
+
+
+def _needed_bytes(setup: Setup, case: Case) -> int:
+    shape = setup.shard
+    if case.suite == "pass":
+        tokens = case.batch * case.context
+        layer = cases.layer_weight_bytes(shape, case.dtype) + cases.layer_kv_bytes(shape, tokens, setup.kv_dtype)
+        new_tokens = case.batch if case.op == "decode_pass" else tokens
+        return shape.layers * layer + _head_bytes(setup) + _workspace_bytes(setup, new_tokens)
+    if case.op in ("gemm", "decode_attention"):
+        cold = cases.cold_bytes(case)
+        return (copies(setup, cold) + 1) * cold + 3 * (case.traffic_bytes - cold)
+    return case.traffic_bytes * (1 if case.op in ("read", "copy") else 3)
+
+
+def why_skip(setup: Setup, case: Case) -> str | None:
+    """Why a case cannot run here. It is never shrunk instead, as it would then measure the cache."""
+    if reason := setup.device.lacks.get(case.dtype):
+        return reason
+    if case.suite == "pass" and not setup.layers_run:
+        return cases.why_no_pass(setup.model) or "not even one layer fits in memory"
+    if case.op in ("decode_attention", "prefill_attention") and setup.model.kv_lora_rank:
+        return "torch has no kernel for latent attention"
+    if case.op in ("gemm", "decode_attention") and copies(setup, cases.cold_bytes(case)) > _MOST_COPIES:
+        return "too small to be kept out of the cache"
+    needed, free = _needed_bytes(setup, case), setup.device.free_bytes
+    if needed > _USABLE_SHARE * free:
+        return f"needs {needed / 1e9:.1f} GB of memory, and {free / 1e9:.1f} GB are free"
+    return None
+
+
+def _memory_case(setup: Setup, op: Literal["read", "copy"], backend: str, suite: Suite = "ceiling") -> Case:
+    # A longer stream than the rotation, where it fits, hides the launch and leaves the cache no share to speak of.
+    roomy = setup.device.kind == "cuda" and setup.device.free_bytes > 8 * setup.rotation_bytes
+    size = math.ceil(setup.rotation_bytes * (4 if roomy else 1) / _MIB) * _MIB
+    return Case(suite=suite, op=op, name=op, dtype="fp32", traffic_bytes=size, backend=backend)
+
+
+def _square_case(setup: Setup, dtype: str, suite: Suite = "ceiling") -> Case:
+    size = effort_of(setup).square // (2 if dtype == "fp32" and setup.device.kind == "cuda" else 1)
+    return cases.gemm_case(suite, Matrix("square", size, size), size, dtype)
+
+
+def _ceilings(setup: Setup) -> Iterator[Case]:
+    if setup.device.kind == "cuda":
+        yield from (_memory_case(setup, "read", "triton"), _memory_case(setup, "copy", "torch"))
+        for dtype in dict.fromkeys((setup.dtype, "bf16", "fp16", "fp8", "nvfp4")):
+            yield replace(_square_case(setup, dtype), pace="burst")
+        return
+    # Which library's BLAS is faster depends on who made the processor, and a ceiling is the best at hand.
+    yield from (_memory_case(setup, "read", backend) for backend in ("torch", "numpy"))
+    yield _memory_case(setup, "copy", "torch")
+    for backend in ("torch", "numpy") if setup.dtype == "fp32" else ("torch",):
+        yield replace(_square_case(setup, setup.dtype), backend=backend)
+
+
+def _decode_gemms(setup: Setup) -> Iterator[Case]:
+    matrices = [(matrix, setup.dtype) for matrix in cases.layer_matrices(setup.shard)]
+    for matrix, dtype in (*matrices, (cases.head_matrix(setup.shard), setup.kv_dtype)):
+        yield from (cases.gemm_case("decode_gemm", matrix, batch, dtype) for batch in effort_of(setup).batches)
+
+
+def _prefill_gemms(setup: Setup, suite: Suite, prompts: tuple[int, ...]) -> Iterator[Case]:
+    for matrix in cases.layer_matrices(setup.shard):
+        for rows in dict.fromkeys(max(1, round(prompt * matrix.token_share)) for prompt in prompts):
+            yield cases.gemm_case(suite, matrix, rows, setup.dtype)
+
+
+def _attention(setup: Setup, phase: Phase, batch: int, context: int) -> Case:
+    return cases.attention_case(phase, setup.shard, batch, context, setup.kv_dtype)
+
+
+def _backend_trials(setup: Setup) -> Iterator[Case]:
+    """Decode is tried at two batches, as a backend that cannot split the context starves a card at small ones."""
+    trials = [_attention(setup, "decode", 1, 4096), _attention(setup, "decode", 32, 1024)]
+    for trial in (*trials, _attention(setup, "prefill", 1, 2048)):
+        yield from (replace(trial, suite="backend", backend=name) for name in ("flash", "cudnn", "efficient"))
+
+
+def _small_ops(setup: Setup) -> Iterator[Case]:
+    effort, shape = effort_of(setup), setup.shard
+    batches = sorted({batch for batch, _ in effort.decode_passes})
+    yield from (cases.layer_ops_case(shape, tokens, setup.dtype) for tokens in (*batches, *effort.prefill_passes))
+    yield from (cases.token_ops_case(shape, batch, setup.dtype) for batch in batches)
+
+
+def _whole_pass(setup: Setup, phase: Phase, batch: int, context: int) -> Case:
+    return cases.pass_case(phase, setup.shard, batch, context, setup.dtype, setup.kv_dtype)
+
+
+def planned_cases(setup: Setup) -> list[Case]:
+    """Bursts come while the card is cool, and whole passes after everything that predicts them."""
+    effort, cuda = effort_of(setup), setup.device.kind == "cuda"
+    bursts = _prefill_gemms(setup, "burst_gemm", effort.prefill_passes) if cuda else ()
+    attention_sizes = product(effort.attention_batches, effort.contexts)
+    heated = [
+        *([_square_case(setup, setup.dtype)] if cuda else []),
+        *_prefill_gemms(setup, "prefill_gemm", effort.prompts),
+        *(_attention(setup, "prefill", 1, prompt) for prompt in effort.prompts),
+        *(_whole_pass(setup, "prefill", 1, prompt) for prompt in effort.prefill_passes),
+    ]
+    return [
+        *_ceilings(setup),
+        *(replace(case, pace="burst") for case in bursts),
+        *_decode_gemms(setup),
+        *(_backend_trials(setup) if cuda else ()),
+        *(_attention(setup, "decode", *size) for size in attention_sizes if math.prod(size) <= _MOST_CACHED_TOKENS),
+        *(() if cases.why_no_pass(setup.model) else _small_ops(setup)),
+        *(replace(case, pace="sustained") if cuda else case for case in heated),
+        *(_whole_pass(setup, "decode", batch, context) for batch, context in effort.decode_passes),
+    ]
+
+
+def rank_cases(setup: Setup) -> list[Case]:
+    """What several cards run at once. The all-reduce is among the TP group, where there are cards enough."""
+    cuda = setup.device.kind == "cuda"
+    ranks = setup.tp if 1 < setup.tp <= len(setup.cards) else len(setup.cards)
+    sizes = (8 * 1024 << shift for shift in (range(0, 17, 2 if setup.quick else 1) if cuda else range(0, 11, 2)))
+    dtype = "bf16" if cuda else "fp32"  # both have the range for many sums in a row, which fp16 has not
+    return [
+        _memory_case(setup, "copy", "torch", "cards"),
+        replace(_square_case(setup, setup.kv_dtype, "cards"), pace="sustained"),
+        *(cases.all_reduce_case(ranks, round(size / bytes_per_weight(dtype)), dtype) for size in sizes),
+    ]

@@ -1,0 +1,52 @@
+"""What a device calibration starts from. It is stored beside the samples, so that they can be summarised again."""
+
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from roofcal.calibration.device.cases import shard
+from roofcal.calibration.specs.deployment import Gpu, ModelShape
+from roofcal.results.schema.conditions import Conditions
+
+MEASURED_DTYPES = ("fp32", "bf16", "fp16", "fp8", "nvfp4")
+
+
+class DeviceInfo(Struct, frozen=True, kw_only=True):
+    """The device as it reports itself."""
+
+    kind: Literal["cuda", "cpu"]
+    name: str
+    index: int = 0
+    uuid: str = ""
+    capability: tuple[int, int] = (0, 0)
+    memory_bytes: int
+    free_bytes: int
+    cache_bytes: int  # L2 of a card, last level of a CPU
+    threads: int = 1
+    pin_rate_bytes_per_s: float | None = None  # from the bus width and the memory clock
+    lacks: dict[str, str] = {}  # precisions that the card or this torch cannot run, with the reason
+    mig: bool = False
+    simulated: bool = False
+    shared_with: str | None = None  # what else was using it at the start
+    conditions: Conditions = {}
+
+
+class Setup(Struct, frozen=True, kw_only=True):
+    device: DeviceInfo
+    sheet: Gpu | None = None
+    sheet_declared: bool = False
+    model: ModelShape
+    dtype: str
+    kv_dtype: str  # also that of the activations and the output head
+    tp: int = 1
+    layers_run: int = 0
+    rotation_bytes: int  # of distinct weights, read in turn so that none is still in the cache
+    cards: tuple[int, ...] = ()  # loaded at once, where there are several
+    quick: bool = False
+    seed: int = 0
+
+    @property
+    def shard(self) -> ModelShape:
+        """One card's share of the layers that the whole passes run."""
+        return replace(shard(self.model, self.tp), layers=self.layers_run)

@@ -1,0 +1,249 @@
+"""From a device's raw samples to its report, factors, gaps and warnings. Running this again gives the same."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Literal
+
+import msgspec
+import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
+
+from roofcal.calibration.device.cases import label
+from roofcal.calibration.device.fit import Roofline, fit_roofline, median_estimate
+from roofcal.calibration.device.health import assess
+from roofcal.calibration.device.notices import device_notices
+from roofcal.calibration.device.passes import Fits, pass_gap, summarise_pass
+from roofcal.calibration.device.setup import Setup
+from roofcal.calibration.specs.dtypes import bytes_per_weight, peak_flops_per_s, supports
+from roofcal.results.errors import InputError
+from roofcal.results.schema.device import (
+    AllReduce,
+    CardSummary,
+    CaseSamples,
+    CaseSummary,
+    DeviceReport,
+    KernelFactors,
+    KernelFit,
+    Skip,
+    value_of,
+)
+from roofcal.results.schema.findings import Estimate, Gap, Notice
+
+_UNFITTED = ("ceiling", "backend", "pass", "drift", "cards")
+_SLOW_CARD = 0.93  # of the other cards' median. Healthy cards differ by a few percent under the power cap.
+
+
+class DeviceFindings(Struct, frozen=True):
+    report: DeviceReport
+    factors: KernelFactors | None
+    gaps: list[Gap]
+    warnings: list[Notice]
+
+
+def summarise_case(samples: CaseSamples) -> CaseSummary:
+    case, time_s = samples.case, median_estimate(samples.times_s)
+    low, high = np.percentile(samples.times_s, [25, 75])
+    return CaseSummary(
+        label=label(case, samples.card),
+        case=case,
+        time_s=time_s,
+        spread=float(high - low) / time_s.value,
+        samples=len(samples.times_s),
+        bytes_per_s=case.traffic_bytes / time_s.value,
+        flops_per_s=case.flops / time_s.value,
+        ended_s=samples.ended_s,
+        telemetry=samples.telemetry,
+        waited_share=samples.waited_share,
+    )
+
+
+def _scaled(estimate: Estimate, factor: float) -> Estimate:
+    return Estimate(estimate.value * factor, estimate.low * factor, estimate.high * factor)
+
+
+def _fastest(summaries: Iterable[CaseSummary]) -> Estimate | None:
+    """The best rate: of FLOPs for a GEMM, and otherwise of bytes."""
+    works = [(summary.case.flops or summary.case.traffic_bytes, summary.time_s) for summary in summaries]
+    rates = [Estimate(work / time_s.value, work / time_s.high, work / time_s.low) for work, time_s in works]
+    return max(rates, key=lambda rate: rate.value, default=None)
+
+
+def _gemm_ceiling(timed: Sequence[CaseSummary], dtype: str) -> float | None:
+    """The fastest GEMM, once the square has run. A noisy host can slow that alone, and a beaten rate is no ceiling."""
+    gemms = [s for s in timed if s.case.op == "gemm" and s.case.dtype == dtype and s.case.suite != "cards"]
+    has_square = any(s.case.suite == "ceiling" and s.case.pace != "sustained" for s in gemms)
+    return value_of(_fastest(gemms)) if has_square else None
+
+
+def _ceilings(setup: Setup, timed: Sequence[CaseSummary]) -> DeviceReport:
+    """The report as far as it needs no fit."""
+    ceilings = [summary for summary in timed if summary.case.suite == "ceiling"]
+    squares = [summary for summary in ceilings if summary.case.op == "gemm"]
+    read = _fastest(summary for summary in ceilings if summary.case.op != "gemm")
+    bursts = {
+        dtype: rate
+        for dtype in dict.fromkeys(summary.case.dtype for summary in squares)
+        if (rate := _fastest(s for s in squares if s.case.dtype == dtype and s.case.pace != "sustained"))
+    }
+    sheet = setup.sheet if setup.sheet and supports(setup.sheet, setup.dtype) else None
+    basis: Literal["published", "declared", "measured"] = "declared" if setup.sheet_declared else "published"
+    again = next((summary for summary in timed if summary.case.suite == "drift"), None)
+    first = next((s for s in ceilings if again and s.case == replace(again.case, suite="ceiling")), None)
+    return DeviceReport(
+        name=setup.device.name,
+        kind=setup.device.kind,
+        gpu=setup.sheet.id if setup.sheet else None,
+        memory_bytes=setup.device.memory_bytes,
+        model=setup.model.name,
+        dtype=setup.dtype,
+        kv_dtype=setup.kv_dtype,
+        tp=setup.tp,
+        layers=setup.model.layers,
+        layers_run=setup.layers_run,
+        peaks_basis=basis if sheet else "measured",
+        peak_bytes_per_s=sheet.bandwidth_bytes_per_s if sheet else value_of(read),
+        peak_flops_per_s=peak_flops_per_s(sheet, setup.dtype) if sheet else _gemm_ceiling(timed, setup.dtype),
+        read_bytes_per_s=read,
+        burst_flops_per_s=bursts,
+        sustained_flops_per_s=_fastest(summary for summary in squares if summary.case.pace == "sustained"),
+        attention_backends={
+            s.case.suite.removesuffix("_attention"): s.case.backend
+            for s in timed
+            if s.case.suite.endswith("_attention")
+        },
+        drift=again.time_s.value / first.time_s.value - 1 if again and first else None,
+    )
+
+
+def _fit_suites(report: DeviceReport, timed: Sequence[CaseSummary]) -> Fits:
+    """A rate that a suite's own cases never reach, such as bandwidth in a prefill, starts from the ceiling."""
+    groups: dict[tuple[str, str], list[CaseSummary]] = defaultdict(list)
+    for summary in timed:
+        if summary.case.suite not in _UNFITTED:
+            groups[summary.case.suite, summary.case.dtype].append(summary)
+    fits = {}
+    for (suite, dtype), group in groups.items():
+        read = report.read_bytes_per_s if suite.startswith(("prefill", "burst")) else None
+        burst = report.burst_flops_per_s.get(dtype) if suite.startswith("decode") else None
+        fits[suite, dtype] = fit_roofline(
+            [summary.case for summary in group],
+            [summary.time_s.value for summary in group],
+            bytes_per_s=read.value if read else 0.0,
+            flops_per_s=burst.value if burst else 0.0,
+        )
+    return fits
+
+
+def _with_fitted_time(fits: Fits, summary: CaseSummary) -> CaseSummary:
+    fit = fits.get((summary.case.suite, summary.case.dtype))
+    return replace(summary, fitted_s=float(fit.times_s([summary.case])[0])) if fit else summary
+
+
+def _describe_fit(fit: Roofline, group: Sequence[CaseSummary]) -> KernelFit:
+    case = group[0].case
+    return KernelFit(
+        suite=case.suite,
+        dtype=case.dtype,
+        launch_s=fit.launch_s,
+        bytes_per_s=fit.bytes_per_s,
+        flops_per_s=fit.flops_per_s if case.flops and case.op != "decode_attention" else None,
+        sharpness=fit.sharpness,
+        cases=len(group),
+        median_error=statistics.median(abs((s.fitted_s or 0) / s.time_s.value - 1) for s in group),
+    )
+
+
+def _cards(samples: Sequence[CaseSamples]) -> list[CardSummary]:
+    rates: dict[int, dict[str, float]] = defaultdict(dict)
+    for sample in samples:
+        if sample.card is not None and sample.times_s:
+            summary = summarise_case(sample)
+            rates[sample.card][sample.case.op] = summary.flops_per_s or summary.bytes_per_s
+
+    def lags(card: int, op: str) -> bool:
+        others = [theirs[op] for other, theirs in rates.items() if other != card and op in theirs]
+        return bool(others) and rates[card][op] < _SLOW_CARD * statistics.median(others)
+
+    return [
+        CardSummary(
+            card=card,
+            read_bytes_per_s=own.get("copy"),
+            sustained_flops_per_s=own.get("gemm"),
+            slow=any(lags(card, op) for op in own),
+        )
+        for card, own in sorted(rates.items())
+    ]
+
+
+def _all_reduce(fits: Fits, timed: Sequence[CaseSummary]) -> AllReduce | None:
+    case = next((summary.case for summary in timed if summary.case.op == "all_reduce"), None)
+    if case is None:
+        return None
+    fit, ranks = fits[case.suite, case.dtype], case.batch
+    bus_rate = fit.bytes_per_s.value * 2 * (ranks - 1) / ranks
+    return AllReduce(ranks=ranks, latency_s=fit.launch_s, bytes_per_s=fit.bytes_per_s, bus_bytes_per_s=bus_rate)
+
+
+def _factors(setup: Setup, report: DeviceReport, fits: Fits) -> KernelFactors | None:
+    decode, prefill = (fits.get((suite, setup.dtype)) for suite in ("decode_gemm", "prefill_gemm"))
+    bandwidth, rate = report.peak_bytes_per_s, report.peak_flops_per_s
+    if not (decode and prefill and bandwidth and rate):
+        return None
+    kv, attention = (fits.get((suite, setup.kv_dtype)) for suite in ("decode_attention", "prefill_attention"))
+    if setup.sheet and report.peaks_basis != "measured":
+        attention_peak = peak_flops_per_s(setup.sheet, setup.kv_dtype)
+    else:
+        attention_peak = _gemm_ceiling(report.cases, setup.kv_dtype) or rate
+    steps = sorted((p for p in report.passes if p.phase == "decode"), key=lambda p: (p.batch, p.context))
+    prefills = sorted((p for p in report.passes if p.phase == "prefill"), key=lambda p: p.context)
+    return KernelFactors(
+        bandwidth_efficiency=_scaled(decode.bytes_per_s, 1 / bandwidth),
+        mfu=_scaled(prefill.flops_per_s, 1 / rate),
+        decode_launch_s=decode.launch_s,
+        prefill_launch_s=prefill.launch_s,
+        kv_efficiency=_scaled(kv.bytes_per_s, 1 / bandwidth) if kv else None,
+        attention_mfu=_scaled(attention.flops_per_s, 1 / attention_peak) if attention else None,
+        plain_mbu=steps[0].plain_mbu if steps else None,
+        plain_mfu=prefills[-1].plain_mfu if prefills else None,
+    )
+
+
+def summarise(setup: Setup, samples: Sequence[CaseSamples], threshold: float) -> DeviceFindings:
+    """Any part of a run's samples will do, so an interrupted one keeps what it has."""
+    timed = [summarise_case(sample) for sample in samples if sample.times_s]
+    report = _ceilings(setup, timed)
+    fits = _fit_suites(report, timed)
+    timed = [_with_fitted_time(fits, summary) for summary in timed]
+    report.fits = [
+        _describe_fit(fit, [s for s in timed if (s.case.suite, s.case.dtype) == key]) for key, fit in fits.items()
+    ]
+    if decode := fits.get(("decode_gemm", setup.dtype)):
+        flops_per_byte = decode.flops_per_s.value / decode.bytes_per_s.value
+        report.compute_bound_batch = flops_per_byte * bytes_per_weight(setup.dtype) / 2
+    report.cards, report.all_reduce = _cards(samples), _all_reduce(fits, timed)
+
+    passes = sorted((summary for summary in timed if summary.case.suite == "pass"), key=lambda s: s.case.op)
+    report.passes = [summarise_pass(setup, fits, summary, report) for summary in passes]
+    predicted = {summary.case: summary.predicted_s.value for summary in report.passes if summary.predicted_s}
+    report.cases = [replace(s, fitted_s=predicted[s.label]) if s.label in predicted else s for s in timed]
+    report.skips = [Skip(label(sample.case, sample.card), sample.skipped) for sample in samples if sample.skipped]
+    report.health = assess(setup, report) if setup.device.kind == "cuda" else None
+
+    gaps = [gap for summary in passes if (gap := pass_gap(setup, fits, summary, report, threshold))]
+    factors, warnings = _factors(setup, report, fits), device_notices(setup, report, samples)
+    if factors is None:
+        message = "No factors were fitted: that takes the ceilings, and both decode and prefill GEMMs."
+        warnings.append(Notice("no_kernel_factors", message, invalidates=True))
+    return DeviceFindings(report, factors, gaps, warnings)
+
+
+def rederive(setup: bytes, samples: bytes, threshold: float) -> DeviceFindings:
+    """From the contents of a record's SETUP_FILE and SAMPLES_FILE. A last line that a kill cut short is left out."""
+    try:
+        whole_lines = samples[: samples.rfind(b"\n") + 1]
+        cases = msgspec.json.Decoder(CaseSamples).decode_lines(whole_lines)
+        return summarise(msgspec.json.decode(setup, type=Setup), cases, threshold)
+    except (msgspec.DecodeError, ValueError, ArithmeticError, LookupError) as error:
+        raise InputError(f"the record's device samples are damaged ({error}). Restore it from a copy.") from None

@@ -1,0 +1,1 @@
+"""The model's factors: the built-in ones, and choosing among them."""

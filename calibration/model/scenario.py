@@ -1,0 +1,119 @@
+"""A deployment serving requests of one shape, under either model: what `predict`, `plan` and `check` question."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal
+
+from msgspec import structs
+
+from roofcal.calibration.model import closed_form, counts, first_order, memory
+from roofcal.calibration.model.closed_form import Prediction
+from roofcal.calibration.model.step import Factors, step_timer
+from roofcal.calibration.specs.deployment import Deployment, Workload
+
+Bound = Literal["bandwidth", "compute", "capacity"]
+
+IMPROVEMENT = 0.1
+
+
+@dataclass(frozen=True)
+class Scenario:
+    """Loads are summed over replicas. Ask for them only where `max_batch` is above 0."""
+
+    deployment: Deployment
+    factors: Factors
+    prompt_tokens: float
+    output_tokens: float
+    first_order: bool = False
+
+    @cached_property
+    def max_batch(self) -> int:
+        """Of one replica. 0 where the weights and one request do not fit."""
+        if self.first_order:
+            return first_order.batch_cap(self.deployment, self.prompt_tokens, self.output_tokens)
+        if not memory.fits(self.deployment, self.prompt_tokens + self.output_tokens):
+            return 0
+        return closed_form.batch_cap(self.deployment, self.prompt_tokens, self.output_tokens)
+
+    @property
+    def max_concurrency(self) -> int:
+        return self.max_batch * self.deployment.replicas
+
+    @property
+    def context(self) -> float:
+        return first_order.mean_context(self.prompt_tokens, self.output_tokens)
+
+    @property
+    def memory(self) -> memory.Memory:
+        return first_order.memory(self.deployment) if self.first_order else memory.memory(self.deployment)
+
+    @property
+    def kv_bytes_per_token(self) -> float:
+        if self.first_order:
+            return first_order.kv_bytes_per_token(self.deployment)
+        return counts.kv_bytes_per_token(self.deployment.model, self.deployment.kv_dtype, self.deployment.tp)
+
+    @property
+    def stream_tok_s(self) -> float:
+        """Decode speed with the server to oneself."""
+        if self.first_order:
+            return 1 / max(first_order.step_times(self.deployment, self.factors, 1, self.context))
+        return 1 / step_timer(self.deployment, self.factors)(1, self.context, ())
+
+    @property
+    def prefill_tok_s(self) -> float:
+        """Of one prompt on one replica."""
+        if self.first_order:
+            return self.prompt_tokens / first_order.prefill_s(self.deployment, self.factors, self.prompt_tokens)
+        return self.prompt_tokens / step_timer(self.deployment, self.factors)(0, 0, [(0, self.prompt_tokens, True)])
+
+    @cached_property
+    def peak(self) -> Prediction:
+        return self.at(concurrency=self.max_concurrency)
+
+    def at(self, *, concurrency: float | None = None, rate: float | None = None) -> Prediction:
+        """A closed loop of clients, or Poisson arrivals."""
+        workload = Workload(
+            prompt_tokens=self.prompt_tokens,
+            output_tokens=self.output_tokens,
+            load="closed" if rate is None else "open",
+            concurrency=concurrency,
+            rate=rate,
+        )
+        if self.first_order:
+            return first_order.predict(self.deployment, self.factors, workload)
+        return self._predictor.predict(workload)
+
+    def bound(self, point: Prediction) -> Bound:
+        """The first order names the longer side of its decode step.
+
+        In the full model, prefill and decode share their steps, so the ceiling is the one that it pays more to raise.
+        """
+        if self.first_order or point.bound == "capacity":
+            return point.bound
+        clients = min(max(1.0, point.concurrency), self.max_concurrency)
+        memory_tok_s, compute_tok_s = (
+            faster.at(concurrency=clients).output_tok_s for faster in (self.more_bandwidth, self.more_compute)
+        )
+        return "bandwidth" if memory_tok_s >= compute_tok_s else "compute"
+
+    def scaled(self, names: tuple[str, ...], scale: float) -> "Scenario":
+        values = {name: getattr(self.factors, name) * scale for name in names}
+        return replace(self, factors=structs.replace(self.factors, **values))
+
+    @cached_property
+    def more_bandwidth(self) -> "Scenario":
+        return self.scaled(("bandwidth_efficiency", "kv_efficiency"), 1 + IMPROVEMENT)
+
+    @cached_property
+    def more_compute(self) -> "Scenario":
+        return self.scaled(("mfu",), 1 + IMPROVEMENT)
+
+    @cached_property
+    def _predictor(self) -> closed_form.Predictor:
+        return closed_form.Predictor(self.deployment, self.factors)
+
+
+def usd_per_mtok(usd_per_hour: float, tok_s: float, utilization: float = 1.0) -> float:
+    """The GPUs are paid for all the time, and make tokens for a share of it."""
+    return usd_per_hour / 3600 / tok_s * 1e6 / utilization

@@ -1,0 +1,204 @@
+"""Run a schedule through the scheduler in simulated time, giving the same samples as a measured run."""
+
+import heapq
+import math
+from bisect import bisect_left
+from dataclasses import dataclass
+from itertools import accumulate
+
+import numpy as np
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from roofcal.calibration.model.counts import attended_tokens
+from roofcal.calibration.model.scheduler import Request, Scheduler
+from roofcal.calibration.model.step import Factors, StepTimer, front_end_s, step_timer
+from roofcal.calibration.specs.deployment import Deployment
+from roofcal.calibration.specs.engines import Limits, limits
+from roofcal.results.errors import InputError
+from roofcal.results.schema.requests import REQUEST, Samples, Schedule
+
+_LEAST_COAST = 6  # fewer steps are quicker to take one by one
+
+
+@dataclass(frozen=True)
+class Simulation:
+    """Peaks are those of the fullest replica. Times are summed over replicas."""
+
+    samples: Samples
+    preemptions: int
+    peak_batch: int
+    peak_waiting: int
+    peak_kv_tokens: int
+    busy_s: float
+    prefill_s: float  # in steps that held a prefill
+
+
+@dataclass
+class _Replica:
+    """What one replica did. Its requests are every `replicas`-th of the schedule."""
+
+    requests: list[Request]
+    scheduled_s: list[float]
+    step_ends_s: list[float]
+    preemptions: int = 0
+    peak_batch: int = 0
+    peak_waiting: int = 0
+    peak_kv_tokens: int = 0
+    busy_s: float = 0.0
+    prefill_s: float = 0.0
+
+
+def simulate(
+    deployment: Deployment,
+    factors: Factors,
+    schedule: Schedule,
+    *,
+    cached_tokens: NDArray[np.int32] | None = None,
+    delay_s: NDArray[np.float64] | None = None,
+    timer: StepTimer | None = None,
+) -> Simulation:
+    """Requests, and a closed loop's clients, are dealt to the replicas in turn.
+
+    For each request, `cached_tokens` of its prompt need no prefill, and `delay_s` holds it up before the engine.
+    `timer` replaces the model's step time.
+    """
+    caps = _limits_for(deployment, schedule)
+    count = len(schedule)
+    longest = int((schedule.prompt_tokens.astype(np.int64) + schedule.output_tokens).max(initial=0))
+    if longest > caps.kv_tokens:
+        raise InputError(
+            f"a request of {longest:,} tokens does not fit a KV cache of {caps.kv_tokens:,}. "
+            "Use shorter requests, more GPUs (--tp) or a smaller precision."
+        )
+    cached = np.zeros(count, np.int32) if cached_tokens is None else cached_tokens
+    cached = np.clip(cached, 0, schedule.prompt_tokens - 1)
+    held_up_s = np.array([front_end_s(factors, tokens) for tokens in schedule.prompt_tokens.tolist()])
+    if delay_s is not None:
+        held_up_s += delay_s
+    timer = timer or step_timer(deployment, factors)
+    used = max(1, min(deployment.replicas, count, schedule.concurrency or count))
+    replicas = []
+    for number in range(used):
+        mine = slice(number, None, used)
+        lengths = (schedule.prompt_tokens[mine], schedule.output_tokens[mine], cached[mine])
+        requests = [Request(*row) for row in zip(*(column.tolist() for column in lengths), strict=True)]
+        replica = _Replica(requests, schedule.arrival_s[mine].tolist(), [])
+        clients = len(range(number, schedule.concurrency, used)) if schedule.concurrency else None
+        _run(replica, caps, timer, held_up_s[mine].tolist(), clients, factors.wait_steps)
+        replicas.append(replica)
+    return Simulation(
+        samples=_samples(schedule, cached, replicas),
+        preemptions=sum(replica.preemptions for replica in replicas),
+        peak_batch=max(replica.peak_batch for replica in replicas),
+        peak_waiting=max(replica.peak_waiting for replica in replicas),
+        peak_kv_tokens=max(replica.peak_kv_tokens for replica in replicas),
+        busy_s=sum(replica.busy_s for replica in replicas),
+        prefill_s=sum(replica.prefill_s for replica in replicas),
+    )
+
+
+def _limits_for(deployment: Deployment, schedule: Schedule) -> Limits:
+    """Sliding-window layers drop old tokens, which is the same as a cache larger by that share of these requests."""
+    caps = limits(deployment)
+    if not deployment.model.sliding_layers or not len(schedule):
+        return caps
+    contexts = (schedule.prompt_tokens + schedule.output_tokens / 2).tolist()
+    held = sum(attended_tokens(deployment.model, context) for context in contexts)
+    return replace(caps, kv_tokens=int(caps.kv_tokens * sum(contexts) / held))
+
+
+def _run(
+    replica: _Replica, caps: Limits, timer: StepTimer, held_up_s: list[float], clients: int | None, wait_steps: float
+) -> None:
+    requests, scheduled_s = replica.requests, replica.scheduled_s
+    sent = len(requests) if clients is None else min(clients, len(requests))
+    if clients is not None:
+        scheduled_s[:sent] = [0.0] * sent
+    arriving = sorted((scheduled_s[index] + held_up_s[index], index) for index in range(sent))
+    scheduler = Scheduler(caps)
+    now = planned_s = idle_s = 0.0
+    while arriving or scheduler.busy:
+        if not scheduler.busy:
+            idle_s += max(0.0, arriving[0][0] - now)
+            now = planned_s = max(now, arriving[0][0])
+        while arriving and arriving[0][0] <= planned_s:
+            scheduler.add(requests[heapq.heappop(arriving)[1]])
+        decoding, context_sum, chunks = scheduler.plan()
+        step_s = timer(decoding, context_sum, chunks)
+        now += step_s
+        planned_s = now - wait_steps * step_s  # an engine may plan the next step while this one runs
+        replica.step_ends_s.append(now)
+        if chunks:
+            replica.prefill_s += step_s
+            replica.peak_batch = max(replica.peak_batch, scheduler.running)
+        if scheduler.waiting:
+            replica.peak_waiting = max(replica.peak_waiting, len(scheduler.waiting))
+        if scheduler.held_tokens > replica.peak_kv_tokens:
+            replica.peak_kv_tokens = scheduler.held_tokens
+        for _ in scheduler.finish():
+            if sent < len(requests):
+                scheduled_s[sent] = now
+                heapq.heappush(arriving, (now + held_up_s[sent], sent))
+                sent += 1
+        due_s = arriving[0][0] if arriving else math.inf
+        if not chunks and due_s - now > _LEAST_COAST * step_s and len(scheduler.decoding) == decoding:
+            ends_s = _coast(scheduler, timer, context_sum + decoding, now, due_s, step_s)
+            if ends_s:
+                replica.step_ends_s += ends_s
+                now, planned_s = ends_s[-1], ends_s[-1] - wait_steps * (ends_s[-1] - ends_s[-2])
+                replica.peak_kv_tokens = max(replica.peak_kv_tokens, scheduler.held_tokens)
+    replica.preemptions = scheduler.preemptions
+    replica.busy_s = now - idle_s
+
+
+def _coast(
+    scheduler: Scheduler, timer: StepTimer, context_sum: int, now: float, due_s: float, last_s: float
+) -> list[float]:
+    """The ends of the quiet steps before the next arrival, which a light load spends nearly all its time in.
+
+    Each is longer than the last by the same amount. Where the timer shows otherwise, none is skipped.
+    """
+    steps, batch = int(min(scheduler.quiet_steps(), (due_s - now) / last_s)), len(scheduler.decoding)
+    if steps < _LEAST_COAST:
+        return []
+    first_s, final_s = timer(batch, context_sum, ()), timer(batch, context_sum + (steps - 1) * batch, ())
+    growth_s = (final_s - first_s) / (steps - 1)
+    if abs(first_s - last_s - growth_s) > 1e-9 * last_s:
+        return []
+    ends_s = list(accumulate([first_s + growth_s * step for step in range(steps)], initial=now))[1:]
+    del ends_s[bisect_left(ends_s, due_s) :]
+    if len(ends_s) < 2:
+        return []
+    scheduler.coast(len(ends_s))
+    return ends_s
+
+
+def _samples(schedule: Schedule, cached: NDArray[np.int32], replicas: list[_Replica]) -> Samples:
+    rows = np.zeros(len(schedule), REQUEST)
+    gaps: list[NDArray[np.float64]] = [np.empty(0)] * len(schedule)
+    for number, replica in enumerate(replicas):
+        mine = slice(number, None, len(replicas))
+        ends_s = np.array(replica.step_ends_s)
+        steps_s = np.diff(ends_s)
+        rows["scheduled_s"][mine] = replica.scheduled_s
+        rows["first_s"][mine] = ends_s[[request.spans[0][0] for request in replica.requests]]
+        rows["last_s"][mine] = ends_s[[request.spans[-1][1] - 1 for request in replica.requests]]
+        gaps[mine] = [_gaps(request.spans, ends_s, steps_s) for request in replica.requests]
+    rows["index"] = np.arange(len(schedule))
+    rows["sent_s"] = rows["scheduled_s"]
+    rows["prompt_tokens"] = rows["asked_prompt_tokens"] = schedule.prompt_tokens
+    rows["output_tokens"] = rows["asked_output_tokens"] = schedule.output_tokens
+    rows["first_chunk_tokens"] = 1
+    rows["cached_tokens"] = cached
+    rows["gaps"] = schedule.output_tokens - 1
+    gap_s = np.concatenate([np.empty(0), *gaps], dtype=np.float32)
+    return Samples(rows, gap_s, np.ones(len(gap_s), np.uint16))
+
+
+def _gaps(
+    spans: list[tuple[int, int]], ends_s: NDArray[np.float64], steps_s: NDArray[np.float64]
+) -> NDArray[np.float64]:
+    if len(spans) == 1:
+        return steps_s[spans[0][0] : spans[0][1] - 1]
+    return np.diff(np.concatenate([ends_s[start:stop] for start, stop in spans]))

@@ -1,0 +1,158 @@
+"""The time of one engine step: a roofline over its bytes and FLOPs, plus fixed costs and all-reduce."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from msgspec import Struct
+
+from roofcal.calibration.model import counts
+from roofcal.calibration.specs.deployment import Deployment
+from roofcal.calibration.specs.dtypes import bytes_per_weight, peak_flops_per_s, unquantised
+from roofcal.calibration.specs.engines import graphed_tokens
+from roofcal.results.schema.factors import EngineFactors
+from roofcal.results.schema.findings import exact
+
+# Cards without NVLink talk over PCIe 4.0 x16.
+_PCIE_BYTES_PER_S = 31.5e9
+# The median share of the link's rate in NVIDIA's all-reduce timings of 4 to 128 MiB (aiconfigurator-core 0.12.0).
+_LINK_EFFICIENCY = 0.54
+
+# A piece of a prompt: tokens already cached, new tokens, and whether it ends the prompt and so samples a token.
+Chunk = tuple[float, float, bool]
+StepTimer = Callable[[float, float, Sequence[Chunk]], float]
+
+
+class Factors(Struct, frozen=True, kw_only=True):
+    """One value for each parameter of `EngineFactors`. The defaults give the bare roofline.
+
+    docs/model.md says what each one means.
+    """
+
+    bandwidth_efficiency: float
+    kv_efficiency: float
+    mfu: float
+    overlap: float = 1.0
+    layer_overhead_s: float = 0.0
+    sequence_overhead_s: float = 0.0
+    request_overhead_s: float = 0.0
+    prompt_token_overhead_s: float = 0.0
+    allreduce_latency_s: float = 0.0
+    activation_traffic: float = 0.0
+    routing_skew: float = 0.0
+    layer_launch_s: float = 0.0
+    wait_steps: float = 0.0
+
+
+FACTOR_NAMES = Factors.__struct_fields__
+
+
+def central(fitted: EngineFactors) -> Factors:
+    return Factors(**{name: getattr(fitted, name).value for name in FACTOR_NAMES})
+
+
+def draws(fitted: EngineFactors) -> list[Factors]:
+    """The fit's parameter sets. A parameter that has no draws keeps its central value; a fit with none gives []."""
+    columns = {name: values for name, values in fitted.draws.items() if name in FACTOR_NAMES}
+    base = {name: getattr(fitted, name).value for name in FACTOR_NAMES}
+    return [Factors(**base | dict(zip(columns, row, strict=True))) for row in zip(*columns.values(), strict=False)]
+
+
+def stated(factors: Factors) -> EngineFactors:
+    """Factors that were given rather than fitted, and so have no interval."""
+    return EngineFactors(**{name: exact(getattr(factors, name)) for name in FACTOR_NAMES})  # type: ignore[arg-type]
+
+
+def front_end_s(factors: Factors, prompt_tokens: float) -> float:
+    """Parsing, tokenising and the like, which delay a request but hold no GPU."""
+    return factors.request_overhead_s + factors.prompt_token_overhead_s * prompt_tokens
+
+
+class Steps:
+    """The cost of each kind of work on one replica, worked out once so that a step takes microseconds to time."""
+
+    def __init__(self, deployment: Deployment, factors: Factors) -> None:
+        shape, gpu, dtype, tp = deployment.model, deployment.gpu, deployment.dtype, deployment.tp
+        self._shape, self._skew, self._exposed = shape, factors.routing_skew, 1 - factors.overlap
+
+        weight_byte_s = 1 / (gpu.bandwidth_bytes_per_s * tp * factors.bandwidth_efficiency)
+        kv_byte_s = 1 / (gpu.bandwidth_bytes_per_s * tp * factors.kv_efficiency)
+        self._weights_s = counts.streamed_weight_bytes(shape, dtype, 0) * weight_byte_s
+        self._experts_s = counts.expert_params(shape) * bytes_per_weight(dtype) * weight_byte_s
+        self._kv_token_s = counts.kv_bytes_per_token(shape, deployment.kv_dtype, tp) * kv_byte_s
+
+        common_flop_s, expert_flop_s, wide_flop_s = (
+            1 / (peak_flops_per_s(gpu, precision) * tp * factors.mfu)
+            for precision in (counts.common_dtype(shape, dtype), dtype, unquantised(dtype))
+        )
+        self._layers_token_s = 2 * counts.common_params(shape) * common_flop_s
+        self._layers_token_s += 2 * counts.active_expert_params(shape) * expert_flop_s
+        self._head_s = 2 * counts.vocab_params(shape) * wide_flop_s
+        self._decode_pair_s = counts.flops_per_pair(shape, decode=True) * wide_flop_s
+        self._prefill_pair_s = counts.flops_per_pair(shape, decode=False) * wide_flop_s
+
+        latency_s, wire_token_s = _allreduce_costs(deployment, factors)
+        activation_bytes = factors.activation_traffic * counts.activation_bytes_per_token(shape, dtype, tp)
+        self._fixed_s = shape.layers * factors.layer_overhead_s + latency_s
+        self._token_s = activation_bytes / gpu.bandwidth_bytes_per_s + wire_token_s
+        self._sequence_s = factors.sequence_overhead_s
+        self._launch_s = shape.layers * factors.layer_launch_s
+        self._graphed_tokens = graphed_tokens(deployment.engine)
+
+    def step_s(self, sequences: float, context_tokens: float, chunks: Sequence[Chunk] = ()) -> float:
+        """One step, given its decoding sequences, the sum of their cached tokens, and its prefill chunks."""
+        new_tokens = read = compute_s = 0.0
+        for cached, new, samples in chunks:
+            new_tokens += new
+            read += counts.attended_tokens(self._shape, cached) + new
+            compute_s += self._prefill_pair_s * counts.attended_pairs(self._shape, cached, new) + self._head_s * samples
+        memory_s, compute_s = self._roofline(sequences, context_tokens, new_tokens, read, compute_s)
+        return self._total_s(memory_s, compute_s, sequences + len(chunks), sequences + new_tokens, bool(chunks))
+
+    def mean_s(self, sequences: float, context: float, prompts: float = 0, prompt_tokens: float = 0) -> float:
+        """A step of sequences at one context and of prompts of one length. A part of a prompt is a mean chunk."""
+        new_tokens = prompts * prompt_tokens
+        pairs = counts.attended_pairs(self._shape, 0, prompt_tokens) if prompts else 0.0
+        compute_s = prompts * (self._prefill_pair_s * pairs + self._head_s)
+        memory_s, compute_s = self._roofline(sequences, sequences * context, new_tokens, new_tokens, compute_s)
+        return self._total_s(memory_s, compute_s, sequences + prompts, sequences + new_tokens, prompts > 0)
+
+    def decode_is_compute_bound(self, sequences: float, context: float) -> bool:
+        memory_s, compute_s = self._roofline(sequences, sequences * context, 0, 0, 0)
+        return compute_s > memory_s
+
+    def _roofline(
+        self, sequences: float, context_tokens: float, new_tokens: float, prefill_read: float, prefill_s: float
+    ) -> tuple[float, float]:
+        """Memory time and compute time. `prefill_s` is the prompts' attention and output head."""
+        shape, tokens, read = self._shape, sequences + new_tokens, context_tokens + sequences
+        if shape.sliding_layers and sequences:
+            read = sequences * counts.attended_tokens(shape, read / sequences)
+        memory_s = self._weights_s + self._kv_token_s * (read + prefill_read)
+        if self._experts_s:
+            memory_s += self._experts_s * counts.experts_touched(shape, tokens, self._skew)
+        decode_s = self._head_s * sequences + self._decode_pair_s * (read - sequences / 2)
+        return memory_s, self._layers_token_s * tokens + decode_s + prefill_s
+
+    def _total_s(self, memory_s: float, compute_s: float, sequences: float, tokens: float, prefills: bool) -> float:
+        longer_s, shorter_s = (memory_s, compute_s) if memory_s > compute_s else (compute_s, memory_s)
+        total_s = longer_s + self._exposed * shorter_s + self._fixed_s
+        total_s += self._sequence_s * sequences + self._token_s * tokens
+        if prefills and self._launch_s and tokens > self._graphed_tokens:
+            # Without a graph the host launches each kernel, and the slower of the two sets the pace. That is the
+            # host for some kernels and the GPU for others, so the corner is rounded: a 4-norm.
+            return math.sqrt(math.hypot(total_s * total_s, self._launch_s * self._launch_s))
+        return total_s
+
+
+def _allreduce_costs(deployment: Deployment, factors: Factors) -> tuple[float, float]:
+    """Seconds a step and seconds a token. Each layer reduces its hidden state twice, around a ring."""
+    shape, tp = deployment.model, deployment.tp
+    if tp == 1:
+        return 0.0, 0.0
+    sent_bytes = 2 * (tp - 1) / tp * shape.hidden * bytes_per_weight(unquantised(deployment.dtype))
+    link_bytes_per_s = (deployment.gpu.link_bytes_per_s or _PCIE_BYTES_PER_S) * _LINK_EFFICIENCY
+    return 2 * shape.layers * factors.allreduce_latency_s, 2 * shape.layers * sent_bytes / link_bytes_per_s
+
+
+def step_timer(deployment: Deployment, factors: Factors) -> StepTimer:
+    return Steps(deployment, factors).step_s

@@ -1,0 +1,1 @@
+"""Calibrating a server: probes, their fit, forecasts and the causes of gaps."""

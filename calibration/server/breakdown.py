@@ -1,0 +1,66 @@
+"""Where the performance goes: one set of requests at each level from the data sheet to the served load."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from roofcal.calibration.model import closed_form
+from roofcal.calibration.model.step import Factors
+from roofcal.calibration.server.forecast import World, metrics_of
+from roofcal.calibration.specs.deployment import Workload
+from roofcal.results.schema.device import KernelFactors
+from roofcal.results.schema.record import CurvePoint, Rung
+from roofcal.results.schema.requests import Samples, Schedule
+
+_CURVE_POINTS = 24
+
+
+def ladder(
+    world: World,
+    kernels: KernelFactors | None,
+    schedule: Schedule,
+    samples: Samples,
+    *,
+    echoes_rate: bool,
+    data_sheet: bool,
+    simulated: bool,
+) -> list[Rung]:
+    """The predicted rungs queue the requests all at once, so that none of them just echoes the offered rate."""
+    queued = Schedule(np.zeros(len(schedule)), schedule.prompt_tokens, schedule.output_tokens)
+
+    def rung(name: str, factors: Factors, note: str) -> Rung:
+        tok_s = metrics_of(replace(world, factors=factors).run(queued).samples)["output_tok_s"]
+        return Rung(name=name, output_tok_s=tok_s, basis="predicted", note=note)
+
+    ideal = Factors(bandwidth_efficiency=1, kv_efficiency=1, mfu=1)
+    rungs = [rung("data sheet" if data_sheet else "ceilings", ideal, "peak bandwidth and FLOP/s, no fixed costs")]
+    if kernels:
+        efficiency, mfu = kernels.bandwidth_efficiency, kernels.mfu.value
+        kv = (kernels.kv_efficiency or efficiency).value
+        factors = Factors(bandwidth_efficiency=efficiency.value, kv_efficiency=kv, mfu=mfu)
+        rungs.append(rung("kernels", factors, "the efficiencies that the kernels reach"))
+    rungs.append(rung("engine", world.factors, "the engine's efficiencies and fixed costs"))
+    if tok_s := metrics_of(samples).get("output_tok_s"):
+        note = f"the same {len(schedule):,} requests, as they arrived in the busiest run"
+        note += ", which was below capacity and so shows only its own rate" if echoes_rate else ""
+        rungs.append(
+            Rung(name="mixed load", output_tok_s=tok_s, basis="simulated" if simulated else "measured", note=note)
+        )
+    return rungs
+
+
+def curve(world: World, schedule: Schedule, capacity_req_s: float, usd_per_hour: float | None) -> list[CurvePoint]:
+    """The calibrated model under steady Poisson load of the schedule's mean lengths, up to its capacity."""
+    prompt, output = float(schedule.prompt_tokens.mean()), float(schedule.output_tokens.mean())
+    points = []
+    for rate in np.linspace(0, capacity_req_s, _CURVE_POINTS + 2)[1:-1].tolist():
+        workload = Workload(prompt_tokens=prompt, output_tokens=output, load="open", rate=rate)
+        point = closed_form.predict(world.deployment, world.factors, workload)
+        if point.saturated:
+            break
+        cost = usd_per_hour / 3600 / point.output_tok_s * 1e6 if usd_per_hour else None
+        ttft_ms, tpot_ms = point.ttft_s * 1e3, point.tpot_s * 1e3
+        points.append(
+            CurvePoint(req_s=rate, output_tok_s=point.output_tok_s, ttft_ms=ttft_ms, tpot_ms=tpot_ms, usd_per_mtok=cost)
+        )
+    return points

@@ -1,0 +1,315 @@
+"""Say why a prediction missed.
+
+Each suspect needs evidence of its own in the run. What it shows is put into the simulation, one suspect after
+another, and its share is the part of the gap that this closes. What stays open is reported as unexplained.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from msgspec import structs
+
+from roofcal.calibration.model.simulation import Simulation
+from roofcal.calibration.model.step import front_end_s, step_timer
+from roofcal.calibration.server.forecast import World, metrics_of
+from roofcal.calibration.server.occupancy import client_delays_s, engine_steps, occupancy, served, step_ratio
+from roofcal.calibration.specs.engines import limits
+from roofcal.results.metrics.validity import TAIL_SHARE
+from roofcal.results.schema.findings import Cause, Gap
+from roofcal.results.schema.requests import Samples, Schedule
+from roofcal.results.schema.runs import Run
+from roofcal.results.text import figure
+
+DRIFT = 0.1  # a repeated probe that moves by more than this has found another server
+_SMALLEST_SHARE = 0.05
+_WEAK_SHARE = 0.25  # a cause with less ranks behind those that have evidence but no share
+_NEAR_CAPACITY = 0.7
+_SMALL_ERROR = 0.15
+_NOISY_SHARE = 0.5
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What was seen of a server's card and host during a run. Only a server on this machine shows them."""
+
+    throttled: str | None = None  # the reasons that the card gave
+    others_cpu_share: float = 0.0  # of the host's cores, used by neither the client nor the server
+
+    @property
+    def noisy(self) -> bool:
+        return self.others_cpu_share > _NOISY_SHARE
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trial:
+    """One validation run, with all that is known around it. Samples are in schedule order."""
+
+    schedule: Schedule
+    world: World
+    predicted: Simulation
+    samples: Samples
+    run: Run
+    utilization: float  # offered load over predicted capacity
+    warmup_s: float = 0.0
+    drift: float = 0.0
+    around: Surroundings
+    speculative: bool = False
+    largest_batch: int = 0  # that a probe formed
+    true_kv_tokens: int | None = None  # as the server or the probes gave it, whatever was declared
+
+    def warned(self, code: str) -> bool:
+        return any(warning.code == code for warning in self.run.warnings)
+
+
+@dataclass(frozen=True)
+class _Finding:
+    """`world` has the finding put in, or is None where its effect cannot be computed."""
+
+    code: str
+    message: str
+    world: World | None = None
+    metrics: tuple[str, ...] = ("output_tok_s", "tpot_ms", "ttft_ms")
+
+
+_Suspect = Callable[[Trial, World, Simulation], Iterator[_Finding]]
+
+
+def explain(gaps: Sequence[Gap], trial: Trial, threshold: float) -> list[Gap]:
+    """The same gaps, with ranked causes on those that are flagged."""
+    if not any(gap.flagged for gap in gaps):
+        return list(gaps)
+    counts = trial.run.requests
+    if counts.failed > TAIL_SHARE * counts.scheduled:
+        message = (
+            f"{counts.failed:,} of {counts.scheduled:,} requests failed, so this is not the load that was predicted."
+        )
+        causes = [Cause("failed_requests", f"{message} See the server's log.")]
+        return [structs.replace(gap, causes=causes, conclusive=False) if gap.flagged else gap for gap in gaps]
+    world, simulation = trial.world, trial.predicted
+    steps: list[tuple[_Finding, dict[str, float] | None]] = []
+    for suspect in _SUSPECTS:
+        for finding in list(suspect(trial, world, simulation)):
+            if finding.world:
+                world, simulation = finding.world, finding.world.run(trial.schedule)
+            steps.append((finding, metrics_of(simulation.samples, trial.warmup_s) if finding.world else None))
+    return [_with_causes(gap, _rank(gap, steps), threshold) if gap.flagged else gap for gap in gaps]
+
+
+def _with_causes(gap: Gap, causes: list[Cause], threshold: float) -> Gap:
+    """A busy host is noise in the measurement, so a flag that needs it to pass the threshold is not conclusive."""
+    noise = sum(cause.share or 0 for cause in causes if cause.code == "noisy_host")
+    return structs.replace(gap, causes=causes, conclusive=gap.conclusive and abs(gap.gap) * (1 - noise) > threshold)
+
+
+def _rank(gap: Gap, steps: list[tuple[_Finding, dict[str, float] | None]]) -> list[Cause]:
+    whole, before = gap.measured - gap.predicted, gap.predicted
+    causes: dict[str, Cause] = {}
+    for finding, metrics in steps:
+        after = metrics.get(gap.metric, before) if metrics else before
+        share = (abs(gap.measured - before) - abs(gap.measured - after)) / abs(whole)
+        overshoots = (after - before) / whole > 1
+        before = after
+        if share >= _SMALLEST_SHARE:
+            earlier = causes.get(finding.code, Cause(finding.code, finding.message))
+            causes[finding.code] = structs.replace(earlier, share=round(min(share + (earlier.share or 0), 1), 3))
+        elif overshoots or (metrics is None and gap.metric in finding.metrics):
+            causes.setdefault(finding.code, Cause(finding.code, finding.message))
+    ranked = sorted(causes.values(), key=lambda cause: -(cause.share or _WEAK_SHARE))
+    # Findings that pushed the other way can leave the rest with more than the whole between them.
+    total = sum(cause.share or 0 for cause in ranked)
+    if total > 1:
+        ranked = [structs.replace(cause, share=cause.share and round(cause.share / total, 3)) for cause in ranked]
+    advice = "Run again to see whether it stays, then profile the server under this load."
+    left = Cause("unexplained", f"No measurement accounts for this part. {advice}", round(max(0, 1 - total), 3))
+    return [*ranked, left]
+
+
+def _client(trial: Trial, world: World, simulation: Simulation) -> Iterator[_Finding]:
+    rows, twins = trial.samples.requests, simulation.samples.requests
+    late_s = client_delays_s(trial.samples, (twins["first_s"] - twins["scheduled_s"])[rows["index"]])
+    if not (trial.warned("client_lag") or trial.warned("host_pause") or late_s.mean() > 0.005):
+        return
+    delay_s = np.zeros(len(trial.schedule))
+    delay_s[rows["index"]] = late_s
+    seen = f"requests were sent or read {figure(late_s.mean() * 1e3)} ms late on average"
+    if trial.warned("host_pause") and not trial.warned("client_lag"):
+        code, message = "noisy_host", f"The client's host paused, and {seen}. Run it on a quieter one."
+    else:
+        code, message = "client_lag", f"The client lagged: {seen}. Give it idle cores, or more --workers."
+    yield _Finding(code, message, replace(world, delay_s=delay_s))
+
+
+def _prefix_cache(trial: Trial, world: World, simulation: Simulation) -> Iterator[_Finding]:
+    rows, schedule, load = trial.samples.requests, trial.schedule, trial.run.server
+    cached = np.zeros(len(schedule), np.int32)
+    if (rows["cached_tokens"] >= 0).any():
+        cached[rows["index"]] = rows["cached_tokens"].clip(0)
+    elif load and load.cache_hit_share is not None and not load.preemptions:  # a resumed request counts as a hit
+        cached[:] = load.cache_hit_share * schedule.prompt_tokens
+    elif schedule.shared_prefix or schedule.prefixes:
+        message = "The prompts share prefixes, and the server does not report its cache hits. Turn its cache off."
+        yield _Finding("prefix_cache", message)
+    if (share := cached.sum() / schedule.prompt_tokens.sum()) > 0.02:
+        message = (
+            f"{share:.0%} of prompt tokens came from the prefix cache, and the prediction prefills them all. "
+            "Turn the cache off to check the model, or keep it if production has such hits."
+        )
+        yield _Finding("prefix_cache", message, replace(world, cached_tokens=cached))
+
+
+def _limits(trial: Trial, world: World, simulation: Simulation) -> Iterator[_Finding]:
+    """A queue behind an engine that is full, by count or by KV cache."""
+    load, deployment = trial.run.server, world.deployment
+    held, caps = occupancy(served(trial.samples)), limits(deployment)
+    batch, tokens = -(-held.batch // deployment.replicas), held.tokens // deployment.replicas
+    preemptions = int((load and load.preemptions) or 0)
+    queued = held.waiting_when_full > 0.6 and not (load and load.waiting_max is not None and load.waiting_max < 1)
+    if load and load.kv_usage_max is not None:
+        cache_full = preemptions > 0 or (queued and load.kv_usage_max > 0.85)
+    else:
+        cache_full = preemptions > 0 or (queued and trial.largest_batch > 1.1 * held.batch and _waited(trial))
+    if cache_full:
+        longest = int((trial.schedule.prompt_tokens + trial.schedule.output_tokens).max())
+        size = max(trial.true_kv_tokens or 0, longest)
+        size = size if tokens <= size < min(1.5 * tokens, caps.kv_tokens) else max(int(1.03 * tokens), longest)
+        seen = f", and {preemptions:,} requests were preempted" if preemptions else ", and requests queued for it"
+        message = (
+            f"The KV cache was full at about {size:,} tokens{seen}. "
+            "Give it more memory or an 8-bit type, or declare its size with --kv-tokens."
+        )
+        smaller = replace(world, deployment=structs.replace(deployment, kv_tokens=size))
+        code = "preemption" if preemptions else "kv_capacity"
+        if size < 0.9 * simulation.peak_kv_tokens:
+            yield _Finding(code, message, smaller)
+        elif preemptions > 2 * simulation.preemptions:
+            yield _Finding(code, message)
+    elif batch > 1.1 * caps.max_batch:
+        message = f"{batch:,} requests ran at once, though the cap was taken as {caps.max_batch:,}. Check --max-batch."
+        yield _Finding("batch_cap", message, replace(world, deployment=structs.replace(deployment, max_batch=batch)))
+    elif tokens > 1.2 * caps.kv_tokens and not deployment.model.sliding_layers:
+        message = (
+            f"The server held {tokens:,} tokens, though its cache was taken as {caps.kv_tokens:,}. Set --kv-tokens."
+        )
+        larger = structs.replace(deployment, kv_tokens=max(trial.true_kv_tokens or 0, 2 * tokens))
+        yield _Finding("kv_capacity", message, replace(world, deployment=larger))
+    elif queued and batch < min(caps.max_batch, simulation.peak_batch) and _waited(trial):
+        message = (
+            f"No more than {batch:,} requests ran at once while others waited. "
+            "Raise the server's batch cap (--max-num-seqs in vLLM), or declare it with --max-batch."
+        )
+        yield _Finding("batch_cap", message, replace(world, deployment=structs.replace(deployment, max_batch=batch)))
+
+
+def _waited(trial: Trial) -> bool:
+    """Whether first tokens took clearly longer to come than predicted, the client's own lag aside."""
+    rows, twins = served(trial.samples), trial.predicted.samples.requests
+    return bool((rows["first_s"] - rows["sent_s"]).mean() > 1.25 * (twins["first_s"] - twins["sent_s"]).mean())
+
+
+def _drift(trial: Trial, world: World, simulation: Simulation) -> Iterator[_Finding]:
+    """The change that the repeated probe found, as far as this run already shows it."""
+    ratio = _step_ratio(trial, world)
+    if abs(trial.drift) <= DRIFT or ratio is None or (ratio - 1) * trial.drift <= 0:
+        return
+    slowdown = min(ratio, 1 + trial.drift) if trial.drift > 0 else max(ratio, 1 + trial.drift)
+    seen = f"The same probe took {trial.drift:+.0%} at the end"
+    if trial.around.throttled and trial.drift > 0:
+        code, message = (
+            "throttling",
+            f"{seen}, and the card throttled ({trial.around.throttled}). Check cooling and power.",
+        )
+    elif trial.around.noisy:
+        code, message = _noisy_host(trial, seen)
+    else:
+        code, message = "drift", f"{seen}, so the server changed, not the model. Look for other traffic or throttling."
+    yield _Finding(code, message, replace(world, slowdown=slowdown))
+
+
+def _steps(trial: Trial, world: World, simulation: Simulation) -> Iterator[_Finding]:
+    ratio = _step_ratio(trial, world)
+    if ratio is None or abs(ratio / world.slowdown - 1) < 0.01:
+        return
+    error = ratio / world.slowdown - 1
+    seen = f"Steps took {error:+.0%} of the modelled time for the batches that they held"
+    if trial.around.throttled and error > 0:
+        code, message = (
+            "throttling",
+            f"{seen}, and the card throttled ({trial.around.throttled}). Check cooling and power.",
+        )
+    elif trial.around.noisy and error > 0:
+        code, message = _noisy_host(trial, seen)
+    elif trial.utilization >= _NEAR_CAPACITY and abs(error) < _SMALL_ERROR:
+        code = "saturation"
+        message = f"{seen}, and at {trial.utilization:.0%} of capacity the queue magnifies that. Keep more headroom."
+    elif _speculates(trial):
+        code, message = "speculative_decoding", f"{seen}. {_SPECULATION}"
+    elif error > 0:
+        code = "scheduler_gaps"
+        message = f"{seen}. Mixed load adds work that the probes do not: profile the engine's CPU and its graph sizes."
+    else:
+        code = "faster_steps"
+        message = f"{seen}. The probes may have been disturbed, or not have reached this load: calibrate again."
+    yield _Finding(code, message, replace(world, slowdown=ratio))
+
+
+def _step_ratio(trial: Trial, world: World) -> float | None:
+    """Against the same reading of the prediction, which cancels what the reading itself gets wrong."""
+    timer, replicas = step_timer(world.deployment, world.factors), world.deployment.replicas
+    measured, modelled = (step_ratio(samples, timer, replicas) for samples in (trial.samples, trial.predicted.samples))
+    return measured / modelled if measured and modelled else None
+
+
+def _front_end(trial: Trial, world: World, simulation: Simulation) -> Iterator[_Finding]:
+    """Time to the first token that the engine's own queue and prefill do not hold."""
+    rows, load = served(trial.samples), trial.run.server
+    twins = simulation.samples.requests[rows["index"]]
+    waits_s, expected_s = rows["first_s"] - rows["scheduled_s"], twins["first_s"] - twins["scheduled_s"]
+    earlier_s = np.zeros(len(trial.schedule)) if world.delay_s is None else world.delay_s
+    if waits_s.mean() < 1.05 * expected_s.mean():
+        return
+    advice = "Look at tokenisation, the HTTP server's CPU and any proxy; vLLM has --api-server-count."
+    if load and load.queue_ms is not None and load.prefill_ms is not None:
+        # vLLM's queue time starts only when the step under way has ended.
+        start_s, end_s, _ = engine_steps(trial.samples)
+        rest_of_step_s = ((end_s - start_s) ** 2).sum() / 2 / (rows["last_s"].max() - rows["sent_s"].min())
+        known_s = front_end_s(world.factors, rows["prompt_tokens"].mean()) + earlier_s.mean() + rest_of_step_s
+        outside_s = waits_s.mean() - (load.queue_ms + load.prefill_ms) / 1e3 - known_s
+    elif load and load.waiting_mean is not None:
+        queue_s = load.waiting_mean * (rows["last_s"].max() - rows["sent_s"].min()) / len(rows)  # Little's law
+        outside_s = waits_s.mean() - queue_s - expected_s.mean()
+    else:
+        message = f"First tokens were late for no reason seen in the steps, and the server has no metrics. {advice}"
+        yield _Finding("front_end", message, metrics=("ttft_ms",))
+        return
+    if outside_s > 0.05 * waits_s.mean():
+        excess_s = (waits_s - expected_s).clip(0)
+        delay_s = earlier_s.copy()
+        delay_s[rows["index"]] += excess_s * outside_s / excess_s.mean()
+        seen = f"Requests spent {figure(outside_s * 1e3)} ms longer outside the engine than in the probes"
+        code, message = _noisy_host(trial, seen) if trial.around.noisy else ("front_end", f"{seen}. {advice}")
+        yield _Finding(code, message, replace(world, delay_s=delay_s))
+
+
+def _noisy_host(trial: Trial, seen: str) -> tuple[str, str]:
+    share = trial.around.others_cpu_share
+    return "noisy_host", f"{seen}, while other work took {share:.0%} of the host's CPU. Calibrate when it is quiet."
+
+
+_SPECULATION = "The server speculates, so a step gives a varying number of tokens. Turn that off to calibrate."
+
+
+def _speculates(trial: Trial) -> bool:
+    return trial.speculative or bool(trial.run.server and trial.run.server.draft_tokens)
+
+
+def _signs(trial: Trial, world: World, simulation: Simulation) -> Iterator[_Finding]:
+    if _speculates(trial):
+        yield _Finding("speculative_decoding", _SPECULATION, metrics=("output_tok_s", "tpot_ms"))
+    if trial.warned("saturated") and trial.utilization < 1 and simulation is trial.predicted:
+        message = f"The queue kept growing at {trial.utilization:.0%} of the predicted capacity. Lower the rate."
+        yield _Finding("saturation", message)
+
+
+# Direct observations come first, so that inferences work only on what those leave.
+_SUSPECTS: tuple[_Suspect, ...] = (_client, _prefix_cache, _limits, _drift, _steps, _front_end, _signs)

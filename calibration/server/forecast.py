@@ -1,0 +1,122 @@
+"""Predict a run from its very schedule, and hold the measured run against that."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from roofcal.calibration.gaps import take_gap
+from roofcal.calibration.model.simulation import Simulation, simulate
+from roofcal.calibration.model.step import Chunk, Factors, step_timer
+from roofcal.calibration.server.fit import spanning
+from roofcal.calibration.server.probe_times import mean_estimate
+from roofcal.calibration.specs.deployment import Deployment
+from roofcal.results.metrics.latencies import measured, request_latencies_s
+from roofcal.results.schema.findings import Estimate, Gap
+from roofcal.results.schema.requests import Samples, Schedule
+
+METRICS = ("output_tok_s", "tpot_ms", "ttft_ms")
+_DRAWS = 39  # the least and the greatest of 39 bound the middle 95%
+_BLOCKS = 6
+
+
+@dataclass(frozen=True)
+class World:
+    """What a simulation takes for true. The last three are departures that a measured run may show."""
+
+    deployment: Deployment
+    factors: Factors
+    slowdown: float = 1.0  # of every step
+    cached_tokens: NDArray[np.int32] | None = None
+    delay_s: NDArray[np.float64] | None = None
+
+    def run(self, schedule: Schedule) -> Simulation:
+        modelled = step_timer(self.deployment, self.factors)
+
+        def slowed(sequences: float, context: float, chunks: Sequence[Chunk]) -> float:
+            return self.slowdown * modelled(sequences, context, chunks)
+
+        return simulate(
+            self.deployment,
+            self.factors,
+            schedule,
+            cached_tokens=self.cached_tokens,
+            delay_s=self.delay_s,
+            timer=modelled if self.slowdown == 1 else slowed,
+        )
+
+
+@dataclass(frozen=True)
+class Forecast:
+    simulation: Simulation
+    metrics: dict[str, Estimate]
+
+
+def metrics_of(samples: Samples, warmup_s: float = 0.0) -> dict[str, float]:
+    """Mean latencies, and throughput from the first request to the last token, where the run has them.
+
+    Two runs of one schedule share their ramp and drain, but might not share a steady window.
+    """
+    rows = samples.requests[measured(samples.requests, warmup_s)]
+    if not len(rows):
+        return {}
+    latencies = request_latencies_s(rows)
+    found = {"output_tok_s": float(rows["output_tokens"].sum() / (rows["last_s"].max() - rows["scheduled_s"].min()))}
+    for name in ("tpot", "ttft"):
+        if len(values := latencies[name][np.isfinite(latencies[name])]):
+            found[f"{name}_ms"] = 1e3 * float(values.mean())
+    return {name: value for name, value in found.items() if value > 0}
+
+
+def forecast(
+    world: World, draws: Sequence[Factors], scatter: float, schedule: Schedule, warmup_s: float = 0.0
+) -> Forecast:
+    """The interval holds the doubt in the factors, and `scatter`: how far, in log, a new timing strays from them."""
+    simulation = world.run(schedule)
+    slowdowns = np.exp(np.random.default_rng(0).normal(0, scatter, _DRAWS)).tolist()
+    others = [
+        metrics_of(replace(world, factors=factors, slowdown=slowdown).run(schedule).samples, warmup_s)
+        for factors, slowdown in zip(draws, slowdowns, strict=False)
+    ]
+    central = metrics_of(simulation.samples, warmup_s)
+    return Forecast(simulation, {k: spanning(v, [other.get(k, v) for other in others]) for k, v in central.items()})
+
+
+def measured_metrics(samples: Samples, predicted: Samples, warmup_s: float = 0.0) -> dict[str, Estimate]:
+    """The noise is that of each request's difference from its twin in the prediction, as both had the same arrivals.
+
+    Neighbours share a queue, so the differences are averaged over blocks before they are taken as independent.
+    """
+    rows = samples.requests[measured(samples.requests, warmup_s)]
+    twins = predicted.requests[rows["index"]]
+    ours, theirs = request_latencies_s(rows), request_latencies_s(twins)
+    estimates = {}
+    for metric, value in metrics_of(samples, warmup_s).items():
+        name = "e2e" if metric == "output_tok_s" else metric.removesuffix("_ms")
+        differences = (ours[name] - theirs[name])[np.isfinite(ours[name] - theirs[name])]
+        blocks = np.array_split(differences, min(_BLOCKS, len(differences))) if len(differences) else [np.zeros(1)]
+        noise = mean_estimate(np.array([block.mean() for block in blocks]))
+        span_s = rows["last_s"].max() - rows["scheduled_s"].min()
+        half = (noise.high - noise.value) * float(value / span_s if metric == "output_tok_s" else 1e3)
+        estimates[metric] = Estimate(value, max(value - half, 0.0), value + half)
+    return estimates
+
+
+def take_gaps(case: str, predicted: Forecast, samples: Samples, threshold: float, warmup_s: float = 0.0) -> list[Gap]:
+    found = measured_metrics(samples, predicted.simulation.samples, warmup_s)
+    return [
+        take_gap("engine", case, name, predicted=predicted.metrics[name], measured=found[name], threshold=threshold)
+        for name in METRICS
+        if name in found and name in predicted.metrics
+    ]
+
+
+def capacity_req_s(world: World, prompt_tokens: NDArray[np.int32], output_tokens: NDArray[np.int32]) -> float:
+    """Requests a second from a queue of these lengths that is deep enough for its start and end not to count."""
+    count = 200 * world.deployment.replicas
+    while True:
+        done = world.run(Schedule(np.zeros(count), np.resize(prompt_tokens, count), np.resize(output_tokens, count)))
+        if count >= min(6 * done.peak_batch * world.deployment.replicas, 20_000):
+            return count / float(done.samples.requests["last_s"].max())
+        count *= 3

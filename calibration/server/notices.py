@@ -1,0 +1,130 @@
+"""What a reader should know about an engine's fit: doubtful inputs, blind spots, and limits that cost throughput."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from msgspec.structs import replace
+
+from roofcal.calibration.gaps import relative_gap
+from roofcal.calibration.model.memory import kv_capacity_tokens
+from roofcal.calibration.model.simulation import Simulation
+from roofcal.calibration.model.step import Factors, central, front_end_s
+from roofcal.calibration.server.fit import probe_timer
+from roofcal.calibration.server.forecast import World, capacity_req_s
+from roofcal.calibration.specs.deployment import Deployment
+from roofcal.calibration.specs.engines import limits
+from roofcal.results.schema.factors import EngineFactors
+from roofcal.results.schema.findings import Notice
+from roofcal.results.schema.requests import Schedule
+from roofcal.results.schema.server import Probe
+from roofcal.results.text import figure
+
+_SEPARABLE_SHARE = 0.2  # of a step, which the KV cache must reach for its slope to be trusted
+_BEYOND = 1.5  # times the largest probe
+_SLOW_FRONT_END = 4  # times the published one
+_SUSPECTS = {
+    "bandwidth_efficiency": "--model, --dtype, --gpu or --tp is wrong, or the server decodes speculatively",
+    "kv_efficiency": "--kv-dtype, --model, --gpu or --tp is wrong",
+    "mfu": "--model, --dtype, --gpu or --tp is wrong, or prompts were served from a cache",
+}
+
+
+def above_peak(fitted: EngineFactors, data_sheet: bool) -> Iterator[Notice]:
+    """No factor is clamped. Beating a data sheet beyond doubt is impossible; beating a measured ceiling is not."""
+    for name, suspects in _SUSPECTS.items():
+        estimate = getattr(fitted, name)
+        plain = {"bandwidth_efficiency": fitted.plain_mbu, "mfu": fitted.plain_mfu}.get(name) or 0
+        only_by_the_tie = name == "bandwidth_efficiency" and plain <= 1 < fitted.kv_efficiency.value
+        if estimate.value > 1 and not only_by_the_tie:
+            peak = "the data sheet" if data_sheet else "the measured ceiling"
+            message = f"{name} is {figure(estimate.value)}, which is above {peak}. Probably {suspects}."
+            yield Notice("factor_above_one", message, data_sheet and max(estimate.low, plain) > 1)
+
+
+def blind_spots(deployment: Deployment, fitted: EngineFactors, probes: Sequence[Probe]) -> Iterator[Notice]:
+    factors = central(fitted)
+    decodes = [probe for probe in probes if probe.kind == "decode"]
+    times_s = probe_timer(deployment, decodes)
+    without_cache = times_s(replace(factors, kv_efficiency=1e9))
+    if (share := float((1 - without_cache / times_s(factors)).max())) < _SEPARABLE_SHARE:
+        yield Notice(
+            "not_separable",
+            f"Bandwidth efficiency and the fixed cost of a step cannot be told apart: the KV cache was at most "
+            f"{share:.0%} of a step. Their sum holds. A larger cache or context, or a run without --quick, parts them.",
+        )
+    if (share := factors.sequence_overhead_s / min(probe.time_s.value for probe in decodes)) > _SEPARABLE_SHARE:
+        yield Notice(
+            "not_separable",
+            f"Batching gains little: each sequence costs {share:.0%} of a lone step. That hides the read of the "
+            "weights, so go by the plain MBU, not by the bandwidth efficiency.",
+        )
+    if not any(probe.kind == "mixed" for probe in probes):
+        yield Notice(
+            "not_separable",
+            "MFU and the front end's cost a prompt token cannot be told apart, as no prompt could be timed joining "
+            "a batch. MFU may read low.",
+        )
+    if deployment.tp > 1:
+        yield Notice(
+            "not_separable",
+            f"All-reduce and the fixed cost of a step cannot be told apart at one TP size. All-reduce is held at "
+            f"{figure(factors.allreduce_latency_s * 1e6)} µs, and their sum holds for TP {deployment.tp}.",
+        )
+
+
+def poor_fit(probes: Sequence[Probe], threshold: float) -> Iterator[Notice]:
+    gaps = [(relative_gap(measured=p.time_s.value, predicted=p.fitted_s), p) for p in probes if p.fitted_s]
+    missed = [(gap, probe) for gap, probe in gaps if abs(gap) > threshold]
+    if not missed:
+        return
+    gap, worst = max(missed, key=lambda pair: abs(pair[0]))
+    what = f"batch {worst.batch:,}" if worst.kind == "decode" else f"a prompt of {worst.prompt_tokens:,} tokens"
+    if gap > 0 and worst.kind == "decode" and worst.batch == max(probe.batch for probe in probes) > 16:
+        cause = "At that batch the server's CPU is probably the limit, not its GPU."
+    else:
+        cause = "Either the host is noisy, or a roofline does not describe this server."
+    message = f"The fit misses {len(missed)} of its {len(probes)} probes, the worst by {gap:+.0%} ({what}). {cause}"
+    yield Notice("poor_fit", message)
+
+
+def binding_limits(world: World, schedule: Schedule, capacity: float, threshold: float) -> Iterator[Notice]:
+    """The predictions allow for the server's limits, so these would raise no flag, however much they cost."""
+    deployment = world.deployment
+    caps, free = limits(deployment), replace(deployment, max_batch=None, kv_tokens=None, engine=None)
+    context = float((schedule.prompt_tokens + schedule.output_tokens / 2).mean())
+    if caps.max_batch * context < caps.kv_tokens:
+        lifted = replace(deployment, max_batch=max(caps.max_batch, limits(free).max_batch))
+        code, limit, fix = "batch_cap", f"at most {caps.max_batch:,} requests", "A higher batch cap"
+    else:
+        lifted = replace(deployment, kv_tokens=max(caps.kv_tokens, kv_capacity_tokens(free)))
+        code, limit, fix = "kv_capacity", f"at most {caps.kv_tokens:,} tokens", "A KV cache that fills the card"
+    more = World(lifted, world.factors)
+    gain = capacity_req_s(more, schedule.prompt_tokens, schedule.output_tokens) / capacity
+    if gain > 1 + threshold:
+        message = f"The server holds {limit} at once, and that sets its capacity. {fix} predicts {gain:.1f} x as much."
+        yield Notice(code, message)
+
+
+def slow_front_end(factors: Factors, published: Factors, prompt_tokens: float, prefill_s: float) -> Iterator[Notice]:
+    ours_s, usual_s = front_end_s(factors, prompt_tokens), front_end_s(published, prompt_tokens)
+    if ours_s > max(_SLOW_FRONT_END * usual_s, prefill_s / 2):
+        yield Notice(
+            "front_end",
+            f"A request spends {figure(ours_s * 1e3)} ms outside the engine, where published runs spend about "
+            f"{figure(usual_s * 1e3)}. Look at the network, any proxy, and tokenisation.",
+        )
+
+
+def beyond_probes(
+    case: str, deployment: Deployment, schedule: Schedule, predicted: Simulation, probes: Sequence[Probe]
+) -> Iterator[Notice]:
+    held = max(probe.batch * probe.context for probe in probes) / deployment.replicas
+    reach = {
+        "a batch of": (predicted.peak_batch, max(probe.batch for probe in probes) / deployment.replicas, _BEYOND),
+        # The cache's cost is a straight line, which carries further.
+        "cached tokens up to": (predicted.peak_kv_tokens, held, 3 * _BEYOND),
+        "prompts of": (np.quantile(schedule.prompt_tokens, 0.9), max(probe.prompt_tokens for probe in probes), _BEYOND),
+    }
+    beyond = [f"{what} {run:,.0f} (probed: {seen:,.0f})" for what, (run, seen, by) in reach.items() if run > by * seen]
+    if beyond:
+        yield Notice("extrapolated", f"The prediction for {case} leaves the measured range: {' and '.join(beyond)}.")

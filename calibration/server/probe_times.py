@@ -1,0 +1,127 @@
+"""From the samples of a probe to the one time that it measures."""
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.stats import t as student
+
+from roofcal.results.metrics.latencies import Rows
+from roofcal.results.schema.findings import Estimate
+from roofcal.results.schema.requests import Outcome, Samples
+from roofcal.results.schema.server import Probe, ProbeKind
+
+# A window of fewer steps says more about its edges than about a step.
+FEWEST_STEPS = 6
+_BLOCKS = 8
+# Streams of one batch advance together. One that falls behind by more than this was preempted or paused.
+_IN_STEP = 0.85
+
+_Floats = NDArray[np.float64]
+_Found = tuple[int, float, int, _Floats]  # batch, context, prompt tokens, times
+
+
+def mean_estimate(values: _Floats) -> Estimate:
+    """The mean of independent values, with Student's interval."""
+    mean = float(values.mean())
+    if len(values) < 2:
+        return Estimate(mean, mean, mean)
+    half = float(student.ppf(0.975, len(values) - 1) * values.std(ddof=1) / np.sqrt(len(values)))
+    return Estimate(mean, mean - half, mean + half)
+
+
+def _typical(times_s: _Floats) -> Estimate:
+    """The mean without the values that a pause of the host has thrown far out."""
+    median = np.median(times_s)
+    off = abs(times_s - median)
+    estimate = mean_estimate(times_s[off <= max(5 * np.median(off), 0.05 * median)])
+    return Estimate(estimate.value, max(estimate.low, 0.0), estimate.high)
+
+
+def progress(samples: Samples) -> list[tuple[_Floats, _Floats]]:
+    """For each row: when its chunks came, and its tokens so far, scaled to the server's own count."""
+    curves = []
+    for (times_s, tokens), total in zip(samples.streams(), samples.requests["output_tokens"], strict=True):
+        counts = np.cumsum(tokens, dtype=np.float64)
+        curves.append((times_s, counts * total / counts[-1] if len(counts) and counts[-1] else counts))
+    return curves
+
+
+def read_probe(kind: ProbeKind, name: str, samples: Samples, asked_batch: int) -> Probe | None:
+    """None where the server was never in the state that the probe needs. Rows are in schedule order."""
+    if not len(samples.requests) or (samples.requests["error"] != Outcome.OK).any():
+        return None
+    waits_s = samples.requests["first_s"] - samples.requests["sent_s"]
+    found: _Found | None
+    if kind == "prefill":
+        found = (0, 0.0, _computed_tokens(samples.requests), waits_s)
+    else:
+        found = _decode_steps(samples) if kind == "decode" else _mixed_steps(samples, asked_batch)
+    if found is None:
+        return None
+    batch, context, prompt_tokens, times_s = found
+    return Probe(
+        kind=kind,
+        name=name,
+        asked_batch=asked_batch,
+        batch=batch,
+        context=context,
+        prompt_tokens=prompt_tokens,
+        time_s=_typical(times_s),
+        samples=len(times_s),
+        first_token_s=_typical(waits_s[asked_batch:]).value if kind == "mixed" else None,
+    )
+
+
+def _decode_steps(samples: Samples) -> _Found | None:
+    """Time the window from the last stream's start to the first one's end. Streams that start later were queued."""
+    rows, curves = samples.requests, progress(samples)
+    end_s = rows["last_s"].min()
+    formed = np.flatnonzero(rows["first_s"] < end_s)
+    if not len(formed):
+        return None
+    # An engine that schedules ahead is still finishing prefill for a step after the last first token.
+    newest_s = curves[formed[rows["first_s"][formed].argmax()]][0]
+    start_s = newest_s[min(2, len(newest_s) - 1)]
+    edges_s = np.linspace(start_s, end_s, _BLOCKS + 1)
+    tokens = np.array([np.interp(edges_s, *curves[index]) for index in formed])  # [stream, edge]
+    steps = tokens[:, -1] - tokens[:, 0]
+    # Where some never started, a short window means that the replies ended too soon, not that the batch is capped.
+    needed = FEWEST_STEPS if len(formed) == len(rows) else max(FEWEST_STEPS, rows["output_tokens"].min() / 3)
+    if np.median(steps) < needed or np.quantile(steps, 0.1) < _IN_STEP * np.median(steps) - 2:
+        return None
+    context = rows["prompt_tokens"][formed].mean() + (tokens[:, 0] + tokens[:, -1]).mean() / 2 - 0.5
+    return len(formed), float(context), 0, np.diff(edges_s) / np.diff(tokens.mean(axis=0))
+
+
+def _mixed_steps(samples: Samples, batch: int) -> _Found | None:
+    """The first `batch` rows decode. Each later row is a prompt, whose step is the time that it costs them."""
+    rows, curves = samples.requests, progress(samples)[:batch]
+    start_s, end_s = rows["first_s"][:batch].max(), rows["last_s"][:batch].min()
+    gaps_s = np.concatenate([np.diff(times)[times[:-1] > start_s] for times, _ in curves])
+    gap_tokens = np.concatenate([np.diff(tokens)[times[:-1] > start_s] for times, tokens in curves])
+    if not gap_tokens.any():
+        return None
+    step_s = float(np.median(gaps_s[gap_tokens > 0] / gap_tokens[gap_tokens > 0]))
+    prompts = rows[batch:]
+    times_s, contexts = [], []
+    for row in prompts:
+        since_s, until_s = row["sent_s"], row["first_s"] + step_s / 2
+        others = prompts[prompts["index"] != row["index"]]
+        crowded = ((others["sent_s"] < until_s + step_s) & (others["first_s"] > since_s - step_s)).any()
+        if crowded or since_s <= start_s or until_s >= end_s:
+            continue
+        spans = np.array([_span(*curve, since_s, until_s) for curve in curves])  # [stream, (seconds, tokens, at)]
+        times_s.append(np.median(spans[:, 0] - (spans[:, 1] - 1) * step_s))
+        contexts.append(rows["prompt_tokens"][:batch].mean() + spans[:, 2].mean())
+    if len(times_s) < 2 or min(times_s) <= 0:
+        return None
+    return batch, float(np.mean(contexts)), _computed_tokens(prompts), np.array(times_s)
+
+
+def _computed_tokens(rows: Rows) -> int:
+    return max(1, round(float((rows["prompt_tokens"] - rows["cached_tokens"].clip(0)).mean())))
+
+
+def _span(times_s: _Floats, tokens: _Floats, since_s: float, until_s: float) -> tuple[float, float, float]:
+    """Seconds and tokens between the chunks on either side of an interval, and the tokens before it."""
+    before, after = np.searchsorted(times_s, since_s) - 1, np.searchsorted(times_s, until_s)
+    return times_s[after] - times_s[before], tokens[after] - tokens[before], tokens[before]

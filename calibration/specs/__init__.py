@@ -1,0 +1,1 @@
+"""What is modelled: GPUs, models, precisions, engines and the deployment."""

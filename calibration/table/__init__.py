@@ -1,0 +1,1 @@
+"""Fitting the rows of a table of measurements."""

@@ -1,0 +1,1 @@
+"""Commands that answer from the model: predict, plan, check and fit."""

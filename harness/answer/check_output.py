@@ -1,0 +1,74 @@
+"""The options and the answer of `roofcal check`."""
+
+from pathlib import Path
+from typing import Literal
+
+from msgspec import Struct
+
+from roofcal.calibration.decide.translate import Discount
+from roofcal.calibration.model.ceiling import Ceiling, Verdict
+from roofcal.harness.answer.factor_source import FactorsUsed
+from roofcal.harness.answer.question import DeploymentQuestion, Number
+from roofcal.results.schema.findings import Notice
+
+
+class CheckOptions(DeploymentQuestion, kw_only=True):
+    tok_s: Number | None = None
+    concurrency: Number | None = None
+    speculative: Number | None = None
+    mlperf: Path | None = None
+    mlperf_dtype: str | None = None
+    mlperf_prompt_tokens: Number | None = None
+    slo: str | None = None
+
+
+class Claim(Struct, frozen=True, kw_only=True):
+    """A figure with its conditions. Null is one that it leaves out."""
+
+    tok_s: float
+    gpu: str | None
+    model: str | None
+    dtype: str | None
+    kv_dtype: str | None
+    tp: int
+    replicas: int
+    concurrency: float | None
+    prompt_tokens: float | None
+    output_tokens: float | None
+    speculative: float | None
+
+
+class Translation(Struct, kw_only=True):
+    """An MLPerf result, and what is left of it under the user's conditions. `slo` holds the result's own bounds."""
+
+    scenario: Literal["server", "offline"]
+    valid: bool
+    req_s: float
+    slo: str | None
+    discounts: list[Discount] = []
+    output_tok_s: float | None = None
+
+
+class CheckOutput(Struct, kw_only=True):
+    """`ceiling_tok_s` is 0 where the model does not fit, and null without a card or a model.
+
+    Where conditions are missing, the ceiling is the highest that any of their values allows, and the implied
+    efficiencies are those of that case. `expected_tok_s` is what the factors predict.
+    """
+
+    verdict: Verdict
+    ceiling_tok_s: float | None = None
+    missing: list[str]
+    reason: str
+    claim: Claim
+    ceiling: Ceiling | None = None
+    implied_mbu: float | None = None
+    implied_mfu: float | None = None
+    assumptions: list[str] = []
+    explanations: list[str] = []
+    expected_tok_s: float | None = None
+    factors: FactorsUsed | None = None
+    usd_per_mtok: float | None = None
+    utilization: float = 1.0
+    mlperf: Translation | None = None
+    warnings: list[Notice] = []

@@ -1,0 +1,137 @@
+"""A quoted figure against the ceiling: the verdict in words, and what could explain a figure that is too high."""
+
+import math
+from collections.abc import Iterator
+
+from roofcal.calibration.model.ceiling import IMPLAUSIBLE_SHARE, Ceiling, Setting, Verdict, ceiling, missing, verdict
+from roofcal.calibration.model.memory import check_deployment
+from roofcal.calibration.specs.deployment import Deployment, Gpu, ModelShape
+from roofcal.harness.answer.check_output import CheckOptions, CheckOutput, Claim
+from roofcal.harness.answer.question import given, hardware_notices
+from roofcal.harness.resolve import MOST_REPLICAS, MOST_TP
+from roofcal.harness.views.phrases import gigabytes
+from roofcal.results.errors import InputError
+from roofcal.results.readers.quantities import parse_count, parse_number
+from roofcal.results.text import figure
+
+# Drafters seldom get more tokens a step accepted.
+_USUAL_SPECULATION = 5
+
+
+def claim_of(
+    options: CheckOptions,
+    tok_s: float,
+    gpu: Gpu | None,
+    model: ModelShape | None,
+    *,
+    dtype: str | None,
+    concurrency: float | None,
+    prompt_tokens: float | None,
+    output_tokens: float | None,
+) -> Claim:
+    speculative = given(options.speculative, "--speculative", lambda text, flag: parse_number(text, flag, most=64))
+    if speculative is not None and speculative < 1:
+        raise InputError(f"--speculative {speculative:g} is below 1. Give the tokens that a step yields, such as 2.5.")
+    return Claim(
+        tok_s=tok_s,
+        gpu=gpu.id if gpu else None,
+        model=model.name if model else None,
+        dtype=dtype,
+        kv_dtype=None if options.mlperf else options.cache_dtype(),
+        tp=1 if options.tp is None else parse_count(options.tp, "--tp", most=MOST_TP),
+        replicas=1 if options.replicas is None else parse_count(options.replicas, "--replicas", most=MOST_REPLICAS),
+        concurrency=concurrency,
+        prompt_tokens=prompt_tokens,
+        output_tokens=output_tokens,
+        speculative=speculative,
+    )
+
+
+def setting_of(claim: Claim, gpu: Gpu, model: ModelShape, *, any_concurrency: bool = False) -> Setting:
+    # Only the layout is checked: a card can run weights of a precision that it has no units for.
+    check_deployment(Deployment(model=model, gpu=gpu, dtype="int8", kv_dtype="fp8", tp=claim.tp))
+    return Setting(
+        gpu=gpu,
+        model=model,
+        tp=claim.tp,
+        replicas=claim.replicas,
+        dtype=claim.dtype,
+        kv_dtype=claim.kv_dtype,
+        concurrency=math.inf if any_concurrency else claim.concurrency,
+        prompt_tokens=claim.prompt_tokens,
+        output_tokens=claim.output_tokens,
+        tokens_per_step=claim.speculative or 1.0,
+    )
+
+
+def judge(claim: Claim, setting: Setting) -> CheckOutput:
+    limit, found = ceiling(setting), verdict(claim.tok_s, setting)
+    return CheckOutput(
+        verdict=found,
+        ceiling_tok_s=limit.tok_s,
+        missing=missing(setting),
+        reason=_reason(found, claim.tok_s, setting, limit),
+        claim=claim,
+        ceiling=limit,
+        implied_mbu=claim.tok_s / limit.bandwidth_tok_s if limit.tok_s else None,
+        implied_mfu=claim.tok_s / limit.compute_tok_s if limit.tok_s else None,
+        assumptions=list(_assumptions(setting, limit)),
+        explanations=list(_explanations(claim.tok_s, setting, limit)) if found in ("impossible", "implausible") else [],
+        warnings=list(hardware_notices(setting.gpu, 1)),
+    )
+
+
+def _reason(found: Verdict, tok_s: float, setting: Setting, limit: Ceiling) -> str:
+    if not limit.tok_s:
+        even = "" if setting.dtype else ", even in 4 bits"
+        weights = f"Its weights take at least {gigabytes(limit.weight_bytes)}{even}"
+        if limit.weight_bytes < limit.memory_bytes:
+            weights += f", and one request's cache {gigabytes(limit.sequence_bytes)}"
+        return f"the model does not fit in {gigabytes(limit.memory_bytes)}. {weights}."
+    claimed, share = f"{tok_s:,.15g} tok/s", tok_s / limit.tok_s
+    top = f"the ceiling of {figure(limit.tok_s)} tok/s"
+    if found == "impossible":
+        whatever = ", whatever the missing conditions are" if missing(setting) else ""
+        return f"{claimed} is {f'{figure(share, 2)} times' if share >= 1.5 else 'above'} {top}{whatever}."
+    if found == "underspecified":
+        return f"{claimed} is possible under some conditions, but the claim does not give its own."
+    if found == "implausible" and share <= IMPLAUSIBLE_SHARE:
+        even_tok_s = ceiling(setting, even_routing=True).tok_s
+        return (
+            f"{claimed} needs a batch whose tokens keep choosing the same experts, as identical prompts do. "
+            f"With varied prompts the ceiling is {figure(even_tok_s)} tok/s."
+        )
+    usual = "; tuned systems reach 60 to 80%" if found == "implausible" else ""
+    return f"{claimed} is {figure(share * 100, 2)}% of {top}{usual}."
+
+
+def _assumptions(setting: Setting, limit: Ceiling) -> Iterator[str]:
+    if not limit.tok_s:
+        return
+    yield "no speculative decoding" if setting.tokens_per_step == 1 else "drafting costs nothing"
+    yield "no cached prompts"
+    if setting.kv_dtype is None:
+        yield "an 8-bit KV cache"
+    if setting.model.experts and limit.batch > 1:
+        yield "all tokens of a step choose the same experts"
+
+
+def _explanations(tok_s: float, setting: Setting, limit: Ceiling) -> Iterator[str]:
+    """The usual ways in which a figure comes to be higher than its conditions allow."""
+    if not limit.tok_s:
+        needed = math.ceil((limit.weight_bytes + limit.sequence_bytes) / setting.gpu.memory_bytes)
+        yield f"It takes at least {needed} of these GPUs (--tp), or a lower precision."
+        return
+    steps = setting.tokens_per_step * tok_s / limit.bandwidth_tok_s
+    if 1 < steps <= _USUAL_SPECULATION and setting.tokens_per_step == 1 and tok_s < limit.compute_tok_s:
+        yield f"It may use speculative decoding, with over {math.floor(steps * 10) / 10} tokens a step (--speculative)."
+    reachable_tok_s = IMPLAUSIBLE_SHARE * limit.tok_s
+    if setting.prompt_tokens and setting.output_tokens:
+        output_tok_s = tok_s * setting.output_tokens / (setting.prompt_tokens + setting.output_tokens)
+        if output_tok_s <= reachable_tok_s < tok_s:
+            yield f"It may count prompt tokens too, which would make it {figure(output_tok_s)} output tok/s."
+    decode_tok_s = ceiling(setting, prefill=False).tok_s
+    if reachable_tok_s < tok_s <= IMPLAUSIBLE_SHARE * decode_tok_s:
+        yield f"It may leave out prefill, or cache the prompts: decode alone allows {figure(decode_tok_s)} tok/s."
+    if tok_s > limit.tok_s:
+        yield "It may be summed over more GPUs or more streams than stated (--tp, --replicas, --concurrency)."

@@ -1,0 +1,168 @@
+"""Where an answer's factors come from: the built-in ones, the user's flags, or a record."""
+
+import random
+from dataclasses import dataclass
+from typing import Literal
+
+from msgspec import Struct, structs
+
+from roofcal.calibration.factors.builtin import builtin_factors
+from roofcal.calibration.model import first_order
+from roofcal.calibration.model.step import FACTOR_NAMES, Factors, central, draws
+from roofcal.calibration.specs.deployment import Deployment
+from roofcal.harness.answer.calibrated import (
+    Calibrated,
+    Wanted,
+    calibrated_deployment,
+    closest,
+    differences,
+    read_calibration,
+    record_notices,
+)
+from roofcal.harness.answer.question import DeploymentQuestion, Question, given
+from roofcal.harness.resolve import resolve_deployment
+from roofcal.results.errors import InputError
+from roofcal.results.readers.quantities import parse_share
+from roofcal.results.schema.device import KernelFactors
+from roofcal.results.schema.factors import EngineFactors
+from roofcal.results.schema.findings import Notice
+from roofcal.results.schema.record import Record
+
+MOST_DRAWS = 64
+_Z_95 = 1.96
+
+
+class FactorsUsed(Struct, frozen=True, kw_only=True):
+    """`kernel` is a record's kernel slopes with the built-in fixed costs. `given` names those that flags replaced."""
+
+    source: Literal["builtin", "engine", "kernel", "fit", "default"]
+    first_order: bool = False
+    record: str | None = None
+    series: str | None = None
+    simulated: bool = False
+    extrapolation: str | None = None
+    given: list[str] = []
+    values: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Choice:
+    factors: Factors
+    draws: list[Factors]  # empty without a calibration
+    used: FactorsUsed
+
+
+@dataclass(frozen=True)
+class FactorSource:
+    overrides: dict[str, float]
+    first_order: bool = False
+    record: Record | None = None
+    calibrated: tuple[Calibrated, ...] = ()
+
+    def warnings(self, used: FactorsUsed) -> list[Notice]:
+        notices = record_notices(self.record) if self.record else []
+        if (share := max(used.values.get(name, 0) for name in ("bandwidth_efficiency", "mfu"))) > 1:
+            message = f"A factor of {share:.3g} is above the peak. Check the record's card, model and precision."
+            notices.append(Notice("factor_above_peak", message))
+        return notices
+
+    def deployment(self, question: DeploymentQuestion) -> Deployment:
+        if self.record:
+            return calibrated_deployment(question, self.record, self.calibrated)
+        names = ("gpu", "model", "dtype", "kv_dtype", "tp", "replicas", "engine")
+        return resolve_deployment(**{name: getattr(question, name) for name in names})
+
+    def choose(self, deployment: Deployment) -> Choice:
+        if self.record:
+            return self._from_record(deployment, self.record)
+        if self.first_order:
+            return self._choice(first_order.DEFAULTS, [], FactorsUsed(source="default", values={}))
+        fitted, extrapolation = _builtin(deployment)
+        return self._choice(central(fitted), [], FactorsUsed(source="builtin", extrapolation=extrapolation, values={}))
+
+    def _from_record(self, deployment: Deployment, record: Record) -> Choice:
+        wanted = Wanted.of(deployment)
+        match = closest(self.calibrated, wanted)
+        used = FactorsUsed(
+            source=match.source,
+            record=record.id,
+            series=match.series,
+            simulated=record.simulated,
+            extrapolation=differences(match, wanted),
+            values={},
+        )
+        if self.first_order:
+            factors, spread = _plain_ratios(match.factors), list[Factors]()
+        elif isinstance(match.factors, KernelFactors):
+            factors, spread = _over_builtin(match.factors, deployment)
+        else:
+            factors, spread = central(match.factors), draws(match.factors) or _independent_draws(match.factors)
+        if match.on.gpu != wanted.gpu:
+            factors, *spread = map(_within_peaks, [factors, *spread[:MOST_DRAWS]])
+        return self._choice(factors, spread[:MOST_DRAWS], used)
+
+    def _choice(self, factors: Factors, spread: list[Factors], used: FactorsUsed) -> Choice:
+        changes = dict(self.overrides)
+        if "bandwidth_efficiency" in changes:
+            changes["kv_efficiency"] = changes["bandwidth_efficiency"]
+        factors = structs.replace(factors, **changes)
+        names = ("bandwidth_efficiency", "mfu") if self.first_order else FACTOR_NAMES
+        values = {name: getattr(factors, name) for name in names}
+        used = structs.replace(used, first_order=self.first_order, given=list(self.overrides), values=values)
+        return Choice(factors, [structs.replace(draw, **changes) for draw in spread], used)
+
+
+def factor_source(question: Question, *, first_order: bool = False) -> FactorSource:
+    shares = {
+        "bandwidth_efficiency": given(question.bandwidth_efficiency, "--bandwidth-efficiency", parse_share),
+        "mfu": given(question.mfu, "--mfu", parse_share),
+    }
+    overrides = {name: share for name, share in shares.items() if share is not None}
+    if question.calibration is None:
+        if question.series is not None:
+            raise InputError("--series picks one series of a fit. Name the fit's record with --calibration.")
+        return FactorSource(overrides, first_order)
+    record, calibrated = read_calibration(question.calibration, question.archive, question.series)
+    return FactorSource(overrides, first_order, record, tuple(calibrated))
+
+
+def _builtin(deployment: Deployment) -> tuple[EngineFactors, str | None]:
+    return builtin_factors(deployment.gpu, deployment.engine, deployment.dtype, deployment.model, deployment.tp)
+
+
+def _within_peaks(factors: Factors) -> Factors:
+    """A share above 1 says that the measured device's peak was too low, and nothing about another card."""
+    shares = ("bandwidth_efficiency", "kv_efficiency", "mfu")
+    return structs.replace(factors, **{name: min(1.0, getattr(factors, name)) for name in shares})
+
+
+def _plain_ratios(fitted: EngineFactors | KernelFactors) -> Factors:
+    """The first order has no fixed costs, so it takes the ratios that still hold them."""
+    efficiency = fitted.plain_mbu or fitted.bandwidth_efficiency.value
+    return Factors(bandwidth_efficiency=efficiency, kv_efficiency=efficiency, mfu=fitted.plain_mfu or fitted.mfu.value)
+
+
+def _over_builtin(kernel: KernelFactors, deployment: Deployment) -> tuple[Factors, list[Factors]]:
+    """Kernels tell nothing of an engine's fixed costs, so those stay as uncertain as the built-in ones."""
+    fitted = structs.replace(
+        _builtin(deployment)[0],
+        bandwidth_efficiency=kernel.bandwidth_efficiency,
+        kv_efficiency=kernel.kv_efficiency or kernel.bandwidth_efficiency,
+        mfu=kernel.mfu,
+    )
+    return central(fitted), _independent_draws(fitted)
+
+
+def _independent_draws(fitted: EngineFactors) -> list[Factors]:
+    """For intervals that came without draws: each side of a value is normal, and ends at its bound."""
+    estimates = {name: getattr(fitted, name) for name in FACTOR_NAMES}
+    if all(estimate.low == estimate.high for estimate in estimates.values()):
+        return []
+    rng = random.Random(0)
+
+    def draw(name: str) -> float:
+        estimate, share = estimates[name], max(-1.0, min(1.0, rng.gauss(0, 1 / _Z_95)))
+        drawn = estimate.value + abs(share) * ((estimate.high if share > 0 else estimate.low) - estimate.value)
+        return float(drawn if drawn > 0 else estimate.value)
+
+    return [Factors(**{name: draw(name) for name in FACTOR_NAMES}) for _ in range(MOST_DRAWS)]

@@ -1,0 +1,292 @@
+"""`roofcal fit`: fit each series of a table, predict every row, and keep the lot as a record."""
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+import numpy as np
+from msgspec import Struct
+from msgspec.structs import asdict, replace
+
+from roofcal.calibration.factors.builtin import builtins
+from roofcal.calibration.model.step import central
+from roofcal.calibration.specs.deployment import Workload
+from roofcal.calibration.specs.models import shape_conditions
+from roofcal.calibration.table import fit as fitting
+from roofcal.calibration.table.observations import Observation, RowModel, informative, plain_ratios
+from roofcal.calibration.table.parameters import NAMES, factors_at
+from roofcal.harness.answer.fit_checks import row_notices, series_notices
+from roofcal.harness.answer.fit_table import (
+    MEASURED,
+    Entry,
+    Measurements,
+    Subjects,
+    read_measurements,
+    with_predictions,
+)
+from roofcal.harness.host import host_conditions
+from roofcal.harness.terminal import Progress, silent
+from roofcal.results.errors import InputError, RoofcalError
+from roofcal.results.readers.documents import read_bytes
+from roofcal.results.schema.conditions import Conditions, Scalar, declared, unknown
+from roofcal.results.schema.factors import FittedValue, SeriesFit
+from roofcal.results.schema.findings import Estimate, Notice
+from roofcal.results.schema.record import Record
+from roofcal.results.store.archive import Stored, new_record, write_atomically
+
+METHOD = 1
+# More rows than this sharpen nothing, as the model's own error remains, and each costs time.
+MOST_FITTED_ROWS = 200
+
+_TABLE, _STATE = "table.csv", "fit.json"
+_PROGRESS_LINES = 10
+_MOST_STATE_BYTES = 64 * 2**20
+
+
+class FitOptions(Struct, kw_only=True):
+    table: Path
+    out: Path | None = None
+    seed: int = 0
+
+
+class FitOutput(Struct, kw_only=True):
+    """`record` is the record's folder, and `out` the table with its predictions. Draws stay in the record."""
+
+    record: str
+    out: str | None
+    valid: bool
+    simulated: bool
+    warnings: list[Notice]
+    series: list[SeriesFit]
+
+
+class _State(Struct):
+    """With the table, all that it takes to predict it again."""
+
+    subjects: Subjects
+    points: dict[str, dict[str, float]]
+
+
+@dataclass(frozen=True)
+class _Fitted:
+    fit: SeriesFit
+    point: dict[str, float]
+    overloaded: list[int]
+    passed_over: list[int]
+
+
+def _case(load: Workload) -> str:
+    offered = f" {load.rate:.4g}/s" if load.rate else f" x{load.concurrency:g}" if load.concurrency else ""
+    return f"{load.load}{offered}, {load.prompt_tokens:,.0f} in, {load.output_tokens:,.0f} out"
+
+
+def _values(entry: Entry, predicted: Sequence[Estimate], fitted: bool) -> list[FittedValue]:
+    row = entry.observation
+    columns = zip(
+        MEASURED.items(), predicted, (row.ttft_s, row.tpot_s, row.output_tok_s), informative(row), strict=True
+    )
+    return [
+        FittedValue(
+            line=entry.line,
+            case=_case(row.workload),
+            metric=name,
+            predicted=Estimate(*(float(f"{value / unit:.6g}") for value in msgspec.structs.astuple(estimate))),
+            measured=measured and float(f"{measured / unit:.12g}"),
+            fitted=fitted and used is not None,
+        )
+        for (name, unit), estimate, measured, used in columns
+    ]
+
+
+def _fit(name: str, entries: list[Entry], seed: int) -> _Fitted:
+    usable = [entry for entry in entries if entry.valid and any(informative(entry.observation))]
+    chosen = usable[:: math.ceil(len(usable) / MOST_FITTED_ROWS) or 1]
+    rows, measured = [entry.observation for entry in entries], [entry.observation for entry in chosen]
+    belief = fitting.builtin_belief(measured or rows, builtins())
+    if measured:
+        belief = fitting.fit_series(measured, belief)
+    factors = fitting.engine_factors(belief, measured, seed)
+    first, lines = (measured or rows)[0], {entry.line for entry in chosen}
+    mbu, mfu = plain_ratios(first, central(factors))
+    predictions = fitting.predict_rows(rows, belief)
+    predictors = RowModel(rows).predictors(belief.centre)
+    deployment = first.deployment
+    fitted_kv_tokens = predictors[rows.index(first)].caps.kv_tokens if fitting.shows_cache(belief) else None
+    fit = SeriesFit(
+        series=name,
+        gpu=deployment.gpu.id,
+        model=deployment.model.name,
+        dtype=deployment.dtype,
+        kv_dtype=deployment.kv_dtype,
+        tp=deployment.tp,
+        engine=deployment.engine,
+        measured_rows=len(measured),
+        factors=replace(factors, plain_mbu=mbu, plain_mfu=mfu),
+        replicas=deployment.replicas,
+        shape={key: value for key, value in asdict(deployment.model).items() if value},
+        max_batch=deployment.max_batch,
+        kv_tokens=deployment.kv_tokens or fitted_kv_tokens,
+        chunked_prefill=deployment.chunked_prefill,
+        values=[
+            value
+            for entry, predicted in zip(entries, predictions, strict=True)
+            for value in _values(entry, predicted, entry.line in lines)
+        ],
+    )
+    overloaded = [
+        entry.line
+        for entry, row, predictor in zip(entries, rows, predictors, strict=True)
+        if row.workload.rate and predictor.predict(row.workload).saturated
+    ]
+    point = dict(zip(NAMES, belief.centre.tolist(), strict=True))
+    return _Fitted(fit, point, overloaded, [entry.line for entry in usable if entry.line not in lines])
+
+
+def _identity(entry: Entry) -> dict[str, Scalar | None]:
+    deployment, load = entry.observation.deployment, entry.observation.workload
+    return {
+        "gpu": deployment.gpu.id,
+        "model": deployment.model.name,
+        "engine": deployment.engine or entry.other_engine,
+        "engine_version": entry.engine_version,
+        **{key: getattr(deployment, key) for key in ("tp", "replicas", "dtype", "kv_dtype")},
+        **{key: getattr(load, key) for key in ("load", "prompt_tokens", "output_tokens")},
+    }
+
+
+def _conditions(table: Measurements, seed: int) -> Conditions:
+    """What every row has in common."""
+    identities = [_identity(entry) for entry in table.entries]
+    conditions = {
+        key: declared(value) if all(row[key] == value for row in identities) else unknown("differs from row to row")
+        for key, value in identities[0].items()
+    }
+    shapes = {entry.observation.deployment.model for entry in table.entries}
+    shape = shape_conditions(shapes.pop()) if len(shapes) == 1 else {}
+    return conditions | {"seed": declared(seed)} | shape | host_conditions()
+
+
+def _check_out(out: Path, table: Path) -> None:
+    if os.path.isdir(out):
+        raise InputError(f"--out {out} is a folder. Name a file.")
+    if os.path.isfile(out) and os.path.exists(table) and out.samefile(table):
+        raise InputError(f"--out {out} is the table itself, which would be overwritten. Name another file.")
+    folder = Path(os.path.realpath(out)).parent
+    if not (os.access(out, os.W_OK) if os.path.exists(out) else os.path.isdir(folder) and os.access(folder, os.W_OK)):
+        raise InputError(f"cannot write {out}: its folder is missing, or it is read-only. Name another with --out.")
+
+
+def _write_out(out: Path, data: bytes, kept: Path) -> None:
+    try:
+        if out.exists() and not out.is_file():  # a pipe or a terminal
+            out.write_bytes(data)
+        else:
+            write_atomically(out.resolve(), data)
+    except OSError as error:
+        raise RoofcalError(
+            f"cannot write {out}: {str(error.strerror).lower()}. The predictions are in {kept}."
+        ) from None
+
+
+def _predictions(table: Measurements, fits: Sequence[SeriesFit]) -> list[list[float]]:
+    """In the table's order. Several rows of a JSON array may share a line, so rows are counted."""
+    values = {fit.series: iter(fit.values) for fit in fits}
+    return [[next(values[entry.series]).predicted.value for _ in MEASURED] for entry in table.entries]
+
+
+def _fit_table(
+    table: Measurements, options: FitOptions, archive: Path, progress: Progress, command: Sequence[str]
+) -> Record:
+    groups = table.by_series()
+    stored = {"table": str(options.table), "seed": options.seed}
+    conditions = _conditions(table, options.seed)
+    with new_record(archive, "fit", command=command, options=stored, conditions=conditions) as writer:
+        record, results = writer.record, []
+        record.methods["fit"] = METHOD
+        record.simulated = any(entry.simulated for entry in table.entries)
+        for number, (name, entries) in enumerate(groups.items(), 1):
+            if (number - 1) % math.ceil(len(groups) / _PROGRESS_LINES) == 0:
+                progress(f"Fitting series {number} of {len(groups)}")
+            results.append(_fit(name, entries, options.seed))
+            record.fits.append(results[-1].fit)
+        if len(results) == 1:
+            record.factors.engine = record.fits[0].factors
+        overloaded = sorted(line for result in results for line in result.overloaded)
+        passed_over = sorted(line for result in results for line in result.passed_over)
+        record.warnings += series_notices(record.fits, groups) + row_notices(table.entries, overloaded, passed_over)
+        predictions = _predictions(table, record.fits)
+        # Columns that were not understood could hold anything, secrets too, so the record leaves them out.
+        writer.append(_TABLE, with_predictions(table, predictions, other_columns=False))
+        points = {result.fit.series: result.point for result in results}
+        writer.append(_STATE, msgspec.json.encode(_State(table.subjects, points)))
+    if options.out:
+        _write_out(options.out, with_predictions(table, predictions, other_columns=True), writer.folder / _TABLE)
+    return record
+
+
+def run_fit(options: FitOptions, archive: Path, progress: Progress = silent, command: Sequence[str] = ()) -> Record:
+    if not 0 <= options.seed < 2**63:
+        raise InputError(f"--seed cannot be {options.seed}. Give a whole number from 0 up.")
+    if options.out:
+        _check_out(options.out, options.table)
+    return _fit_table(read_measurements(options.table), options, archive, progress, command)
+
+
+def fit_output(record: Record, folder: Path, out: Path | None) -> FitOutput:
+    series = [replace(fit, factors=replace(fit.factors, draws={})) for fit in record.fits]
+    return FitOutput(
+        record=str(folder),
+        out=str(out) if out else None,
+        valid=record.valid,
+        simulated=record.simulated,
+        warnings=record.warnings,
+        series=series,
+    )
+
+
+def _stored_table(stored: Stored) -> tuple[Measurements, _State]:
+    if not (stored.folder / _STATE).exists():
+        raise InputError(f"{stored.record.id} did not finish, and holds no table. Run `roofcal fit` on it again.")
+    try:
+        state = msgspec.json.decode(read_bytes(stored.folder / _STATE, _MOST_STATE_BYTES), type=_State)
+    except msgspec.DecodeError as error:
+        raise InputError(f"{stored.folder / _STATE} is damaged ({error}). Run `roofcal fit` again.") from None
+    state.subjects.closed = True
+    return read_measurements(stored.folder / _TABLE, state.subjects), state
+
+
+def rerun_fit(stored: Stored, archive: Path, progress: Progress, command: Sequence[str] = ()) -> Record:
+    """From the record alone: neither the table nor the files that it names need still exist."""
+    seed = stored.record.options.get("seed")
+    options = FitOptions(table=stored.folder / _TABLE, seed=abs(seed) if isinstance(seed, int) else 0)
+    return _fit_table(_stored_table(stored)[0], options, archive, progress, command)
+
+
+def _agrees(fit: SeriesFit, rows: list[Observation], point: dict[str, float]) -> bool:
+    if set(point) != set(NAMES) or len(fit.values) != len(rows) * len(MEASURED):
+        return False
+    predicted = np.exp(RowModel(rows).log_predicted(np.array([point[name] for name in NAMES])))
+    stored = np.reshape([value.predicted.value for value in fit.values], predicted.shape) * list(MEASURED.values())
+    told, found = (msgspec.structs.astuple(one) for one in (central(fit.factors), factors_at(point)))
+    return bool(np.allclose(predicted, stored, rtol=1e-4, atol=0) and np.allclose(told, found, rtol=1e-6, atol=0))
+
+
+def recheck_fit(stored: Stored) -> list[str]:
+    """The series whose stored factors and table no longer give their stored predictions."""
+    if stored.record.status != "complete" or stored.record.methods.get("fit") != METHOD:
+        return []
+    try:
+        table, state = _stored_table(stored)
+    except InputError as error:
+        return [str(error)]
+    groups = table.by_series()
+    return [
+        f"the factors and predictions of series {fit.series} do not follow from its stored table"
+        for fit in stored.record.fits
+        if not _agrees(
+            fit, [entry.observation for entry in groups.get(fit.series, [])], state.points.get(fit.series, {})
+        )
+    ]

@@ -1,0 +1,250 @@
+"""One deployment's figures, from the model alone."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from msgspec import structs
+
+from roofcal.calibration.decide import advice, training
+from roofcal.calibration.model.closed_form import Prediction
+from roofcal.calibration.model.scenario import Scenario, usd_per_mtok
+from roofcal.calibration.specs.deployment import Deployment
+from roofcal.calibration.specs.engines import limits
+from roofcal.harness.answer.factor_source import Choice, FactorSource, factor_source
+from roofcal.harness.answer.predict_output import Interval, PredictedRow, PredictOutput, SingleStream, WhatIf
+from roofcal.harness.answer.question import (
+    DEFAULT_OUTPUT_TOKENS,
+    DEFAULT_PROMPT_TOKENS,
+    DeploymentQuestion,
+    Number,
+    given,
+    hardware_notices,
+    listed,
+    parse_clients,
+    parse_rate,
+    parse_tokens,
+    setup_of,
+)
+from roofcal.results.errors import InputError
+from roofcal.results.readers.quantities import parse_count, parse_share
+from roofcal.results.schema.findings import Notice
+
+Load = tuple[int | None, float | None]  # a concurrency or a rate
+
+
+class PredictOptions(DeploymentQuestion, kw_only=True):
+    max_batch: Number | None = None
+    kv_tokens: Number | None = None
+    chunked_prefill: bool | None = None
+    concurrency: Number | Sequence[Number] | None = None
+    rate: Number | Sequence[Number] | None = None
+    training: bool = False
+    train_tokens: Number | None = None
+    goodput: Number | None = None
+    gpus: Number | None = None
+
+
+def run_predict(options: PredictOptions) -> PredictOutput:
+    """A model that does not fit is an answer, with `fits` false. Anything unusable raises InputError."""
+    _refuse_unused(options)
+    source = factor_source(options, first_order=options.first_order)
+    deployment = _deployment(options, source)
+    return _training(options, source, deployment) if options.training else _serving(options, source, deployment)
+
+
+def _refuse_unused(options: PredictOptions) -> None:
+    if options.training:
+        serving = ["concurrency", "rate", "output_tokens", "max_batch", "kv_tokens", "kv_dtype", "engine"]
+        if flag := options.first_given([*serving, "chunked_prefill", "utilization", "bandwidth_efficiency"]):
+            raise InputError(f"{flag} is about serving, and does nothing with --training. Leave one of them out.")
+    elif flag := options.first_given(["train_tokens", "goodput", "gpus"]):
+        raise InputError(f"{flag} is about training. Add --training, or count serving GPUs with --tp and --replicas.")
+    if options.concurrency is not None and options.rate is not None:
+        raise InputError("--concurrency and --rate are two kinds of load. Give one of them.")
+
+
+def _deployment(options: PredictOptions, source: FactorSource) -> Deployment:
+    told = {
+        "max_batch": given(options.max_batch, "--max-batch", parse_clients),
+        "kv_tokens": given(options.kv_tokens, "--kv-tokens", parse_count),
+        "chunked_prefill": options.chunked_prefill,
+    }
+    changes = {name: value for name, value in told.items() if value is not None}
+    return structs.replace(source.deployment(options), **changes)
+
+
+def _serving(options: PredictOptions, source: FactorSource, deployment: Deployment) -> PredictOutput:
+    prompt = given(options.prompt_tokens, "--prompt-tokens", parse_tokens) or DEFAULT_PROMPT_TOKENS
+    output = given(options.output_tokens, "--output-tokens", parse_tokens) or DEFAULT_OUTPUT_TOKENS
+    loads: list[Load] = [(clients, None) for clients in listed(options.concurrency, "--concurrency", parse_clients)]
+    loads += [(None, rate) for rate in listed(options.rate, "--rate", parse_rate)]
+    price, utilization = options.cost_terms()
+    choice = source.choose(deployment)
+    scenario = Scenario(deployment, choice.factors, prompt, output, options.first_order)
+    answer = PredictOutput(
+        fits=scenario.max_batch > 0,
+        max_batch=scenario.max_batch,
+        deployment=setup_of(deployment),
+        factors=choice.used,
+        prompt_tokens=prompt,
+        output_tokens=output,
+        memory=scenario.memory,
+        kv_bytes_per_token=scenario.kv_bytes_per_token,
+        kv_tokens=deployment.kv_tokens or int(scenario.memory.kv_bytes / scenario.kv_bytes_per_token),
+        usd_per_hour=price and price * deployment.tp * deployment.replicas,
+        utilization=utilization,
+    )
+    if answer.fits:
+        answer.rows = [_row(scenario, choice, load, answer) for load in loads or _default_loads(scenario)]
+        _add_figures(answer, scenario)
+    answer.what_if += _upgrades(scenario, source, answer.focus_concurrency)
+    answer.warnings = [*source.warnings(choice.used), *_notices(scenario, source, answer.rows)]
+    return answer
+
+
+def _default_loads(scenario: Scenario) -> list[Load]:
+    """Powers of two up to the largest batch, thinned to fit a screen."""
+    most = scenario.max_batch
+    batches = [2**power for power in range(most.bit_length()) if 2**power < 0.8 * most]
+    batches = [batch for batch in batches if len(batches) < 7 or batch not in (2, 8, 32)]
+    return [(batch * scenario.deployment.replicas, None) for batch in (*batches, most)]
+
+
+def _figures(point: Prediction, answer: PredictOutput) -> dict[str, float]:
+    """Those that get an interval."""
+    figures = {
+        "req_s": point.req_s,
+        "output_tok_s": point.output_tok_s,
+        "ttft_ms": point.ttft_s * 1e3,
+        "tpot_ms": point.tpot_s * 1e3,
+    }
+    if answer.usd_per_hour:
+        figures["usd_per_mtok"] = usd_per_mtok(answer.usd_per_hour, point.output_tok_s, answer.utilization)
+    return figures
+
+
+def _row(scenario: Scenario, choice: Choice, load: Load, answer: PredictOutput) -> PredictedRow:
+    clients, rate = load
+    point = scenario.at(concurrency=clients, rate=rate)
+    figures = _figures(point, answer)
+    drawn = [
+        _figures(replace(scenario, factors=draw).at(concurrency=clients, rate=rate), answer) for draw in choice.draws
+    ]
+    steady = math.isfinite(point.ttft_s)
+    # The first order's concurrency is the decoding batch, which leaves out the requests in prefill.
+    in_flight = point.concurrency + (point.prefill_share * scenario.deployment.replicas if scenario.first_order else 0)
+    return PredictedRow(
+        rate=rate,
+        concurrency=clients or point.concurrency,
+        req_s=point.req_s,
+        output_tok_s=point.output_tok_s,
+        user_tok_s=1 / point.tpot_s if point.tpot_s else scenario.stream_tok_s,
+        ttft_ms=figures["ttft_ms"] if steady else None,
+        tpot_ms=figures["tpot_ms"],
+        prefill_share=point.prefill_share,
+        in_flight=clients or (in_flight if steady else None),
+        usd_per_mtok=figures.get("usd_per_mtok"),
+        bound=scenario.bound(point),
+        saturated=point.saturated,
+        intervals={
+            name: _interval(value, [draw[name] for draw in drawn])
+            for name, value in figures.items()
+            if drawn and math.isfinite(value)
+        },
+    )
+
+
+def _interval(value: float, drawn: list[float]) -> Interval:
+    ordered, tail = sorted(drawn), int(0.025 * len(drawn))
+    high = max(value, ordered[-1 - tail])
+    return Interval(min(value, ordered[tail]), high if math.isfinite(high) else None)
+
+
+def _add_figures(answer: PredictOutput, scenario: Scenario) -> None:
+    """What follows from the curve. Changes are weighed at its heaviest load that the server can take."""
+    taken = [row.concurrency for row in answer.rows if not row.saturated] or [scenario.max_concurrency]
+    focus = min(max(1, round(max(taken))), scenario.max_concurrency)
+    capped = scenario.deployment.max_batch if scenario.first_order else limits(scenario.deployment).max_batch
+    answer.max_batch_by = "engine" if scenario.max_batch == capped else "memory"
+    answer.single_stream = SingleStream(
+        tok_s=scenario.stream_tok_s,
+        ttft_ms=scenario.at(concurrency=1).ttft_s * 1e3,
+        prefill_tok_s=scenario.prefill_tok_s,
+    )
+    answer.peak_tok_s = scenario.peak.output_tok_s
+    answer.regimes = advice.regimes(scenario)
+    answer.focus_concurrency, answer.focus_tok_s = focus, scenario.at(concurrency=focus).output_tok_s
+    answer.what_if = [_what_if(name, None, better, focus) for name, better in advice.better_factors(scenario)]
+    answer.matters_most = max(answer.what_if, key=lambda change: change.output_tok_s or 0).change
+
+
+def _upgrades(scenario: Scenario, source: FactorSource, focus: int | None) -> Iterator[WhatIf]:
+    for name, deployment in advice.upgrades(scenario):
+        choice = source.choose(deployment)
+        changed = replace(scenario, deployment=deployment, factors=choice.factors)
+        row = _what_if(name, str(getattr(setup_of(deployment), name)), changed, focus)
+        yield structs.replace(row, extrapolation=choice.used.extrapolation)
+
+
+def _what_if(name: str, value: str | None, scenario: Scenario, focus: int | None) -> WhatIf:
+    if not scenario.max_batch:
+        return WhatIf(change=name, value=value, max_batch=0)
+    return WhatIf(
+        change=name,
+        value=value,
+        max_batch=scenario.max_batch,
+        stream_tok_s=scenario.stream_tok_s,
+        ttft_ms=scenario.at(concurrency=1).ttft_s * 1e3,
+        output_tok_s=focus and scenario.at(concurrency=focus).output_tok_s,
+        peak_tok_s=scenario.peak.output_tok_s,
+    )
+
+
+def _notices(scenario: Scenario, source: FactorSource, rows: list[PredictedRow]) -> Iterator[Notice]:
+    deployment, shape, used = scenario.deployment, scenario.deployment.model, scenario.memory
+    if scenario.first_order and (shape.kv_lora_rank or shape.sliding_layers):
+        kind = "latent attention" if shape.kv_lora_rank else "sliding windows"
+        message = f"The first order ignores the {kind} of {shape.name}, and so overstates its KV cache."
+        yield Notice("first_order_cache", f"{message} Leave out --first-order.")
+    if rows and used.weight_bytes + used.kv_bytes > used.total_bytes:
+        message = f"A cache of {deployment.kv_tokens:,} tokens and the weights need more memory than the cards have."
+        yield Notice("kv_tokens_too_many", f"{message} Check --kv-tokens.")
+    yield from hardware_notices(deployment.gpu, deployment.tp)
+    probes = source.record.server.probes if source.record and source.record.server else []
+    if probes and rows:
+        batch = min(max(row.concurrency for row in rows) / deployment.replicas, scenario.max_batch)
+        most_batch = max(probe.batch for probe in probes)
+        most_context = max(max(probe.context, probe.prompt_tokens) for probe in probes)
+        if batch > 2 * most_batch or scenario.context > 2 * most_context:
+            message = f"The calibration went up to a batch of {most_batch:,} and a context of {most_context:,.0f}."
+            yield Notice("outside_measured_range", f"{message} Figures far beyond that are extrapolated.")
+
+
+def _training(options: PredictOptions, source: FactorSource, deployment: Deployment) -> PredictOutput:
+    """The built-in factors are those of serving engines, so training has a default of its own."""
+    used = source.choose(deployment).used
+    mfu = used.values["mfu"]
+    if "mfu" in used.given or used.source == "builtin":
+        mfu = mfu if used.given else training.DEFAULT_MFU
+        used = structs.replace(used, source="default", record=None, series=None, simulated=False, extrapolation=None)
+    elif used.record:
+        used = structs.replace(used, extrapolation="prefill's MFU, with no backward pass, optimiser or communication")
+    sequence_tokens = given(options.prompt_tokens, "--prompt-tokens", parse_tokens)
+    figures = training.train(
+        deployment,
+        mfu=mfu,
+        gpus=given(options.gpus, "--gpus", parse_clients) or deployment.tp * deployment.replicas,
+        goodput=given(options.goodput, "--goodput", parse_share) or 1.0,
+        sequence_tokens=None if options.first_order else sequence_tokens,
+        tokens=given(options.train_tokens, "--train-tokens", lambda text, flag: parse_count(text, flag, most=1e17)),
+        price=options.cost_terms()[0],
+    )
+    return PredictOutput(
+        fits=figures.gpus >= figures.min_gpus,
+        deployment=setup_of(deployment),
+        factors=structs.replace(used, values={"mfu": mfu}),
+        prompt_tokens=None if options.first_order else sequence_tokens,
+        training=figures,
+        warnings=source.warnings(used) if used.record else [],
+    )

@@ -1,0 +1,89 @@
+"""The answer of `roofcal predict`, as its JSON and the Python API give it."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from roofcal.calibration.decide.advice import Regime
+from roofcal.calibration.decide.training import Training
+from roofcal.calibration.model.memory import Memory
+from roofcal.calibration.model.scenario import Bound
+from roofcal.harness.answer.factor_source import FactorsUsed
+from roofcal.harness.answer.question import Setup
+from roofcal.results.schema.findings import Notice
+
+
+class Interval(Struct, frozen=True):
+    """95% of the calibration's draws. `high` is null where some of them saturate."""
+
+    low: float
+    high: float | None
+
+
+class PredictedRow(Struct, frozen=True, kw_only=True):
+    """Means at one load, summed over replicas. Above capacity, a rate has no `ttft_ms` and no `in_flight`."""
+
+    rate: float | None
+    concurrency: float
+    req_s: float
+    output_tok_s: float
+    user_tok_s: float
+    ttft_ms: float | None
+    tpot_ms: float
+    prefill_share: float
+    in_flight: float | None
+    usd_per_mtok: float | None
+    bound: Bound
+    saturated: bool
+    intervals: dict[str, Interval] = {}
+
+
+class SingleStream(Struct, frozen=True, kw_only=True):
+    """One request on an idle server."""
+
+    tok_s: float
+    ttft_ms: float
+    prefill_tok_s: float
+
+
+class WhatIf(Struct, frozen=True, kw_only=True):
+    """The figures after one change. `output_tok_s` is at the answer's `focus_concurrency`.
+
+    A factor's `value` is null: it is 10% better. The speeds are null where the model does not fit.
+    """
+
+    change: str
+    value: str | None
+    extrapolation: str | None = None
+    max_batch: int
+    stream_tok_s: float | None = None
+    ttft_ms: float | None = None
+    output_tok_s: float | None = None
+    peak_tok_s: float | None = None
+
+
+class PredictOutput(Struct, kw_only=True):
+    """`max_batch` and `memory` are of one replica. With `--training`, only `fits` and `training` hold figures."""
+
+    fits: bool
+    max_batch: int = 0
+    rows: list[PredictedRow] = []
+    deployment: Setup
+    factors: FactorsUsed
+    prompt_tokens: int | None = None
+    output_tokens: int | None = None
+    memory: Memory | None = None
+    kv_bytes_per_token: float | None = None
+    kv_tokens: int | None = None
+    max_batch_by: Literal["memory", "engine"] | None = None
+    single_stream: SingleStream | None = None
+    peak_tok_s: float | None = None
+    regimes: list[Regime] = []
+    focus_concurrency: int | None = None
+    focus_tok_s: float | None = None
+    matters_most: str | None = None
+    what_if: list[WhatIf] = []
+    usd_per_hour: float | None = None
+    utilization: float = 1.0
+    training: Training | None = None
+    warnings: list[Notice] = []

@@ -1,0 +1,198 @@
+"""`roofcal results import`: another tool's result as a record, with the conditions that its file leaves out."""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from msgspec import Struct, to_builtins
+
+from roofcal.calibration.model import ceiling
+from roofcal.calibration.specs.deployment import Gpu
+from roofcal.calibration.specs.dtypes import parse_dtype, parse_kv_dtype
+from roofcal.calibration.specs.engines import parse_engine
+from roofcal.calibration.specs.models import find_preset, shape_conditions, shape_from_conditions
+from roofcal.harness.measure.load_subject import ONE_GPU_ASSUMED
+from roofcal.harness.resolve import MOST_REPLICAS, MOST_TP, resolve_gpu, resolve_model
+from roofcal.results.errors import InputError
+from roofcal.results.importers.peers import PeerResult, PeerRun, read_results
+from roofcal.results.metrics.validity import TAIL_SHARE
+from roofcal.results.readers.quantities import parse_count, parse_number
+from roofcal.results.schema.conditions import IDENTITY, Conditions, declared, detected, unknown
+from roofcal.results.schema.findings import Notice, is_valid
+from roofcal.results.schema.runs import RequestCounts, Run
+from roofcal.results.store.archive import Stored, new_record
+from roofcal.results.store.manifest import file_checksum
+from roofcal.results.store.redact import redact_text
+from roofcal.results.text import figure
+
+IMPORT_METHOD = 1
+
+
+class ImportOptions(Struct, kw_only=True, omit_defaults=True):
+    """Flags as typed. `rate` and `concurrency` apply only where a file states no load."""
+
+    gpu: str | None = None
+    tp: int | None = None
+    replicas: int | None = None
+    model: str | None = None
+    dtype: str | None = None
+    kv_dtype: str | None = None
+    engine: str | None = None
+    engine_version: str | None = None
+    prompt_tokens: str | None = None
+    output_tokens: str | None = None
+    rate: str | None = None
+    concurrency: str | None = None
+    price: str | None = None
+
+
+def import_files(
+    paths: Sequence[Path], options: ImportOptions, archive: Path, command: Sequence[str] = ()
+) -> list[Stored]:
+    """Every file is read before any record is written, so a bad one leaves the archive as it was."""
+    gpu = None if options.gpu is None else resolve_gpu(options.gpu)
+    stated = _declared(options, gpu)
+    prepared = []
+    for path in paths:
+        for result in read_results(path):
+            for peer in result.runs:
+                _fill(peer, options)
+            conditions = _conditions(result, path, stated)
+            prepared.append((conditions, [_run(peer, options, conditions, gpu) for peer in result.runs]))
+    stored = []
+    for conditions, runs in prepared:
+        with new_record(
+            archive, "import", command=command, options=to_builtins(options), conditions=conditions
+        ) as writer:
+            writer.record.methods["import"] = IMPORT_METHOD
+            writer.record.runs = runs
+            writer.record.warnings = list(_missing(conditions))
+            if options.price and options.tp is None:
+                writer.record.warnings.append(ONE_GPU_ASSUMED)
+        stored.append(Stored(writer.record, writer.folder))
+    return stored
+
+
+def _declared(options: ImportOptions, gpu: Gpu | None) -> Conditions:
+    values = {
+        "gpu": gpu and gpu.id,
+        "tp": None if options.tp is None else parse_count(options.tp, "--tp", most=MOST_TP),
+        "replicas": None
+        if options.replicas is None
+        else parse_count(options.replicas, "--replicas", most=MOST_REPLICAS),
+        "dtype": options.dtype and parse_dtype(options.dtype),
+        "kv_dtype": options.kv_dtype and parse_kv_dtype(options.kv_dtype),
+        "engine": options.engine and parse_engine(options.engine),
+        "engine_version": options.engine_version,
+        "cost.usd_per_gpu_hour": options.price and parse_number(options.price, "--price"),
+        "prompt_tokens": options.prompt_tokens and parse_count(options.prompt_tokens, "--prompt-tokens"),
+        "output_tokens": options.output_tokens and parse_count(options.output_tokens, "--output-tokens"),
+    }
+    conditions = {key: declared(value) for key, value in values.items() if value}
+    if options.model:
+        conditions["model"] = declared(options.model)
+        # A name that is neither a preset nor a file is kept as a name: importing needs no shape.
+        if find_preset(options.model) or os.path.exists(options.model) or options.model.endswith(".json"):
+            shape, _ = resolve_model(options.model, download=False)
+            conditions |= {"model": declared(shape.name)} | shape_conditions(shape, "declared")
+    return conditions
+
+
+def _fill(peer: PeerRun, options: ImportOptions) -> None:
+    if options.rate and options.concurrency:
+        raise InputError("--rate and --concurrency name two different loads. Give one.")
+    rate = options.rate and parse_number(options.rate, "--rate")
+    concurrency = options.concurrency and parse_count(options.concurrency, "--concurrency")
+    if peer.load is None and (rate or concurrency):
+        peer.load, peer.rate, peer.concurrency = "open" if rate else "closed", rate or None, concurrency or None
+    elif (rate and rate != peer.rate) or (concurrency and concurrency != peer.concurrency):
+        flag = "--rate" if rate else "--concurrency"
+        peer.warnings.append(Notice("flag_ignored", f"The file states another load, so {flag} was not used."))
+
+
+def _conditions(result: PeerResult, path: Path, stated: Conditions) -> Conditions:
+    told = {"source.tool": result.tool, "source.file": path.name, **result.told}
+    told["source.sha256"] = file_checksum(path) if path.is_file() else None
+    told["load"] = ",".join(dict.fromkeys(run.load for run in result.runs if run.load))
+    told["workload.arrivals"] = ",".join(dict.fromkeys(run.arrivals for run in result.runs if run.arrivals))
+    for key in ("prompt_tokens", "output_tokens"):
+        total, count = (sum(getattr(run, name) or 0 for run in result.runs) for name in (key, "ok"))
+        told[key] = round(total / count) if total and count else None
+    found = {
+        key: detected(redact_text(value) if isinstance(value, str) else value, "in the file")
+        for key, value in told.items()
+        if value not in (None, "")
+    }
+    if "model" in found:
+        found["server.served_model"] = found["model"]
+        if "model" not in stated and (shape := find_preset(str(found["model"].value))):
+            found |= {"model": detected(shape.name, "in the file")} | shape_conditions(shape, "detected")
+    flags = {key: f"; give --{key.replace('_', '-')}" for key in ImportOptions.__struct_fields__}
+    return {key: unknown(f"not in the file{flags.get(key, '')}") for key in IDENTITY} | found | stated
+
+
+def _run(peer: PeerRun, options: ImportOptions, conditions: Conditions, gpu: Gpu | None) -> Run:
+    ok, failed = round(peer.ok or 0), round(peer.failed or 0)
+
+    def total(key: str) -> int:
+        return round(getattr(peer, key) or ok * _whole(conditions, key, 0))
+
+    cards = _whole(conditions, "tp", 1) * _whole(conditions, "replicas", 1)
+    usd_per_hour = parse_number(options.price, "--price") * cards if options.price else None
+    run = Run(
+        rate=peer.rate or None,
+        concurrency=round(peer.concurrency or 0) or None,
+        valid=True,
+        warnings=list(peer.warnings),
+        requests=RequestCounts(ok + failed, ok, failed),
+        prompt_tokens=total("prompt_tokens"),
+        output_tokens=total("output_tokens"),
+        req_s=peer.req_s,
+        goodput_req_s=peer.goodput_req_s,
+        output_tok_s=peer.output_tok_s,
+        usd_per_mtok=usd_per_hour / 3600 / peer.output_tok_s * 1e6 if usd_per_hour and peer.output_tok_s else None,
+        ttft_ms=peer.latencies.get("ttft_ms"),
+        tpot_ms=peer.latencies.get("tpot_ms"),
+        itl_ms=peer.latencies.get("itl_ms"),
+        e2e_ms=peer.latencies.get("e2e_ms"),
+        send_lag_ms=peer.latencies.get("send_lag_ms"),
+    )
+    run.warnings += _judge(run, conditions, gpu)
+    run.valid = is_valid(run.warnings)
+    return run
+
+
+def _whole(conditions: Conditions, key: str, default: int) -> int:
+    value = conditions[key].value
+    return value if isinstance(value, int) else default
+
+
+def _judge(run: Run, conditions: Conditions, gpu: Gpu | None) -> Iterator[Notice]:
+    counts = run.requests
+    if counts.failed or not counts.ok:
+        message = f"{counts.failed:,} of {counts.scheduled:,} requests failed, and {counts.ok:,} succeeded."
+        yield Notice("failed_requests", message, not counts.ok or counts.failed > TAIL_SHARE * counts.scheduled)
+    shape = shape_from_conditions(conditions)
+    if gpu is None or shape is None or conditions["tp"].value is None or not run.output_tok_s:
+        return
+    # Prompts may have been cached and tokens drafted, so only the arithmetic of decoding binds for certain.
+    dtype = conditions["dtype"].value
+    tp, replicas = _whole(conditions, "tp", 1), _whole(conditions, "replicas", 1)
+    setting = ceiling.Setting(gpu=gpu, model=shape, tp=tp, replicas=replicas, dtype=str(dtype) if dtype else None)
+    most = ceiling.ceiling(setting, prefill=False).compute_tok_s
+    if run.output_tok_s > most:
+        limit = f"can give at most {figure(most)}" if most else "cannot hold the model"
+        yield Notice(
+            "above_ceiling",
+            f"The file reports {figure(run.output_tok_s)} tokens a second, but {tp * replicas} x {gpu.id} {limit}. "
+            "Check --gpu, --tp, --replicas, --model and --dtype.",
+            True,
+        )
+
+
+def _missing(conditions: Conditions) -> Iterator[Notice]:
+    needed = {key: f"--{key.replace('_', '-')}" for key in ("gpu", "tp", "model", "dtype", "prompt_tokens")}
+    flags = [flag for key, flag in (needed | {"load": "--rate or --concurrency"}).items() if not conditions[key].value]
+    if flags:
+        message = f"The file leaves conditions out, which `fit` and `compare` need. Import it with {', '.join(flags)}."
+        yield Notice("unknown_conditions", message)

@@ -1,0 +1,170 @@
+"""Choosing records, and what the `results` commands print with --json."""
+
+import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import get_args
+
+from msgspec import Struct
+
+from roofcal.harness.archive.verify import Verification, read_stored, recovered
+from roofcal.results.errors import InputError, did_you_mean
+from roofcal.results.readers.quantities import parse_seconds
+from roofcal.results.schema.record import Kind
+from roofcal.results.store.archive import Stored, open_record, write_atomically
+from roofcal.results.store.catalog import Entry, list_records, read_entry
+from roofcal.results.store.manifest import MANIFEST
+
+
+class Filters(Struct, kw_only=True):
+    """Names match in any case, whole or in part. Dates are UTC, and both ends count."""
+
+    gpu: str | None = None
+    model: str | None = None
+    engine: str | None = None
+    kind: str | None = None
+    since: str | None = None
+    until: str | None = None
+
+
+class ResultsListOutput(Struct):
+    records: list[Entry]
+
+
+class Imported(Struct, kw_only=True):
+    """`output_tok_s` is the highest of the record's runs."""
+
+    id: str
+    path: str
+    output_tok_s: float | None
+    valid: bool
+
+
+class ResultsImportOutput(Struct):
+    records: list[Imported]
+
+
+class ResultsVerifyOutput(Struct):
+    ok: bool
+    records: list[Verification]
+
+
+class ResultsExportOutput(Struct, kw_only=True):
+    path: str
+    format: str
+    table: str
+    rows: int
+    records: list[str]
+
+
+class ResultsReportOutput(Struct):
+    path: str
+
+
+def imported(stored: Stored) -> Imported:
+    record = stored.record
+    best = max((run.output_tok_s for run in record.runs if run.output_tok_s is not None), default=None)
+    return Imported(id=record.id, path=str(stored.folder), output_tok_s=best, valid=record.valid)
+
+
+def select(archive: Path, filters: Filters) -> list[Entry]:
+    """Oldest first. A damaged record has no conditions, so any filter on them leaves it out."""
+    tests = _tests(filters)
+    return [entry for entry in list_records(archive) if all(test(entry) for test in tests)]
+
+
+def read_selected(archive: Path, filters: Filters, names: Sequence[str] = ()) -> tuple[list[Stored], list[str]]:
+    """The named records or else the whole archive, filtered; and why each that cannot be read was left out."""
+    if names:
+        tests = _tests(filters)
+        return [s for s in read_side(names, archive) if all(test(read_entry(s.folder)) for test in tests)], []
+    records, problems = [], []
+    for entry in select(archive, filters):
+        try:
+            records.append(recovered(open_record(Path(entry.path).absolute(), archive)))
+        except InputError as error:
+            problems.append(str(error))
+    return records, problems
+
+
+def read_side(names: Sequence[str], archive: Path) -> list[Stored]:
+    """Records by name, each once. A name may be a list with commas, or a folder that holds records."""
+    found: list[Stored] = []
+    for text in names:
+        for name in [text] if Path(text).exists() or "," not in text else filter(None, text.split(",")):
+            folder = Path(name)
+            inside = sorted(folder.glob(f"*/{MANIFEST}")) if name and not (folder / MANIFEST).exists() else []
+            found += [read_stored(one, archive) for one in [str(path) for path in inside] or [name.strip()]]
+    if not found:
+        raise InputError("no record was named. See `roofcal results list`.")
+    return list({stored.record.id: stored for stored in found}.values())
+
+
+def save(path: Path, data: bytes) -> None:
+    """Write a file that the user asked for, but never over a part of a record."""
+    if path.suffix != ".html" and path.exists() and (path.parent / MANIFEST).exists():
+        raise InputError(f"{path} lies in a record, which is written once. Give --out another path.")
+    try:
+        if path.exists() and not path.is_file():  # /dev/stdout or a pipe
+            path.write_bytes(data)
+        else:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(path.resolve(), data)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {str(error.strerror).lower()}. Give --out another path.") from None
+
+
+def _tests(filters: Filters) -> list[Callable[[Entry], bool]]:
+    tests: list[Callable[[Entry], bool]] = []
+    for key in ("gpu", "model", "engine"):
+        if (text := getattr(filters, key)) is not None:
+            tests.append(_name_test(key, text))
+    if filters.kind is not None:
+        kind = filters.kind.lower()
+        if kind not in get_args(Kind):
+            raise InputError(f"there is no kind {kind[:40]!r}. {did_you_mean(kind, get_args(Kind))}")
+        tests.append(lambda entry: entry.kind == kind)
+    if filters.since is not None:
+        since = _moment(filters.since, "--since", end=False)
+        tests.append(lambda entry: entry.created is not None and entry.created >= since)
+    if filters.until is not None:
+        until = _moment(filters.until, "--until", end=True)
+        tests.append(lambda entry: entry.created is not None and entry.created < until)
+    return tests
+
+
+def _name_test(key: str, text: str) -> Callable[[Entry], bool]:
+    """A name that the other commands know means what it means there: `h100` is the SXM card alone."""
+    from roofcal.calibration.specs.engines import parse_engine
+    from roofcal.calibration.specs.gpus import find_gpu
+    from roofcal.calibration.specs.models import find_preset
+
+    wanted = text.strip().casefold()
+    if key == "gpu":
+        with suppress(InputError):
+            card = find_gpu(text).id
+            return lambda entry: entry.gpu == card
+    elif key == "engine":
+        with suppress(InputError):
+            wanted = parse_engine(text)
+    elif shape := find_preset(text):
+        wanted = shape.name
+    return lambda entry: wanted in (getattr(entry, key) or "").casefold()
+
+
+def _moment(text: str, flag: str, end: bool) -> str:
+    """A time in the form of a record's `created`, which sorts as text. A bare date at the end takes in its day."""
+    text = text.strip().replace("/", "-")
+    try:
+        if re.fullmatch(r"[\d.]+ ?[a-z]+", text):
+            moment = datetime.now(UTC) - timedelta(seconds=parse_seconds(text, flag, most=1e10))
+        else:
+            moment = datetime.fromisoformat(text) + timedelta(days=end and len(text) <= 10)
+        moment = moment.astimezone(UTC) if moment.tzinfo else moment
+    except (ValueError, OverflowError, InputError):
+        raise InputError(
+            f"{flag} cannot be {text[:40]!r}. Give a date, such as 2026-03-01, or an age, such as 7d."
+        ) from None
+    return moment.replace(tzinfo=None).isoformat(timespec="microseconds")

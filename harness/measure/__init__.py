@@ -1,0 +1,1 @@
+"""Commands that measure: calibrating a device or a server, and load tests."""

@@ -1,0 +1,204 @@
+"""Calibrate the local device: check the request, run the cases, and put what they show into a record."""
+
+import re
+from dataclasses import dataclass
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from roofcal.calibration.device.cases import why_no_pass
+from roofcal.calibration.device.plan import layers_that_fit, rotation_bytes
+from roofcal.calibration.device.setup import MEASURED_DTYPES, DeviceInfo, Setup
+from roofcal.calibration.device.summary import summarise
+from roofcal.calibration.model.memory import splits
+from roofcal.calibration.specs.deployment import Gpu, ModelShape
+from roofcal.calibration.specs.dtypes import parse_dtype, parse_kv_dtype
+from roofcal.calibration.specs.gpus import GPUS, gpu_by_device_name
+from roofcal.calibration.specs.models import shape_conditions
+from roofcal.harness.device_choice import choose_device
+from roofcal.harness.device_run import run_cases
+from roofcal.harness.host import host_conditions
+from roofcal.harness.resolve import MOST_TP, resolve_gpu, resolve_model
+from roofcal.harness.terminal import Progress
+from roofcal.kernels.nvml import LocalCard, local_cards
+from roofcal.results.errors import InputError, RoofcalError
+from roofcal.results.readers.quantities import parse_count
+from roofcal.results.schema.conditions import Condition, Conditions, declared, detected
+from roofcal.results.schema.device import SAMPLES_FILE, SETUP_FILE, CaseSamples
+from roofcal.results.schema.findings import DEFAULT_THRESHOLD, Notice
+from roofcal.results.store.archive import Writer
+
+__all__ = ["DeviceOptions", "DevicePlan", "LocalCard", "local_cards", "measure_device", "plan_device"]
+
+# Raise one when a change makes new figures incomparable with old ones.
+METHODS = {"kernel_timing": 1, "kernel_fit": 1, "whole_pass": 1}
+DEFAULT_MODELS = {"cuda": "llama-3.1-8b", "cpu": "smollm2-135m"}
+_MOST_CARDS = 64
+
+
+class DeviceOptions(Struct, frozen=True, kw_only=True):
+    """The flags' text. `cards` is how many to load at once; by default, every idle one."""
+
+    device: str | None = None
+    gpu: str | Gpu | None = None
+    model: str | ModelShape | None = None
+    dtype: str | None = None
+    kv_dtype: str | None = None
+    tp: int = 1
+    cards: int | None = None
+    quick: bool = False
+    seed: int = 0
+    threshold: float = DEFAULT_THRESHOLD
+    allow_busy: bool = False
+
+
+@dataclass(frozen=True)
+class DevicePlan:
+    options: DeviceOptions
+    setup: Setup
+    notices: list[Notice]
+
+
+def plan_device(options: DeviceOptions) -> DevicePlan:
+    """Raises InputError for all that is wrong with the request, the cheap checks first. Measures nothing."""
+    wanted = options.device and options.device.strip().lower()
+    if wanted is not None and not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,4})?", wanted):
+        raise InputError(f"--device {wanted[:40]!r} is not a device. Use cpu, cuda or cuda:N.")
+    if not 0 <= options.seed < 2**63:
+        raise InputError(f"--seed {options.seed} is out of range. Use a whole number from 0 to 2^63 - 1.")
+    tp = parse_count(options.tp, "--tp", most=MOST_TP)
+    count = None if options.cards is None else parse_count(options.cards, "--cards", most=_MOST_CARDS)
+    sheet = resolve_gpu(options.gpu) if isinstance(options.gpu, str) else options.gpu
+    named = (
+        resolve_model(options.model) if isinstance(options.model, str) else options.model and (options.model, "bf16")
+    )
+    dtype = None if options.dtype is None else parse_dtype(options.dtype)
+    kv_dtype = None if options.kv_dtype in (None, "auto") else parse_kv_dtype(str(options.kv_dtype))
+
+    device, cards = choose_device(wanted or "auto", count, allow_busy=options.allow_busy)
+    model, hint = named or resolve_model(DEFAULT_MODELS[device.kind])
+    _check_split(model, tp)
+    weights, cache, notices = _precisions(device, dtype, hint, kv_dtype)
+    sheet, sheet_declared = _data_sheet(device, sheet)
+    setup = Setup(
+        device=device,
+        sheet=sheet,
+        sheet_declared=sheet_declared,
+        model=model,
+        dtype=weights,
+        kv_dtype=cache,
+        tp=tp,
+        rotation_bytes=rotation_bytes(device),
+        cards=cards,
+        quick=options.quick,
+        seed=options.seed,
+    )
+    return DevicePlan(options, replace(setup, layers_run=_layers_to_run(setup)), notices)
+
+
+def _check_split(model: ModelShape, tp: int) -> None:
+    if not splits(model, tp):
+        sizes = ", ".join(str(size) for size in range(1, 65) if splits(model, size))
+        raise InputError(f"--tp {tp} does not divide the heads of {model.name}. Use one of {sizes}.")
+    if model.head_dim % 2:
+        raise InputError(f"{model.name} has an odd head size, which rotary embeddings cannot have. Correct its config.")
+
+
+def _precisions(
+    device: DeviceInfo, asked: str | None, hint: str | None, asked_kv: str | None
+) -> tuple[str, str, list[Notice]]:
+    """Those of the weights and of the cache. One that the user names and the card lacks stands, as a recorded skip."""
+    native = "fp32" if device.kind == "cpu" else "fp16" if "bf16" in device.lacks else "bf16"
+    wanted = asked or (hint if device.kind == "cuda" and hint not in ("bf16", "fp32") else native)
+    dtype = wanted if wanted in MEASURED_DTYPES and (asked or wanted not in device.lacks) else native
+    kv_dtype = dtype if dtype in ("fp32", "bf16", "fp16") and dtype not in device.lacks else native
+    notices = []
+    if dtype != wanted:
+        why = device.lacks.get(wanted or "", f"torch has no kernels for {wanted or 'its kind of'} weights")
+        notices.append(Notice("precision_replaced", f"The model was measured in {dtype}: {why}."))
+    if asked_kv not in (None, kv_dtype):
+        message = (
+            f"Attention was measured on a {kv_dtype} cache: torch's kernels take no {asked_kv} one beside {dtype}."
+        )
+        notices.append(Notice("kv_precision_replaced", message))
+    return dtype, kv_dtype, notices
+
+
+def _data_sheet(device: DeviceInfo, given: Gpu | None) -> tuple[Gpu | None, bool]:
+    """The sheet, and whether it rests on the user's word. A MIG slice has none: its card's peaks are not its own."""
+    known = gpu_by_device_name(device.name)
+    if given and GPUS.get(given.id) == given and given != known and (known or device.kind == "cpu"):
+        here = f"the card here is a {known.id}" if known else "the device here is a CPU"
+        raise InputError(
+            f"--gpu names {given.id}, but {here}. Leave --gpu out to measure this one,"
+            f" or use `roofcal predict --gpu {given.id}` for that one."
+        )
+    if given and given != known:
+        return given, True
+    return None if device.mig else known, False
+
+
+def _layers_to_run(setup: Setup) -> int:
+    if why_no_pass(setup.model) or setup.dtype in setup.device.lacks:
+        return 0
+    if layers := layers_that_fit(setup):
+        return layers
+    raise InputError(
+        f"not one layer of {setup.model.name} in {setup.dtype} fits beside its output head in the"
+        f" {setup.device.free_bytes / 1e9:.1f} GB free on the {setup.device.name}. Raise --tp or use a smaller model."
+    )
+
+
+def _conditions(plan: DevicePlan) -> Conditions:
+    setup, device, options = plan.setup, plan.setup.device, plan.options
+
+    def chosen(value: str | int, asked: object) -> Condition:
+        return declared(value) if asked is not None else detected(value, "the default that was measured")
+
+    gpu = setup.sheet.id if setup.sheet else "cpu" if device.kind == "cpu" else device.name
+    return {
+        "gpu": declared(gpu) if setup.sheet_declared else detected(gpu, device.name),
+        "tp": declared(setup.tp),
+        "model": chosen(setup.model.name, options.model),
+        "dtype": chosen(setup.dtype, options.dtype),
+        "kv_dtype": chosen(setup.kv_dtype, options.kv_dtype),
+        "scenario": detected("device, quick" if setup.quick else "device"),
+        "seed": declared(setup.seed),
+        **host_conditions(),
+        **shape_conditions(setup.model),
+        "device.name": detected(device.name),
+        "device.memory_bytes": detected(device.memory_bytes),
+        "device.cache_bytes": detected(device.cache_bytes),
+        "device.cards": detected(len(setup.cards) or 1, "measured in this run"),
+    }
+
+
+def measure_device(plan: DevicePlan, writer: Writer, progress: Progress) -> None:
+    """Samples are written as they come, and whatever was measured is summarised, however the run ends."""
+    record, setup = writer.record, plan.setup
+    known = {key: condition for key, condition in record.conditions.items() if condition.value is not None}
+    record.conditions = record.conditions | _conditions(plan) | known | setup.device.conditions
+    record.methods |= METHODS
+    record.simulated |= setup.device.simulated
+    record.warnings += plan.notices
+    writer.checkpoint()
+    samples: list[CaseSamples] = []
+
+    def keep(sample: CaseSamples) -> None:
+        if not samples:
+            writer.append(SETUP_FILE, msgspec.json.encode(setup) + b"\n")
+        writer.append(SAMPLES_FILE, msgspec.json.encode(sample) + b"\n")
+        samples.append(sample)
+
+    try:
+        run_cases(setup, keep, progress)
+    finally:
+        if samples:
+            findings = summarise(setup, samples, plan.options.threshold)
+            record.device, record.factors.kernel = findings.report, findings.factors
+            record.gaps += findings.gaps
+            record.warnings += findings.warnings
+            writer.checkpoint()
+    if not any(sample.times_s for sample in samples):
+        raise RoofcalError(f"no case ran on the {setup.device.name}: {samples[0].skipped}. Check the torch install.")

@@ -1,0 +1,55 @@
+"""`--kernels RECORD`: take an earlier measurement of the device into a new record, with its samples."""
+
+from pathlib import Path
+
+from roofcal.calibration.device.summary import rederive
+from roofcal.harness.measure.device import METHODS
+from roofcal.harness.measure.server_subject import CPU, Subject
+from roofcal.results.errors import InputError
+from roofcal.results.schema.conditions import declared
+from roofcal.results.schema.device import SAMPLES_FILE, SETUP_FILE
+from roofcal.results.schema.findings import Notice
+from roofcal.results.schema.record import Record
+from roofcal.results.store.archive import Stored, Writer, open_record
+from roofcal.results.store.manifest import file_checksum
+
+_FILES = (SETUP_FILE, SAMPLES_FILE)
+
+
+def open_kernels(name: str, archive: Path, earlier: Stored | None) -> Stored:
+    """A record that is run again holds its own copy."""
+    stored = earlier or open_record(name, archive)
+    record = stored.record
+    if record.factors.kernel is None:
+        raise InputError(f"{record.id} holds no kernel factors. Give --kernels a calibration made without --url.")
+    for file in _FILES:
+        if not (stored.folder / file).is_file() or file_checksum(stored.folder / file) != record.checksums.get(file):
+            raise InputError(f"{file} of {record.id} is missing or damaged. Restore it, or measure again.")
+    return stored
+
+
+def check_kernels(record: Record, subject: Subject) -> None:
+    measured, served = record.conditions["gpu"].value, subject.gpu.id if subject.gpu else CPU
+    if measured != served:
+        raise InputError(f"{record.id} measured a {measured}, but the server runs on a {served}. Check --kernels.")
+
+
+def copy_kernels(stored: Stored, subject: Subject, writer: Writer) -> None:
+    record, old = writer.record, stored.record
+    setup, samples = contents = [(stored.folder / file).read_bytes() for file in _FILES]
+    for file, data in zip(_FILES, contents, strict=True):
+        writer.append(file, data)
+    findings = rederive(setup, samples, record.threshold)
+    record.device, record.factors.kernel = findings.report, findings.factors
+    record.gaps += findings.gaps
+    record.warnings += findings.warnings
+    record.simulated |= any(warning.code == "simulated_device" for warning in findings.warnings)
+    record.methods |= {name: version for name, version in old.methods.items() if name in METHODS}
+    record.conditions |= {key: fact for key, fact in old.conditions.items() if key.startswith("device.")}
+    record.conditions.setdefault("device.measured_in", declared(old.id))
+    report = findings.report
+    if (report.model, report.tp) != (subject.shape.name, subject.tp) or (subject.gpu and report.dtype != subject.dtype):
+        message = (
+            f"The kernels were measured for {report.model} in {report.dtype} at TP {report.tp}, not for this server."
+        )
+        record.warnings.append(Notice("kernels_differ", f"{message} Their rung of the ladder is an extrapolation."))

@@ -1,0 +1,69 @@
+"""A real server as the calibration's bench: every sample goes into the record as it comes."""
+
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+
+import psutil
+
+from roofcal.calibration.server.causes import Surroundings
+from roofcal.harness.measure.load_run import Target, measure_run
+from roofcal.harness.measure.validation import Case
+from roofcal.harness.terminal import Progress
+from roofcal.loadgen.run.runner import run_schedule
+from roofcal.results.schema.requests import Samples, Schedule
+from roofcal.results.schema.runs import Run, RunSetup
+from roofcal.results.store.archive import Writer
+from roofcal.results.store.samples import read_samples, store_samples
+
+# A power cap is how a card normally runs under load. These are not.
+_FAULTS = ("hardware_slowdown", "software_thermal", "hardware_thermal", "power_brake")
+_THROTTLED_SHARE = 0.05
+_PROBE_DEADLINE_S = 300  # ten times a probe's budget, as an engine may compile a kernel on meeting a new shape
+
+
+@dataclass(frozen=True)
+class LiveBench:
+    """The server's first card and its processes are known where they are this machine's."""
+
+    target: Target
+    writer: Writer
+    progress: Progress
+    usd_per_hour: float | None = None
+    card_uuid: str | None = None
+    server_pids: frozenset[int] = frozenset()
+
+    def probe(self, name: str, schedule: Schedule) -> Samples:
+        samples = run_schedule(self.target.endpoint, self.target.server, schedule, deadline_s=_PROBE_DEADLINE_S)
+        store_samples(self.writer, name, samples)
+        return samples
+
+    def run(self, case: Case, deadline_s: float) -> tuple[Run, Samples, Surroundings]:
+        setup = RunSetup(rate=case.rate, arrivals=case.arrivals, warmup_s=case.warmup_s, usd_per_hour=self.usd_per_hour)
+        before = _cpu_s(self.server_pids)
+        with ExitStack() as stack:
+            watcher = None
+            if self.card_uuid:
+                from roofcal.kernels.nvml import Watcher
+
+                watcher = Watcher(self.card_uuid)
+                stack.enter_context(watcher.watching())
+            run = measure_run(self.writer, self.target, case.schedule, setup, self.progress, deadline_s=deadline_s)
+        shares = watcher.telemetry().throttle if watcher else {}
+        throttled = ", ".join(reason for reason in _FAULTS if shares.get(reason, 0) > _THROTTLED_SHARE)
+        whole_s, others_s = (now - then for now, then in zip(_cpu_s(self.server_pids), before, strict=True))
+        around = Surroundings(throttled or None, others_s / whole_s if self.server_pids and whole_s else 0.0)
+        return run, read_samples(self.writer.folder, (run.setup or setup).name), around
+
+    def checkpoint(self) -> None:
+        self.writer.checkpoint()
+
+
+def _cpu_s(server_pids: frozenset[int]) -> tuple[float, float]:
+    """The time of all the host's cores so far, and the part that went to neither us nor the server."""
+    host = psutil.cpu_times()
+    others_s = sum(host) - host.idle - getattr(host, "iowait", 0.0)
+    us = psutil.Process()
+    for pid in {us.pid, *(child.pid for child in us.children(recursive=True)), *server_pids}:
+        with suppress(psutil.Error):
+            others_s -= sum(psutil.Process(pid).cpu_times()[:2])
+    return sum(host), others_s

@@ -1,0 +1,310 @@
+"""The load test: probe the server, run each load or search for the highest, and keep it all in one record."""
+
+import dataclasses
+import hashlib
+import math
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+import msgspec
+import numpy as np
+from msgspec.structs import replace
+
+from roofcal.harness.host import host_conditions, usable_cores
+from roofcal.harness.measure.load_plan import LoadOptions, Plan, plan_load, workload_conditions
+from roofcal.harness.measure.load_run import Target, measure_run
+from roofcal.harness.measure.load_subject import declared_conditions, usd_per_hour, with_detected
+from roofcal.harness.terminal import Progress, silent
+from roofcal.loadgen.run.max_rate import MOST_RATE, find_max_rate
+from roofcal.loadgen.run.runner import Observer, call_all, shard_count
+from roofcal.loadgen.run.stopping import LostCause, Runaway
+from roofcal.loadgen.run.workers import Crew, local_crew
+from roofcal.loadgen.server.endpoint import DEFAULT_TIMEOUT_S, Endpoint, make_endpoint
+from roofcal.loadgen.server.handshake import probe
+from roofcal.loadgen.server.info import ServerInfo
+from roofcal.loadgen.workload.schedules import at_rate, fit_context, longest_request
+from roofcal.loadgen.workload.traces import Trace, encode_trace, read_stored_trace
+from roofcal.results.errors import InputError
+from roofcal.results.metrics.slo import slo_text
+from roofcal.results.readers.documents import parse_json
+from roofcal.results.readers.quantities import parse_seconds
+from roofcal.results.schema.conditions import declared, detected
+from roofcal.results.schema.findings import Notice
+from roofcal.results.schema.record import Record
+from roofcal.results.schema.requests import Schedule
+from roofcal.results.schema.runs import MaxRate, Run, RunSetup
+from roofcal.results.store.archive import Stored, Writer, new_record
+from roofcal.results.store.redact import REDACTED, redact_text, redact_url
+
+TRACE_FILE = "trace.npz"
+
+_SPARE_FILES = 32
+_MOST_LOCAL_WORKERS_A_CORE = 4
+
+
+class LoadInterrupted(KeyboardInterrupt):
+    """Ctrl-C, with the record of what was measured before it."""
+
+    def __init__(self, record: Record) -> None:
+        super().__init__()
+        self.record = record
+
+
+def run_load(
+    options: LoadOptions,
+    archive: Path,
+    progress: Progress = silent,
+    command: Sequence[str] = (),
+    *,
+    trace: Trace | None = None,
+) -> Record:
+    """`trace` stands in for the file that the options name."""
+    plan = plan_load(options, trace)
+    endpoint = endpoint_for(options, chat=bool(plan.own and plan.own.need_chat))
+    conditions = declared_conditions(options) | workload_conditions(plan, options)
+    stored = msgspec.to_builtins(without_secrets(options, endpoint))
+    writer = None
+    try:
+        with (
+            new_record(archive, "load", command=command, options=stored, conditions=conditions) as writer,
+            crew_for(options) as crew,
+        ):
+            progress(f"probing {endpoint.url}")
+            with ThreadPoolExecutor() as pool:  # while the probe waits for its replies
+                host = pool.submit(host_conditions)
+                server = probe(endpoint, options.model, own_prompts=plan.own is not None)
+            writer.record.conditions |= host.result()
+            if options.allow_eos:
+                server.dialect = replace(server.dialect, ignore_eos=False, min_tokens=False)
+            _Test(options, plan, Target(endpoint, server, crew), writer, progress).run()
+    except KeyboardInterrupt:
+        if writer is None:
+            raise
+        raise LoadInterrupted(writer.record) from None
+    return writer.record
+
+
+def rerun_load(
+    stored: Stored,
+    archive: Path,
+    progress: Progress = silent,
+    *,
+    url: str | None = None,
+    headers: Sequence[str] = (),
+    api_key_env: str = Endpoint.key_env,
+    ray: str | None = None,
+    command: Sequence[str] = (),
+) -> Record:
+    """The same test from its record. A record may be anyone's, so it picks neither the key to send nor a cluster."""
+    record = stored.record
+    try:
+        options = msgspec.convert(record.options, LoadOptions)
+    except msgspec.ValidationError as error:
+        raise InputError(f"{record.id} does not say how it was run: {error}. Run roofcal load anew.") from None
+    require_secrets(record.id, options, headers)
+    workers = min(options.workers or 1, usable_cores()) if options.ray and not ray else options.workers
+    options = replace(
+        options, url=url or options.url, headers=list(headers), api_key_env=api_key_env, ray=ray, workers=workers
+    )
+    if options.prompts:
+        before, now = record.conditions.get("workload.prompts_sha256"), plan_load(options).own
+        if not (before and now and before.value == now.digest):
+            raise InputError(f"{options.prompts} has changed since {record.id}, which holds no prompt. Restore it.")
+    trace = Trace(read_stored_trace(stored.folder / TRACE_FILE)) if options.trace else None
+    return run_load(options, archive, progress, command, trace=trace)
+
+
+def require_secrets(record_id: str, options: LoadOptions, headers: Sequence[str]) -> None:
+    """A rerun needs again what its record left out."""
+    if options.headers and not headers:
+        names = ", ".join(header.partition(":")[0] for header in options.headers)
+        raise InputError(f"{record_id} was run with headers ({names}), whose values are not stored. Add --header.")
+    if REDACTED in (options.extra_body or ""):
+        raise InputError(f"{record_id} had a secret in --extra-body, which is not stored. Run the command anew.")
+
+
+def endpoint_for(options: LoadOptions, chat: bool = False) -> Endpoint:
+    body = {} if options.extra_body is None else parse_json(options.extra_body, "--extra-body")
+    if not isinstance(body, dict):
+        raise InputError("--extra-body is not a JSON object. Write it like '{\"temperature\": 0}'.")
+    endpoint = make_endpoint(
+        options.url,
+        served_model=options.served_model,
+        api=options.api or ("chat" if chat else None),
+        api_key_env=options.api_key_env,
+        headers=options.headers,
+        ca_file=Path(options.ca_file) if options.ca_file else None,
+        extra_body=body,
+        timeout_s=DEFAULT_TIMEOUT_S if options.timeout is None else parse_seconds(options.timeout, "--timeout"),
+    )
+    if chat and endpoint.api != "chat":
+        raise InputError(f"{options.prompts} holds messages, which only chat takes. Leave out --api.")
+    return endpoint
+
+
+def without_secrets(options: LoadOptions, endpoint: Endpoint) -> LoadOptions:
+    return replace(
+        options,
+        url=endpoint.url,
+        api=endpoint.api,
+        headers=[f"{header.replace('=', ':').partition(':')[0].strip()}: {REDACTED}" for header in options.headers],
+        extra_body=options.extra_body and redact_text(options.extra_body),
+        ray=options.ray and redact_url(options.ray),
+        prompts=options.prompts and str(Path(options.prompts).absolute()),
+        ca_file=options.ca_file and str(Path(options.ca_file).absolute()),
+        rate="inf" if options.rate == math.inf else options.rate,
+        burstiness="inf" if options.burstiness == math.inf else options.burstiness,
+    )
+
+
+def crew_for(options: LoadOptions) -> AbstractContextManager[Crew]:
+    if options.ray:
+        from roofcal.loadgen.run.ray_workers import ray_crew
+
+        return ray_crew(options.ray, options.workers)
+    workers, cores = options.workers or 1, usable_cores()
+    if workers > _MOST_LOCAL_WORKERS_A_CORE * cores:
+        raise InputError(f"--workers {workers} would only make {cores} cores lag. Give fewer, or use --ray.")
+    return local_crew(workers)
+
+
+class _Test:
+    def __init__(self, options: LoadOptions, plan: Plan, target: Target, writer: Writer, progress: Progress) -> None:
+        self._options, self._plan, self._target, self._writer, self._progress = options, plan, target, writer, progress
+        self._record = writer.record
+
+    def run(self) -> None:
+        plan, loads = self._plan, self._plan.loads()
+        self._describe()
+        if self._options.find_max_rate:
+            self._search()
+            return
+        heaviest = max(loads, key=lambda load: load[0] or load[1] or 0)
+        if heaviest != loads[0]:  # a sweep must not fail on its input halfway
+            self._schedule(plan, *heaviest)
+        overloaded = math.inf
+        for rate, concurrency in loads:
+            if (rate or 0) > overloaded:
+                self._warn("rate_skipped", f"{rate:g} a second was not run, as {overloaded:g} overloaded the server.")
+                continue
+            setup = self._measure(plan, rate, concurrency).setup
+            if rate and setup and setup.stopped == "overload":
+                overloaded = rate
+
+    def _describe(self) -> None:
+        record, target, trace = self._record, self._target, self._plan.trace
+        record.conditions, record.warnings = with_detected(record.conditions, target.server)
+        record.simulated = target.server.simulated
+        record.conditions["server.url"] = declared(target.endpoint.url)
+        record.conditions["client.workers"] = detected(len(target.crew))
+        if self._options.ray:
+            record.conditions["client.nodes"] = detected(len(set(call_all(target.crew, "node"))))
+        if self._options.extra_body:
+            record.conditions["workload.extra_body"] = declared(redact_text(self._options.extra_body))
+        if trace:
+            self._progress(f"the trace has {len(trace.schedule):,} requests over {trace.schedule.arrival_s[-1]:,.1f} s")
+            record.conditions["workload.trace_sha256"] = detected(_digest(trace.schedule))
+        if trace and trace.skipped:
+            self._warn(
+                "trace_rows_skipped", f"{trace.skipped:,} rows of the trace have a length of 0 and were left out."
+            )
+        if target.server.rejected:
+            self._warn("fields_rejected", f"The server rejects {', '.join(target.server.rejected)}, so none were sent.")
+        self._writer.checkpoint()
+
+    def _warn(self, code: str, message: str) -> None:
+        if all(warning.message != message for warning in self._record.warnings):
+            self._record.warnings.append(Notice(code, message))
+
+    def _measure(self, plan: Plan, rate: float | None, concurrency: int | None) -> Run:
+        options, schedule = self._options, self._schedule(plan, rate, concurrency)
+        if options.find_max_rate and rate:  # all trials share one seed, so its luck would go into the answer
+            schedule = at_rate(schedule, rate)
+        if plan.trace:
+            self._writer.append(TRACE_FILE, encode_trace(plan.trace.schedule))
+            rate = (len(schedule) - 1) / span_s if (span_s := float(schedule.arrival_s[-1])) else None
+        setup = RunSetup(
+            rate=None if rate == math.inf else rate,
+            arrivals=plan.arrivals,
+            warmup_s=plan.warmup_s,
+            slo=slo_text(plan.slo) or None,
+            usd_per_hour=usd_per_hour(self._record.conditions),
+            fixed_outputs=not options.allow_eos and self._target.endpoint.extra_body.get("ignore_eos") is not False,
+        )
+        rules: list[Observer] = []
+        if options.stop_early:
+            # A trace's burst may pass, and only steady arrivals show that a queue will not.
+            rules.append(Runaway(plan.slo, watch_queue=plan.arrivals not in (None, "trace")))
+            if options.find_max_rate:
+                rules.append(LostCause(plan.slo, len(schedule), plan.warmup_s))
+        own = plan.own.prompts if plan.own else ()
+        return measure_run(
+            self._writer, self._target, schedule, setup, self._progress, stop_rules=rules, own_prompts=own
+        )
+
+    def _search(self) -> None:
+        plan = self._plan
+
+        def trial(rate: float, requests: int | None) -> Run:
+            if requests is None:
+                count = min(plan.requests or math.inf, rate * (plan.duration_s or math.inf))
+            else:
+                count = requests + 1.2 * rate * plan.warmup_s
+            return self._measure(dataclasses.replace(plan, requests=math.ceil(count), duration_s=None), rate, None)
+
+        def keep(found: MaxRate) -> None:
+            self._record.max_rate = found
+            self._writer.checkpoint()
+
+        find_max_rate(
+            trial,
+            plan.slo,
+            start=plan.rates[0],
+            most=plan.rates[1] if len(plan.rates) > 1 else MOST_RATE,
+            request_s=_request_s(self._target.server, plan.schedule(plan.rates[0], None)),
+            fixed_size=plan.sized,
+            so_far=keep,
+        )
+
+    def _schedule(self, plan: Plan, rate: float | None, concurrency: int | None) -> Schedule:
+        schedule, server = plan.schedule(rate, concurrency), self._target.server
+        limit = server.context_tokens
+        if limit and (longest := longest_request(schedule)) > limit:
+            if not self._options.fit_context:
+                raise InputError(
+                    f"the longest request has {longest:,} tokens, and the server's context holds {limit:,}. "
+                    "Ask for less, or add --fit-context to shorten such requests."
+                )
+            # llama.cpp ends a reply one token before its context is full, and text is counted only roughly.
+            room = limit - 1 if server.dialect.token_ids else int(0.98 * limit)
+            schedule = fit_context(schedule, room)
+            self._warn("lengths_cut", f"Requests over {room:,} tokens were shortened to fit the server's context.")
+        _require_files(self._target, schedule)
+        return schedule
+
+
+def _digest(schedule: Schedule) -> str:
+    digest = hashlib.sha256()
+    for column in (schedule.arrival_s, schedule.prompt_tokens, schedule.output_tokens):
+        digest.update(np.ascontiguousarray(column).data)
+    return digest.hexdigest()[:16]
+
+
+def _request_s(server: ServerInfo, schedule: Schedule) -> float:
+    """Roughly how long a request takes on the idle server."""
+    return server.idle_ttft_s + server.idle_tpot_s * float(schedule.output_tokens[:10_000].mean())
+
+
+def _require_files(target: Target, schedule: Schedule) -> None:
+    """Each stream takes a file descriptor. The limit is raised where it can be."""
+    span_s = float(schedule.arrival_s[-1])
+    share = min(_request_s(target.server, schedule) / span_s, 1.0) if span_s else 1.0
+    streams = schedule.concurrency or math.ceil(len(schedule) * share)
+    needed = math.ceil(streams / shard_count(schedule, len(target.crew))) + _SPARE_FILES
+    if needed > (limit := min(call_all(target.crew, "file_limit"))):
+        raise InputError(
+            f"about {streams:,} streams would be open at once, and a process here may open {limit:,} files. "
+            f"Raise the hard limit (ulimit -Hn) to {needed:,} or more, or add --workers."
+        )

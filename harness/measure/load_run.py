@@ -1,0 +1,137 @@
+"""One run into an open record: its samples stored as they come, the server scraped beside it, then the summary."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from roofcal.harness.terminal import Progress, silent
+from roofcal.loadgen.client.sender import Job
+from roofcal.loadgen.run.runner import Observer, drive, new_content_seed, shard_count
+from roofcal.loadgen.run.workers import Crew, LocalWorker
+from roofcal.loadgen.server.endpoint import Endpoint
+from roofcal.loadgen.server.http import Session
+from roofcal.loadgen.server.info import ServerInfo
+from roofcal.loadgen.server.metrics import scrape_with
+from roofcal.loadgen.workload.bodies import OwnPrompt
+from roofcal.results.metrics.latencies import failed
+from roofcal.results.metrics.summary import LOAD_METHOD
+from roofcal.results.schema.requests import Samples, Schedule
+from roofcal.results.schema.runs import Run, RunSetup, Stop
+from roofcal.results.store.archive import Writer
+from roofcal.results.store.samples import SERVER, SETUP, derive_run, encode_line, run_names, store_samples
+
+_SCRAPE_S = 1.0
+_MOST_READINGS = 3600  # an hour's worth; a longer run is read ever less often
+
+
+@dataclass(frozen=True)
+class Target:
+    """A probed server, and the workers that load it. With no crew, the client runs in this process."""
+
+    endpoint: Endpoint
+    server: ServerInfo
+    crew: Crew = ()
+
+
+def measure_run(
+    writer: Writer,
+    target: Target,
+    schedule: Schedule,
+    setup: RunSetup,
+    progress: Progress = silent,
+    *,
+    stop_rules: Sequence[Observer] = (),
+    own_prompts: Sequence[OwnPrompt] = (),
+    deadline_s: float | None = None,
+) -> Run:
+    """Appends the Run to the record, also when Ctrl-C ends it, which is then raised again.
+
+    `setup` needs only what the schedule does not say. `run.setup.name` finds the samples with `read_samples`.
+    """
+    crew = target.crew or [LocalWorker()]
+    setup = replace(
+        setup,
+        name=f"run-{len(run_names(writer.folder)):02d}",
+        concurrency=schedule.concurrency,
+        scheduled=None if schedule.duration_s else len(schedule),
+        workers=shard_count(schedule, len(crew)),
+        lockstep=schedule.lockstep,
+        cache_intended=bool(schedule.shared_prefix or schedule.prefixes or own_prompts),
+        fixed_prompts=not own_prompts,
+    )
+    job = Job(
+        endpoint=target.endpoint,
+        dialect=target.server.dialect,
+        schedule=schedule,
+        content_seed=new_content_seed(),
+        own_prompts=own_prompts,
+        deadline_s=deadline_s,
+    )
+    writer.record.methods["load"] = LOAD_METHOD
+    writer.append(setup.name + SETUP, encode_line(setup))
+    session = Session(target.endpoint)
+    watch = _Watch(writer, session, target.server, setup, progress, stop_rules)
+    watch.scrape(0.0)
+    stopped = drive(crew, job, watch)
+    watch.scrape(watch.at_s)
+    if not stopped and deadline_s is not None and watch.ok + watch.failed < (setup.scheduled or 0):
+        stopped = "deadline"
+    writer.append(setup.name + SETUP, encode_line(replace(setup, stopped=stopped)))
+    writer.record.runs.append(run := derive_run(writer.folder, setup.name))
+    writer.checkpoint()
+    if stopped == "interrupted":
+        raise KeyboardInterrupt
+    return run
+
+
+def load_label(rate: float | None, concurrency: int | None) -> str:
+    if concurrency is not None:
+        return f"{concurrency:,} client{'s' * (concurrency != 1)}"
+    return "all at once" if rate is None else f"{rate:,.0f}/s" if rate >= 1000 else f"{rate:.4g}/s"
+
+
+class _Watch:
+    """What happens beside the client, a few times a second."""
+
+    def __init__(
+        self,
+        writer: Writer,
+        session: Session,
+        server: ServerInfo,
+        setup: RunSetup,
+        progress: Progress,
+        rules: Sequence[Observer],
+    ) -> None:
+        self._writer, self._session, self._server, self._setup = writer, session, server, setup
+        self._progress, self._rules = progress, rules
+        self.at_s = self._tell_at_s = self._scrape_at_s = 0.0
+        self.ok = self.failed = 0
+
+    def __call__(self, at_s: float, samples: Samples, in_flight: int) -> Stop | None:
+        store_samples(self._writer, self._setup.name, samples)
+        self.at_s = at_s
+        self.ok += int((samples.requests["error"] == 0).sum())
+        self.failed += int(failed(samples.requests).sum())
+        if at_s >= self._scrape_at_s:
+            self.scrape(at_s)
+        if at_s >= self._tell_at_s:
+            self._tell_at_s = at_s + min(2 + at_s / 10, 30)
+            self._tell(in_flight)
+        return next(filter(None, [rule(at_s, samples, in_flight) for rule in self._rules]), None)
+
+    def scrape(self, at_s: float) -> None:
+        """A server that is slow to answer is asked less often."""
+        began_s = time.monotonic()
+        if reading := scrape_with(self._session, self._server):
+            reading.at_s = round(at_s, 3)
+            self._writer.append(self._setup.name + SERVER, encode_line(reading))
+        self._scrape_at_s = at_s + max(0.9 * _SCRAPE_S, at_s / _MOST_READINGS, 5 * (time.monotonic() - began_s))
+
+    def _tell(self, in_flight: int) -> None:
+        setup = self._setup
+        whole = f" of {setup.scheduled:,}" if setup.scheduled else ""
+        failures = f", {self.failed:,} failed" if self.failed else ""
+        label = load_label(setup.rate, setup.concurrency)
+        self._progress(f"{label}: {self.ok:,}{whole} requests done, {in_flight:,} in flight{failures}")

@@ -1,0 +1,219 @@
+"""A calibration with an endpoint: which device is the server's, when it is measured, and the server's lifetime."""
+
+import dataclasses
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from roofcal.calibration.model.memory import check_deployment, require_fit
+from roofcal.calibration.server.probe_plan import FULL, QUICK
+from roofcal.calibration.specs.deployment import Deployment, Gpu
+from roofcal.harness.measure.calibrate_options import CalibrateOptions
+from roofcal.harness.measure.device import DeviceOptions, LocalCard, local_cards, measure_device, plan_device
+from roofcal.harness.measure.kept_kernels import check_kernels, copy_kernels, open_kernels
+from roofcal.harness.measure.launch import check_launch, launched, words_of
+from roofcal.harness.measure.live_bench import LiveBench
+from roofcal.harness.measure.load import TRACE_FILE, crew_for, endpoint_for, without_secrets
+from roofcal.harness.measure.load_run import Target
+from roofcal.harness.measure.load_subject import usd_per_hour
+from roofcal.harness.measure.server import ServerPlan, calibrate_server
+from roofcal.harness.measure.server_subject import CPU, Declared, Subject, identify
+from roofcal.harness.measure.validation import plan_traffic
+from roofcal.harness.terminal import Progress
+from roofcal.loadgen.server.handshake import probe
+from roofcal.loadgen.server.info import ServerInfo, server_conditions
+from roofcal.loadgen.server.metrics import scrape
+from roofcal.loadgen.server.process import command_facts, is_this_machine, local_server
+from roofcal.loadgen.workload.traces import Trace, encode_trace, read_stored_trace
+from roofcal.results.errors import InputError, RoofcalError
+from roofcal.results.readers.quantities import parse_seconds
+from roofcal.results.schema.conditions import declared, detected, unknown
+from roofcal.results.schema.device import DeviceReport
+from roofcal.results.schema.findings import Notice
+from roofcal.results.schema.record import Record
+from roofcal.results.store.archive import Stored, Writer
+from roofcal.results.store.redact import redact_line
+
+LAUNCH_TIMEOUT_S = 1800  # a large model may have to be downloaded and compiled
+
+
+class ServerJob:
+    """Making one checks all that can be checked without the server."""
+
+    def __init__(
+        self, options: CalibrateOptions, given: Declared, threshold: float, archive: Path, earlier: Stored | None
+    ) -> None:
+        self.options, self.given, self.threshold = options, given, threshold
+        self.command = command_facts(words_of(options.launch or ""))
+        if options.url is None and not self.command.get("port", "").isdecimal():
+            raise InputError("--launch does not show the server's port. Add --url, such as http://127.0.0.1:8000.")
+        self.load = options.for_load(f"http://127.0.0.1:{self.command['port']}" if options.url is None else options.url)
+        self.endpoint = endpoint_for(self.load)
+        trace = Trace(read_stored_trace(earlier.folder / TRACE_FILE)) if earlier and options.trace else None
+        capacity = earlier.record.server.capacity_req_s if earlier and earlier.record.server else None
+        self.traffic = dataclasses.replace(plan_traffic(self.load, trace), earlier_capacity_req_s=capacity)
+        self.kernels = open_kernels(options.kernels, archive, earlier) if options.kernels else None
+        self.timeout_s = parse_seconds(options.launch_timeout or LAUNCH_TIMEOUT_S, "--launch-timeout")
+        self.is_local = is_this_machine(self.endpoint)
+        if options.launch is not None:
+            check_launch(options.launch, self.endpoint)
+
+    def stored_options(self) -> CalibrateOptions:
+        clean, launch = without_secrets(self.load, self.endpoint), self.options.launch
+        secret = {name: getattr(clean, name) for name in ("url", "api", "headers", "extra_body", "ca_file")}
+        return replace(self.options, launch=launch and redact_line(launch), **secret)
+
+    def run(self, writer: Writer, progress: Progress) -> None:
+        record, launch = writer.record, self.options.launch
+        cards = local_cards() if self.is_local else []
+        with ExitStack() as stack:
+            crew = stack.enter_context(crew_for(self.load))
+            if launch is not None:
+                record.conditions["server.launch"] = declared(redact_line(launch))
+                if cards or self.options.device or self.kernels or self.given.facts.get("gpu") == CPU:
+                    subject = identify(self.given, None, self.command, [card.name for card in cards])
+                    self._check(subject)
+                    self._device(subject, _of_kind(cards, subject.gpu), writer, progress)
+                stack.enter_context(launched(launch, self.endpoint, self.timeout_s, progress))
+            progress(f"probing {self.endpoint.url}")
+            server = probe(self.endpoint, self.options.model)
+            process = local_server(self.endpoint)
+            own = [card for card in (local_cards() if cards else []) if process.pids & set(card.pids)]
+            names = [card.name for card in own or (cards if launch is not None else [])]
+            subject = identify(self.given, server, self.command | process.facts, names, len(own))
+            self._describe(record, server, subject)
+            self._check(subject)
+            traffic = self.traffic.within(min(filter(None, (server.context_tokens, server.kv_tokens)), default=None))
+            if launch is None:
+                self._device(subject, own, writer, progress)
+            if record.device is None:
+                record.conditions.setdefault(
+                    "device.name", unknown("no device of this machine is known to be the server's")
+                )
+            if traffic.plan.trace:
+                writer.append(TRACE_FILE, encode_trace(traffic.plan.trace.schedule))
+            plan = ServerPlan(
+                deployment=_deployment(subject, subject.gpu or _ceilings(record.device)),
+                declared_limits=subject.declared_limits,
+                context_tokens=server.context_tokens,
+                speculative=bool(server.speculative),
+                data_sheet=subject.gpu is not None,
+                budget=QUICK if self.options.quick else FULL,
+                traffic=traffic,
+                usd_per_hour=usd_per_hour(record.conditions),
+                seed=self.options.seed,
+            )
+            target, card = Target(self.endpoint, server, crew), own[0].uuid if own else None
+            # A listener that is not an engine may be a proxy, whose engine would count as other work.
+            pids = process.pids if "engine" in process.facts or launch is not None else frozenset()
+            bench = LiveBench(target, writer, progress, plan.usd_per_hour, card, pids)
+            calibrate_server(plan, bench, record, progress)
+
+    def _check(self, subject: Subject) -> None:
+        if self.kernels:
+            check_kernels(self.kernels.record, subject)
+        if subject.gpu:
+            deployment = _deployment(subject, subject.gpu)
+            check_deployment(deployment)
+            require_fit(deployment)
+        elif not (self.is_local or self.kernels or self.options.device):
+            raise InputError(
+                f"--gpu cpu needs the server's CPU measured, and {self.endpoint.host} is not this machine. "
+                "Run roofcal calibrate there, and pass its record with --kernels."
+            )
+
+    def _describe(self, record: Record, server: ServerInfo, subject: Subject) -> None:
+        record.conditions |= server_conditions(server) | subject.conditions | self.traffic.conditions()
+        record.conditions["server.url"] = declared(self.endpoint.url)
+        record.conditions["server.simulated"] = detected(server.simulated)
+        record.simulated |= server.simulated
+        record.warnings += subject.warnings
+        if not server.honours_length:
+            raise InputError(
+                f"{self.endpoint.url} ends its replies early, as it honours neither ignore_eos nor min_tokens, "
+                "so no batch can be held to be timed. Use roofcal load --allow-eos."
+            )
+        if server.speculative:
+            message = "The server decodes speculatively, so its factors are per token, not per step. Turn that off."
+            record.warnings.append(Notice("speculative_decoding", message))
+        if others := self._other_requests(server):
+            message = (
+                f"The server was running {others:,.0f} other requests, which lowers every factor. Use an idle one."
+            )
+            record.warnings.append(Notice("other_traffic", message))
+
+    def _other_requests(self, server: ServerInfo) -> float:
+        """Asked twice, as a gauge may still count our own probe."""
+        reading = scrape(self.endpoint, server)
+        if reading and reading.running:
+            time.sleep(1.5)
+            reading = scrape(self.endpoint, server)
+        return (reading and reading.running) or 0
+
+    def _device(self, subject: Subject, cards: Sequence[LocalCard], writer: Writer, progress: Progress) -> None:
+        """Measure the kernels if the server's device is here and may be loaded. `cards` are those that it runs on."""
+        options, record = self.options, writer.record
+        record.conditions |= subject.conditions
+        if self.kernels:
+            copy_kernels(self.kernels, subject, writer)
+            return
+        if subject.gpu and not options.device:
+            if not cards:
+                return
+            if options.launch is None and not options.allow_busy:
+                reason = "the server holds the card. Use --launch, or --kernels with an earlier record"
+                record.conditions["device.name"] = unknown(reason)
+                return
+        wanted = DeviceOptions(
+            device=options.device or ("cuda" if subject.gpu else CPU),
+            gpu=subject.gpu,
+            model=subject.shape,
+            # A CPU's ceilings are those of fp32, into which engines widen their weights.
+            dtype=subject.dtype if subject.gpu else None,
+            kv_dtype=subject.kv_dtype if subject.gpu else None,
+            tp=subject.tp,
+            cards=options.cards,
+            quick=options.quick,
+            seed=options.seed,
+            threshold=self.threshold,
+            allow_busy=options.allow_busy,
+        )
+        measure_device(plan_device(wanted), writer, progress)
+        record.conditions |= subject.conditions
+
+
+def _of_kind(cards: Sequence[LocalCard], gpu: Gpu | None) -> list[LocalCard]:
+    """A data sheet of the user's own that names no device is taken for this machine's."""
+    return [card for card in cards if gpu and (card.name in gpu.device_names or not gpu.device_names)]
+
+
+def _deployment(subject: Subject, gpu: Gpu) -> Deployment:
+    return Deployment(
+        model=subject.shape,
+        gpu=gpu,
+        dtype=subject.dtype,
+        kv_dtype=subject.kv_dtype,
+        tp=subject.tp,
+        replicas=subject.replicas,
+        engine=subject.engine,
+        chunked_prefill=subject.chunked_prefill,
+        **subject.limits,
+    )
+
+
+def _ceilings(device: DeviceReport | None) -> Gpu:
+    if not (device and device.peak_bytes_per_s and device.peak_flops_per_s):
+        raise RoofcalError(
+            "the CPU's ceilings could not be measured, and it has no data sheet. See the record's skips."
+        )
+    return Gpu(
+        id=CPU,
+        flops_per_s=dict.fromkeys(("fp32", "bf16", "fp16"), device.peak_flops_per_s),
+        bandwidth_bytes_per_s=device.peak_bytes_per_s,
+        memory_label_gb=device.memory_bytes / 1e9,
+        memory_bytes=device.memory_bytes,
+        source="measured",
+    )

@@ -1,0 +1,144 @@
+"""The validation runs of a calibration: the user's own loads, or shares of the predicted capacity."""
+
+import math
+from dataclasses import dataclass, replace
+
+from roofcal.calibration.server.forecast import World
+from roofcal.calibration.server.probe_plan import CONTEXT_FILL, Budget
+from roofcal.harness.measure.load_plan import LoadOptions, Plan, plan_load, workload_conditions
+from roofcal.loadgen.workload.lengths import fixed
+from roofcal.loadgen.workload.schedules import fit_context, longest_request, open_loop
+from roofcal.loadgen.workload.traces import Trace
+from roofcal.results.errors import InputError
+from roofcal.results.schema.conditions import Conditions
+from roofcal.results.schema.requests import Schedule
+from roofcal.results.text import figure
+
+DEFAULT_PROMPT_TOKENS, DEFAULT_OUTPUT_TOKENS = 1000, 250
+LOADS = {"light": 0.25, "medium": 0.5, "near capacity": 0.8}
+# Below capacity, throughput only echoes the offered rate. This far above it, even a short run is the server's limit.
+OVERLOAD = 3.0
+
+# Rates are taken from a grid, so that two calibrations of one server mostly run the same ones and can be compared.
+_RATE_GRID = 1.08
+_FEWEST_REQUESTS = 8
+_FEWEST_OUTPUT_TOKENS = 12
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    schedule: Schedule
+    rate: float | None
+    arrivals: str | None
+    warmup_s: float = 0.0
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """`options` are what the user gave, and `plan` has the defaults filled in."""
+
+    options: LoadOptions
+    plan: Plan
+    context_tokens: int | None = None
+    earlier_capacity_req_s: float | None = None  # of a run that this one repeats, at the same rates
+
+    def sample(self) -> Schedule:
+        """Requests with the lengths of the runs."""
+        plan = self.plan
+        drawn = (
+            plan.trace.schedule if plan.trace else open_loop(1, plan.prompt, plan.output, requests=2000, seed=plan.seed)
+        )
+        return self._fitted(drawn)
+
+    def mean_lengths(self) -> tuple[float, float]:
+        sample = self.sample()
+        return float(sample.prompt_tokens.mean()), float(sample.output_tokens.mean())
+
+    def within(self, context_tokens: int | None) -> "Traffic":
+        """Default lengths shrink to a short context. The user's own must fit it, or be cut at the user's wish."""
+        if context_tokens is None:
+            return self
+        room, traffic = int(CONTEXT_FILL * context_tokens), self
+        while longest_request(traffic.sample()) > room and (shorter := traffic._halved()):
+            traffic = shorter
+        if (longest := longest_request(traffic.sample())) > context_tokens and not self.options.fit_context:
+            raise InputError(
+                f"the longest request has {longest:,} tokens, and the server holds {context_tokens:,}. "
+                "Ask for less, or add --fit-context to shorten such requests."
+            )
+        return replace(traffic, context_tokens=room if longest > context_tokens else context_tokens)
+
+    def paced(self, world: World, budget: Budget) -> "Traffic":
+        """Default lengths shrink until one request suits the time budget."""
+        traffic = self
+        while shorter := traffic._halved():
+            prompt, output = traffic.mean_lengths()
+            alone = world.run(open_loop(1, round(prompt), round(output), requests=1))
+            if alone.samples.requests["last_s"][0] <= budget.request_s:
+                break
+            traffic = shorter
+        return traffic
+
+    def cases(self, capacity_req_s: float, budget: Budget) -> list[Case]:
+        plan = self.plan
+        rungs = math.log(self.earlier_capacity_req_s or capacity_req_s, _RATE_GRID)
+        capacity_req_s = _RATE_GRID ** round(rungs)
+        if plan.trace:
+            schedule = self._fitted(plan.schedule(None, None))
+            rate = (len(schedule) - 1) / span_s if (span_s := float(schedule.arrival_s[-1])) else None
+            return [Case("trace", schedule, rate, plan.arrivals, plan.warmup_s)]
+        if plan.concurrencies:
+            return [self._closed(clients, capacity_req_s, budget) for clients in dict.fromkeys(plan.concurrencies)]
+        if self.options.rate is not None:
+            return [self._open("", rate, budget.arrivals_s) for rate in dict.fromkeys(plan.rates)]
+        below = [self._open(f"{name}, ", share * capacity_req_s, budget.arrivals_s) for name, share in LOADS.items()]
+        rate = float(f"{OVERLOAD * capacity_req_s:.3g}")
+        count = max(round(capacity_req_s * budget.overload_s), _FEWEST_REQUESTS)
+        schedule = self._fitted(replace(plan, requests=count, duration_s=None).schedule(rate, None))
+        return [*below, Case(f"above capacity, {figure(rate)}/s", schedule, rate, plan.arrivals)]
+
+    def conditions(self) -> Conditions:
+        return workload_conditions(self.plan, self.options)
+
+    def _open(self, label: str, rate: float, arrivals_s: float) -> Case:
+        plan = self.plan
+        rate = float(f"{rate:.3g}") if label else rate
+        if not plan.sized and math.isfinite(rate):
+            count = round(rate * plan.warmup_s) + max(round(rate * arrivals_s), _FEWEST_REQUESTS)
+            plan = replace(plan, requests=count, duration_s=None)
+        schedule = self._fitted(plan.schedule(rate, None))
+        if math.isinf(rate):
+            return Case("all at once", schedule, None, None)
+        return Case(f"{label}{figure(rate) if label else f'{rate:g}'}/s", schedule, rate, plan.arrivals, plan.warmup_s)
+
+    def _closed(self, clients: int, capacity_req_s: float, budget: Budget) -> Case:
+        """A prediction needs a count of requests, where a closed loop would otherwise go by the clock."""
+        rounds = min(max(2, round(capacity_req_s * budget.arrivals_s / clients)), math.ceil(budget.arrivals_s / 3))
+        plan = replace(self.plan, requests=self.plan.requests or clients * rounds, duration_s=None)
+        name = f"{clients:,} client{'s' * (clients > 1)}"
+        return Case(name, self._fitted(plan.schedule(None, clients)), None, None, plan.warmup_s)
+
+    def _fitted(self, schedule: Schedule) -> Schedule:
+        too_long = self.context_tokens and longest_request(schedule) > self.context_tokens
+        return fit_context(schedule, self.context_tokens) if too_long and self.context_tokens else schedule
+
+    def _halved(self) -> "Traffic | None":
+        """With each length that the user left open cut in half. None where there is nothing to cut."""
+        plan, options = self.plan, self.options
+        prompt = plan.prompt if options.prompt_tokens else fixed(plan.prompt.values[0] // 2)
+        output = plan.output if options.output_tokens else fixed(plan.output.values[0] // 2)
+        shrunk = [new.values[0] for new, old in ((prompt, plan.prompt), (output, plan.output)) if new != old]
+        if plan.trace or not shrunk or min(shrunk) < _FEWEST_OUTPUT_TOKENS:
+            return None
+        return replace(self, plan=replace(plan, prompt=prompt, output=output))
+
+
+def plan_traffic(options: LoadOptions, trace: Trace | None = None) -> Traffic:
+    """`trace` stands in for the file that the options name."""
+    plan = plan_load(options, trace)
+    if plan.concurrencies and plan.sized and not plan.requests:
+        raise InputError("--concurrency is predicted by the request, not by --duration. Give --requests.")
+    prompt = plan.prompt if options.prompt_tokens else fixed(DEFAULT_PROMPT_TOKENS)
+    output = plan.output if options.output_tokens else fixed(DEFAULT_OUTPUT_TOKENS)
+    return Traffic(options, replace(plan, prompt=prompt, output=output))

@@ -1,0 +1,1 @@
+"""Terminal layout, and nothing else."""

@@ -1,0 +1,120 @@
+"""`roofcal check`: the verdict first, then its grounds."""
+
+from collections.abc import Iterator
+
+from roofcal.calibration.model.ceiling import Ceiling
+from roofcal.harness.answer.check_output import CheckOutput, Claim, Translation
+from roofcal.harness.terminal import say, show_warnings, table
+from roofcal.harness.views.phrases import cards, counted, dollars, facts, gigabytes, show_factors
+from roofcal.results.text import figure
+
+_STYLES = {"impossible": "bold red", "implausible": "bold yellow", "underspecified": "bold", "plausible": "bold green"}
+_MISSING = {
+    "gpu": "the card",
+    "tp": "the number of GPUs",
+    "model": "the model",
+    "dtype": "precision",
+    "concurrency": "concurrency",
+    "prompt_tokens": "prompt length",
+    "output_tokens": "output length",
+    "mlperf_prompt_tokens": "its mean prompt length",
+}
+
+
+def show_check(answer: CheckOutput) -> None:
+    say(f"{answer.verdict.capitalize()}: {answer.reason}", _STYLES[answer.verdict])
+    say()
+    facts(_grounds(answer))
+    if answer.explanations:
+        say()
+        for explanation in answer.explanations:
+            say(explanation)
+    if answer.mlperf and answer.mlperf.output_tok_s is not None:
+        say()
+        _show_translation(answer, answer.mlperf)
+    if answer.factors:
+        say()
+        show_factors(answer.factors)
+    show_warnings(answer.warnings)
+
+
+def _grounds(answer: CheckOutput) -> Iterator[tuple[str, str]]:
+    claim, limit = answer.claim, answer.ceiling
+    if result := answer.mlperf:
+        bounds = f"within {result.slo}" if result.slo else "with no latency bound"
+        yield "Result", f"MLPerf {result.scenario.capitalize()}, {figure(result.req_s)} requests a second {bounds}"
+    yield "Claim", _claim(claim, counted_gpus="tp" not in answer.missing)
+    if limit and limit.tok_s:
+        best = "at best " if answer.missing else ""
+        yield "Ceiling", f"{best}{figure(limit.tok_s)} tok/s: {_cause(limit)}"
+        if answer.verdict != "underspecified":
+            mbu, mfu = (figure((share or 0) * 100, 2) for share in (answer.implied_mbu, answer.implied_mfu))
+            least = "at least " if answer.missing or answer.mlperf else ""
+            yield "Implies", f"{least}{mbu}% of peak bandwidth and {mfu}% of dense peak FLOP/s"
+        else:
+            yield "Implies", f"at least {figure(claim.tok_s / limit.tok_s * 100, 2)}% of the ceiling"
+    if answer.missing:
+        yield "Left out", ", ".join(f"{_MISSING[name]} (--{name.replace('_', '-')})" for name in answer.missing)
+    if answer.assumptions:
+        yield "Assumed", ", ".join(answer.assumptions)
+    if answer.mlperf and answer.mlperf.discounts:
+        return  # the rest is about the user's conditions, and follows the discounts
+    if answer.expected_tok_s:
+        plainly = " without speculative decoding" if claim.speculative else ""
+        yield "Predicted", f"{figure(answer.expected_tok_s)} tok/s{plainly}"
+    if answer.usd_per_mtok:
+        yield "Cost", f"{_cost(answer)}, if the claim holds"
+
+
+def _cost(answer: CheckOutput) -> str:
+    busy = "" if answer.utilization == 1 else f" at {answer.utilization * 100:.3g}% utilisation"
+    return f"{dollars(answer.usd_per_mtok)} a million output tokens{busy}"
+
+
+def _claim(claim: Claim, counted_gpus: bool) -> str:
+    hardware = claim.gpu and (cards(claim.gpu, claim.tp, claim.replicas) if counted_gpus else claim.gpu)
+    subject = {"{:,.15g} tok/s": claim.tok_s, "of {}": claim.model, "in {}": claim.dtype, "on {}": hardware}
+    load = {
+        "{} KV cache": claim.kv_dtype,
+        "{}": claim.concurrency and counted(claim.concurrency, "stream"),
+        "{:,} tokens in": claim.prompt_tokens,
+        "{:,} out" if claim.prompt_tokens else "{:,} tokens out": claim.output_tokens,
+        "{:g} tokens a step": claim.speculative,
+    }
+    first, rest = ([form.format(value) for form, value in part.items() if value] for part in (subject, load))
+    return ", ".join([" ".join(first), *rest])
+
+
+def _cause(limit: Ceiling) -> str:
+    if limit.bound == "compute":
+        flops, peak = figure(limit.token_flops / 1e9), figure(limit.flops_per_s / 1e12)
+        return f"an output token takes {flops} GFLOP with its prefill, at a dense peak of {peak} TFLOP/s"
+    full = ", all that memory holds" if limit.bound == "capacity" else ""
+    return (
+        f"each step reads {gigabytes(limit.step_bytes)} at {figure(limit.bytes_per_s / 1e12)} TB/s "
+        f"for {counted(limit.batch, 'stream')}{full}"
+    )
+
+
+def _show_translation(answer: CheckOutput, result: Translation) -> None:
+    gpus = answer.claim.tp * answer.claim.replicas
+    rows = [["published", "", "", figure(answer.claim.tok_s), figure(answer.claim.tok_s / gpus), ""]]
+    for step in result.discounts:
+        left = step.output_tok_s
+        rows.append(
+            [step.change, step.to, f"x {step.factor:.2f}", figure(left), figure(left / gpus), str(step.tp or "-")]
+        )
+    if not result.discounts:
+        say("To translate it, add your --prompt-tokens, --output-tokens, --dtype or --slo.")
+        return
+    table(["step", "to", "discount", "output tok/s", "a GPU", "best TP"], rows, "ll")
+    say()
+    if not result.output_tok_s:
+        say(f"No split of {counted(gpus, 'GPU')} fits the model and meets the bounds under your conditions.", "red")
+        return
+    cost = f", for {_cost(answer)}" if answer.usd_per_mtok else ""
+    say(f"With the same tuning, your conditions give {figure(result.output_tok_s)} tok/s{cost}.")
+    if answer.expected_tok_s:
+        say(f"Predicted from the factors alone, they give {figure(answer.expected_tok_s)} tok/s.")
+    if any(step.change == "latency" for step in result.discounts):
+        say("Bounds are held at the mean here, which flatters a percentile. `roofcal plan` simulates percentiles.")

@@ -1,0 +1,131 @@
+"""Listings, records, comparisons and verifications in the terminal."""
+
+import shlex
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from roofcal.harness.archive.verify import Verification
+from roofcal.harness.terminal import heading, plain, say, show_warnings, table
+from roofcal.results.compare.differences import Difference
+from roofcal.results.labels import condition_text, metric_label, metric_unit, subject, told
+from roofcal.results.schema.conditions import IDENTITY
+from roofcal.results.schema.record import Record
+from roofcal.results.store.archive import Stored
+from roofcal.results.store.catalog import Entry
+from roofcal.results.store.manifest import REPORT
+from roofcal.results.text import figure
+
+if TYPE_CHECKING:
+    from roofcal.results.compare.verdict import Comparison
+
+_COLOURS = {"faster": "bold green", "same": "bold green", "slower": "bold red"}
+
+
+def show_list(entries: Sequence[Entry]) -> None:
+    """Padded by hand: drawing a thousand rows with rich would take over a second."""
+    rows = [["id", "status", "gpu", "model", "dtype", "engine", ""]]
+    for entry in entries:
+        marks = ["simulated"] * entry.simulated + ["invalid"] * (not entry.valid)
+        names = [(name or "-")[:40] for name in (entry.gpu, entry.model, entry.dtype, entry.engine)]
+        rows.append([entry.id, entry.status, *names, entry.problem or ", ".join(marks)])
+    rows = [[plain(cell).replace("\n", " ") for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    print("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows))
+
+
+def show_record(stored: Stored, every_condition: bool) -> None:
+    record = stored.record
+    marks = [record.status, "valid" if record.valid else "invalid", *["simulated"] * record.simulated]
+    say(f"{record.id}: {subject(record)}".replace("\n", " "), "bold")
+    say(f"{record.created[:19].replace('T', ' ')} UTC, {', '.join(marks)}")
+    if record.command:
+        say(f"$ {shlex.join(record.command)}".replace("\n", " "))
+    heading("Conditions")
+    shown = {key: c for key, c in record.conditions.items() if every_condition or key in IDENTITY}
+    rows = [(key, condition_text(c.value), "" if c.value is None else c.source, c.note) for key, c in shown.items()]
+    table(["", "", "", ""], rows, "llll")
+    if len(shown) < len(record.conditions):
+        say(f"and {len(record.conditions) - len(shown)} more, which --conditions shows", "dim")
+    say()
+    show_findings(record)
+    say()
+    say(f"Record: {stored.folder}")
+    if (stored.folder / REPORT).exists():
+        say(f"Report: {stored.folder / REPORT}")
+
+
+def show_findings(record: Record) -> None:
+    """As the command that made the record showed them."""
+    if record.kind == "calibrate":
+        from roofcal.harness.views.calibrate import show_calibration
+
+        show_calibration(record)
+    elif record.kind == "fit":
+        from roofcal.harness.views.fit import show_fit
+
+        show_fit(record)
+    else:
+        from roofcal.harness.views.load import show_runs
+
+        show_runs(record)
+    show_warnings(record.warnings)
+
+
+def show_imported(records: Sequence[Stored]) -> None:
+    for stored in records:
+        record = stored.record
+        say(f"{told(record, 'source.file')} ({told(record, 'source.tool')}): {subject(record)}", "bold")
+        show_findings(record)
+        say(f"Record: {stored.folder}\n")
+
+
+def show_differences(differences: Sequence[Difference], titles: tuple[str, str]) -> None:
+    rows = [
+        (d.key, condition_text(d.baseline)[:48], condition_text(d.candidate)[:48], "not comparable" * d.blocks)
+        for d in differences
+    ]
+    if rows:
+        table(["", *titles, ""], rows, "llll")
+    else:
+        say("none")
+
+
+def show_comparison(comparison: "Comparison") -> None:
+    say(f"baseline:  {', '.join(comparison.baseline)}")
+    say(f"candidate: {', '.join(comparison.candidate)}")
+    heading("Conditions that differ")
+    show_differences(comparison.differences, ("baseline", "candidate"))
+    if comparison.figures:
+        heading("Candidate over baseline" + " (simulated)" * comparison.simulated)
+        rows, last = [], None
+        for row in comparison.figures:
+            unit = metric_unit(row.metric)
+            rows.append(
+                [
+                    row.case * (row.case != last),
+                    metric_label(row.metric) + f", {unit}" * bool(unit),
+                    figure(row.baseline),
+                    figure(row.candidate),
+                    f"{row.ratio:.3f}",
+                    "" if row.low is None else f"{figure(row.low)} to {figure(row.high)}",
+                    row.change or "",
+                ]
+            )
+            last = row.case
+        table(["", "", "baseline", "candidate", "ratio", "95% interval", ""], rows, "llrrrrl")
+    say()
+    show_warnings(comparison.warnings)
+    say(f"verdict: {comparison.verdict}. {comparison.reason}", _COLOURS.get(comparison.verdict, "bold yellow"))
+
+
+def show_verifications(results: Sequence[Verification]) -> None:
+    for result in results:
+        if result.ok:
+            checked = f"{result.files} checksum{'s' * (result.files != 1)}"
+            say(
+                f"{result.id}: ok ({checked}, {result.summaries} {'summary' if result.summaries == 1 else 'summaries'})"
+            )
+        else:
+            say(f"{result.id}: damaged", "red")
+        for line in (*result.problems, *result.notes):
+            say(f"  {line}".replace("\n", " "))

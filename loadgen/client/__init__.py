@@ -1,0 +1,1 @@
+"""The timed path: sending requests and reading their streams."""

@@ -1,0 +1,295 @@
+"""One streamed reply: its events, when its tokens came, and whether it succeeded. This is the hot path."""
+
+import json
+from array import array
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from roofcal.loadgen.client.tokens import FINISH, attribute
+from roofcal.results.schema.requests import Outcome
+
+MAX_EVENT_BYTES = 4 << 20
+MAX_ERROR_BYTES = 64 << 10
+# A stream may hold this many events for each token asked for, and this many more. Other lines count for less.
+EVENTS_A_TOKEN, SPARE_EVENTS = 4, 1000
+
+_MOST_TOKENS = 2**31 - 1
+_NO_STREAM = "the reply is not a stream of events"
+
+
+class _Delta(Struct, gc=False):
+    content: Any = None
+    reasoning: Any = None
+    reasoning_content: Any = None
+    tool_calls: Any = None
+    role: Any = None
+
+
+class _Choice(Struct, gc=False):
+    text: str | None = None
+    delta: _Delta | None = None
+    finish_reason: str | None = None
+
+
+class _Details(Struct, gc=False):
+    cached_tokens: int | None = None
+
+
+class _Usage(Struct, gc=False):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    prompt_tokens_details: _Details | None = None
+
+
+class _Event(Struct, gc=False):
+    choices: list[_Choice] | None = None
+    usage: _Usage | None = None
+    error: Any = None
+
+
+_decode = msgspec.json.Decoder(_Event).decode
+_UNREADABLE = (ValueError, msgspec.DecodeError, RecursionError)
+
+
+class Reply:
+    """Set `now` to the time of a read, then give its body bytes to `feed`. A fault sets `error` and `message`."""
+
+    __slots__ = (
+        "_bare",
+        "_budget",
+        "_data",
+        "_named_error",
+        "_pending",
+        "_plain",
+        "cached_tokens",
+        "counts",
+        "done",
+        "error",
+        "finished",
+        "message",
+        "now",
+        "sizes",
+        "status",
+        "times",
+        "usage",
+    )
+
+    def __init__(self, asked_tokens: int) -> None:
+        self.now = 0.0
+        self.status = 0
+        self.error = Outcome.OK
+        self.message = ""
+        self.finished = self.done = False  # a finish reason came; [DONE] came
+        self.usage: _Usage | None = None
+        self.cached_tokens = -1
+        # For each chunk that may hold tokens: its time, its characters, and the server's running count if it gave one.
+        self.times, self.sizes, self.counts = array("d"), array("i"), array("i")
+        self._budget: float = EVENTS_A_TOKEN * asked_tokens + SPARE_EVENTS
+        self._plain = True  # a 200, between two events
+        self._pending = bytearray()
+        self._data = bytearray()
+        self._named_error = self._bare = False
+
+    def begin(self, status: int) -> None:
+        self.status, self._plain = status, status == 200
+
+    def feed(self, body: bytes) -> None:
+        whole = body[:6] == b"data: " and body[-3:] == b"}\n\n" and len(body) < MAX_EVENT_BYTES
+        if not (whole and self.take_event(body[6:])):
+            self._feed_lines(body)
+
+    def take_event(self, data: bytes) -> bool:
+        """The short way, for what looks like one whole event. False leaves it unread, for `feed`."""
+        try:
+            event = _decode(data)
+        except _UNREADABLE:
+            return False
+        if event.choices is None or not self._plain:
+            return False
+        self._on_event(event)
+        return True
+
+    def _on_event(self, event: _Event) -> None:
+        self._budget -= 1
+        if event.error or self._budget < 0:
+            self._fail_event(event.error)
+            return
+        usage = event.usage
+        if usage is not None:
+            self._on_usage(usage)
+        if not event.choices:
+            return
+        choice = event.choices[0]
+        delta = choice.delta
+        if delta is None:
+            text = choice.text
+        else:
+            text = delta.content or delta.reasoning or delta.reasoning_content or delta.tool_calls
+        if choice.finish_reason:
+            self._on_finish(choice.finish_reason)
+        if text:
+            self.sizes.append(len(text) if text.__class__ is str else 1)
+        elif delta is not None and delta.role and not self.times and not (usage and usage.completion_tokens):
+            return  # a chat's opening chunk
+        else:
+            self.sizes.append(FINISH if choice.finish_reason else 0)
+        self.times.append(self.now)
+        if usage is not None and usage.completion_tokens is not None:
+            self.counts.append(usage.completion_tokens)
+
+    def _on_usage(self, usage: _Usage) -> None:
+        if not (
+            0 <= (usage.completion_tokens or 0) <= _MOST_TOKENS and 0 <= (usage.prompt_tokens or 0) <= _MOST_TOKENS
+        ):
+            usage.completion_tokens = None
+            self.fail(Outcome.MALFORMED, "the usage holds an impossible count")
+            return
+        if usage.completion_tokens is not None:
+            self.usage = usage
+        details = usage.prompt_tokens_details
+        if details is not None and details.cached_tokens is not None:
+            self.cached_tokens = min(max(details.cached_tokens, -1), _MOST_TOKENS)
+
+    def _on_finish(self, reason: str) -> None:
+        self.finished = True
+        if reason in ("abort", "error", "cancelled"):
+            self.fail(Outcome.STREAM_ERROR, f"the server ended the reply with finish_reason {reason}")
+
+    def _fail_event(self, error: Any) -> None:
+        if error:
+            self.fail(Outcome.STREAM_ERROR, error_message({"error": error}))
+        else:
+            limit = f"{EVENTS_A_TOKEN} events for each token asked for, and {SPARE_EVENTS:,} more"
+            self.fail(Outcome.TOO_LARGE, f"the stream passed the limit of {limit}")
+
+    def fail(self, error: Outcome, message: str) -> None:
+        """The first fault is the one that counts."""
+        if not self.error:
+            self.error, self.message, self._plain = error, message, False
+
+    def _feed_lines(self, body: bytes) -> None:
+        """Server-sent events by the book: any line ending, comments, and events split at any byte."""
+        if self.error or not body:
+            return
+        pending = self._pending
+        if self.status != 200:
+            pending += body
+            if len(pending) > MAX_ERROR_BYTES:
+                self.end()
+            return
+        # A CR at the end may be half of a CRLF, so it is remembered and its LF dropped.
+        if pending == b"\r":
+            pending.clear()
+            body = body.removeprefix(b"\n")
+        for line in body.splitlines(keepends=True):
+            pending += line
+            if len(pending) + len(self._data) > MAX_EVENT_BYTES:
+                self.fail(Outcome.TOO_LARGE, f"an event passed the limit of {MAX_EVENT_BYTES >> 20} MiB")
+            elif line[-1] in b"\r\n":
+                self._on_line(bytes(pending).rstrip(b"\r\n"))
+                pending.clear()
+            if self.error:
+                return
+        if body.endswith(b"\r"):
+            pending += b"\r"
+        self._plain = not (pending or self._data or self._named_error)
+
+    def _on_line(self, line: bytes) -> None:
+        name, _, value = line.removeprefix(b"\xef\xbb\xbf").partition(b":")
+        if name == b"data" or name == b"error":  # older llama.cpp sends a field named error
+            self._data += value + b"\n"
+            self._named_error |= name == b"error"
+        elif not line and self._data:
+            data = bytes(self._data).strip()
+            self._data.clear()
+            self._on_data(data)
+        elif name.lstrip()[:1] in (b"{", b"<") or (self._data and name not in (b"", b"event", b"id", b"retry")):
+            self._bare |= not self._data  # no stream at all, but it may be an error worth reading
+            self._data += line + b"\n"
+        else:
+            self._named_error |= name == b"event" and value.strip() == b"error"
+            self._spend(len(line))
+
+    def _spend(self, size: int) -> None:
+        """Comments and the like count towards the limit too, so that no stream is endless."""
+        self._budget -= 0.05 + size / 4096
+        if self._budget < 0:
+            self._fail_event(None)
+
+    def _on_data(self, data: bytes) -> None:
+        if self._named_error:
+            self.fail(Outcome.STREAM_ERROR, body_message(data))
+            return
+        if data in (b"[DONE]", b""):
+            self.done |= bool(data)
+            self._spend(0)
+            return
+        try:
+            event, document = _read_event(data)
+        except _UNREADABLE:
+            broken = f"an event of {len(data):,} bytes is not a completion chunk in JSON"
+            self.fail(Outcome.MALFORMED, _NO_STREAM if self._bare else broken)
+            return
+        if event.choices is None and (document.get("object") == "error" or "detail" in document):
+            self.fail(Outcome.STREAM_ERROR, error_message(document))
+        elif self._bare and not event.error:
+            self.fail(Outcome.MALFORMED, _NO_STREAM)
+        else:
+            self._on_event(event)
+
+    def end(self) -> None:
+        """The body is over."""
+        if self.status != 200:
+            self.fail(Outcome.HTTP, body_message(bytes(self._pending)) or f"HTTP {self.status}")
+            return
+        if self._pending or self._data:
+            self._feed_lines(b"\n\n\n")
+        if not (self.finished or self.done):
+            self.fail(Outcome.TRUNCATED, "the stream ended with neither a finish reason nor [DONE]")
+
+    def chunks(self) -> tuple["array[float]", "array[int]"]:
+        """When each chunk with tokens came, and how many it held."""
+        times, sizes = self.times, self.sizes
+        total = self.usage.completion_tokens if self.usage else None
+        if total == len(times) and not self.counts and min(sizes, default=0) > 0:
+            return times, array("H", [1]) * total
+        places, tokens = attribute(sizes, self.counts, total)
+        return array("d", [times[place] for place in places]), array("H", [min(n, 0xFFFF) for n in tokens])
+
+
+def _read_event(data: bytes) -> tuple[_Event, dict[str, Any]]:
+    """The event, and the whole document where it is no ordinary chunk. A token may be half a character."""
+    try:
+        event = _decode(data)
+        if event.choices is not None:
+            return event, {}
+    except (UnicodeDecodeError, msgspec.DecodeError):
+        pass
+    document = json.loads(data.decode(errors="replace"))
+    return msgspec.convert(document, _Event), document
+
+
+def body_message(body: bytes) -> str:
+    text = body.decode(errors="replace")
+    try:
+        return error_message(json.loads(text))
+    except (ValueError, RecursionError):
+        return text.strip()
+
+
+def error_message(document: Any) -> str:
+    """The words of an error, in any of the shapes that servers use. Echoed inputs are left out."""
+    for _ in range(4):
+        if isinstance(document, list) and document:
+            document = document[0]
+        if not isinstance(document, dict):
+            break
+        if "msg" in document:  # pydantic's
+            return f"{document['msg']} {document.get('loc', '')}".strip()
+        key = next((key for key in ("message", "error", "detail") if document.get(key)), None)
+        if key is None:
+            break
+        document = document[key]
+    return str(document)

@@ -1,0 +1,267 @@
+"""The timed client: sends its share of a schedule, reads the replies, and watches its own lateness."""
+
+import asyncio
+import errno
+import math
+from array import array
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import count
+from time import monotonic, process_time
+from typing import Any
+
+import numpy as np
+
+from roofcal.loadgen.client.connection import Connection, Exchange, Pool
+from roofcal.loadgen.client.timer import Batcher, new_timer
+from roofcal.loadgen.server.endpoint import Endpoint
+from roofcal.loadgen.server.info import Dialect
+from roofcal.loadgen.workload.bodies import OwnPrompt, Requests
+from roofcal.results.schema.requests import REQUEST, STALL, Outcome, Samples, Schedule, error_kind
+
+HEARTBEAT_S = 0.004
+STALL_S = 0.002  # a timer this late is recorded
+
+_CHORES_S = 0.05
+_AHEAD_S = 0.1  # connections are kept open for the requests due within this time
+_BURST = 32  # requests sent before reading again
+_LINGER_S = 0.5  # after [DONE], for a server that does not end its reply
+_NAN = math.nan
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """One shard of a run. All shards hold the whole schedule, and each takes its own indexes."""
+
+    endpoint: Endpoint
+    dialect: Dialect
+    schedule: Schedule
+    content_seed: int
+    own_prompts: Sequence[OwnPrompt] = field(default=(), repr=False)
+    deadline_s: float | None = None
+    shard: int = 0
+    shards: int = 1
+
+    @property
+    def clients(self) -> int:
+        return len(range(self.shard, self.schedule.concurrency or 0, self.shards))
+
+    def indexes(self) -> Iterator[int]:
+        schedule = self.schedule
+        if schedule.concurrency is None:
+            return iter(range(self.shard, len(schedule), self.shards))
+        everyone = count() if schedule.duration_s else range(len(schedule))
+        return (index for index in everyone if index % schedule.concurrency % self.shards == self.shard)
+
+
+class Client:
+    """Runs in one event loop. Another thread may call `drain`, read `open` and set `stopping`."""
+
+    def __init__(self, job: Job) -> None:
+        self.job, self._schedule = job, job.schedule
+        self.open: dict[int, Exchange] = {}  # oldest first
+        self.stopping = False
+        self.start_s = self.due_s = math.inf
+        self._requests = Requests(job.endpoint, job.dialect, job.schedule, job.content_seed, job.own_prompts)
+        self._pool = Pool(job.endpoint, self)
+        self._indexes = job.indexes()
+        self._next: tuple[Exchange, bytes] | None = None
+        self._turns: deque[float] = deque()  # closed loop: since when each free client has waited
+        self._ended: deque[tuple[tuple[Any, ...], array[float], array[int]]] = deque()
+        self._stalls: deque[tuple[float, float, float]] = deque()
+        self._messages: dict[str, str] = {}
+        self._armed_s = self._chores_s = self._tick_cpu_s = self._drained_cpu_s = 0.0
+        self._spares = 0
+
+    async def prepare(self) -> None:
+        self._prepare_next()
+        await self._pool.fill(min(self.job.clients, len(self._schedule)) or self._wanted_spares(0.0))
+
+    async def run(self, start_s: float) -> None:
+        loop = asyncio.get_running_loop()
+        self._over: asyncio.Future[None] = loop.create_future()
+        loop.set_exception_handler(self._crash)
+        self._timer, self._batcher = new_timer(loop, self._tick), Batcher(loop)
+        self.start_s = start_s
+        self._turns.extend([start_s] * self.job.clients)
+        self._set_due()
+        self._tick_cpu_s = self._drained_cpu_s = process_time()
+        self._arm(monotonic())
+        try:
+            await self._over
+        finally:
+            self._timer.close()
+            self._next, self.due_s = None, math.inf
+            for exchange in list(self.open.values()):
+                self._abort(exchange, Outcome.CUT_SHORT, "")
+            await self._pool.close()
+
+    def _crash(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        """A fault of ours ends the run. The loop's own habit is to log it and go on."""
+        error = context.get("exception")
+        if error and not isinstance(error, OSError) and not self._over.done():
+            self._over.set_exception(error)
+
+    def _prepare_next(self) -> None:
+        """A request is built before it falls due."""
+        index = next(self._indexes, None)
+        if index is None:
+            self._next = None
+            return
+        place = index % len(self._schedule)
+        lengths = self._schedule.prompt_tokens.item(place), self._schedule.output_tokens.item(place)
+        self._next = Exchange(index, _NAN, *lengths), self._requests.build(index, *lengths)
+
+    def _set_due(self) -> None:
+        schedule = self._schedule
+        if self._next is None:
+            self.due_s = math.inf
+        elif schedule.concurrency is None:
+            self.due_s = self.start_s + schedule.arrival_s.item(self._next[0].index)
+        else:
+            self.due_s = self._turns[0] if self._turns else math.inf
+            if self._turns and self.due_s - self.start_s >= (schedule.duration_s or math.inf):
+                self._next, self.due_s = None, math.inf
+
+    def send_due(self, now: float) -> None:
+        for _ in range(_BURST):
+            if self._next is None or now < self.due_s:
+                return
+            exchange, request = self._next
+            # A closed loop has no schedule to be late for: each client's clock starts when it does.
+            starting = self._turns and self.due_s == self.start_s and not self._schedule.lockstep
+            exchange.due_s = monotonic() if starting else self.due_s
+            if connection := self._pool.take(now):
+                connection.send(exchange, request)
+            else:
+                exchange.waited = True
+                self._pool.open(partial(self._send_late, exchange, request))
+            self.open[exchange.index] = exchange
+            if self._turns:
+                self._turns.popleft()
+            self._prepare_next()
+            self._set_due()
+
+    def _send_late(self, exchange: Exchange, request: bytes, result: Connection | Exception) -> None:
+        if exchange.index not in self.open:  # it timed out meanwhile
+            if isinstance(result, Connection):
+                self._pool.put(result)
+        elif isinstance(result, Connection):
+            result.send(exchange, request)
+        elif getattr(result, "errno", None) in (errno.EMFILE, errno.ENFILE):
+            self._abort(
+                exchange, Outcome.CONNECT, "the client ran out of file descriptors: raise ulimit -n or --workers"
+            )
+        else:
+            self._abort(exchange, Outcome.CONNECT, str(result) or type(result).__name__)
+
+    def _tick(self) -> None:
+        now = monotonic()
+        self.send_due(now)
+        cpu_s = process_time()
+        if now - self._armed_s > STALL_S and now > self.start_s:
+            self._stalls.append((now - self.start_s, now - self._armed_s, cpu_s - self._tick_cpu_s))
+        self._tick_cpu_s = cpu_s
+        if now >= self._chores_s:
+            self._chores(now)
+        self._pool.top_up(self._spares, 2 + self._spares // 16)
+        late = now - self.start_s >= (self.job.deadline_s or math.inf)
+        if (self.stopping or late or (self._next is None and not self.open)) and not self._over.done():
+            self._over.set_result(None)
+        self._arm(now)
+        self._batcher.watch(now, cpu_s, self._armed_s)
+
+    def _arm(self, now: float) -> None:
+        self._armed_s = max(min(self.due_s, now + HEARTBEAT_S), now)
+        self._timer.arm(self._armed_s, self.due_s <= self._armed_s + HEARTBEAT_S)
+
+    def _chores(self, now: float) -> None:
+        self._chores_s = now + _CHORES_S
+        self._pool.expire(now)
+        self._spares = self._wanted_spares(now - self.start_s)
+        limit_s, overdue = self.job.endpoint.timeout_s, []
+        for place, exchange in enumerate(self.open.values()):
+            timed_out = now - exchange.due_s > limit_s
+            if timed_out or (exchange.done and now - exchange.now > _LINGER_S):
+                overdue.append(exchange)
+            elif place >= 64:
+                break
+        for exchange in overdue:
+            self._abort(exchange, Outcome.TIMEOUT, f"no whole reply within the --timeout of {limit_s:g} s")
+
+    def _wanted_spares(self, elapsed_s: float) -> int:
+        if self._next is None:
+            return 0
+        if self._schedule.concurrency is not None:
+            return 1
+        soon = int(self._schedule.arrival_s.searchsorted(max(elapsed_s, 0) + _AHEAD_S + _CHORES_S, side="right"))
+        return len(range(self._next[0].index, soon, self.job.shards))
+
+    def _abort(self, exchange: Exchange, error: Outcome, message: str) -> None:
+        if exchange.done:
+            exchange.end()
+        else:
+            exchange.now = monotonic()
+            exchange.fail(error, message)
+        if exchange.connection:
+            exchange.connection.close()
+        self.finish(exchange)
+
+    def finish(self, exchange: Exchange) -> None:
+        del self.open[exchange.index]
+        times, tokens = exchange.chunks()
+        if not times:
+            exchange.fail(Outcome.NO_TOKENS, "the reply held no token")
+        if exchange.error and exchange.message:
+            self._keep_message(exchange)
+        self._ended.append((_row(exchange, times, tokens, self.start_s), times, tokens))
+        if self._schedule.concurrency is not None and not (self._schedule.lockstep and (self.open or self._turns)):
+            self._turns.extend([exchange.now] * (self.job.clients if self._schedule.lockstep else 1))
+            self._set_due()
+
+    def _keep_message(self, exchange: Exchange) -> None:
+        kind = error_kind(exchange.error, exchange.status)
+        if kind not in self._messages:
+            message = self._requests.without_prompt(exchange.index, self.job.endpoint.scrub(exchange.message))
+            self._messages = self._messages | {kind: message}
+
+    def drain(self) -> Samples:
+        """What has ended since the last call."""
+        ended = [self._ended.popleft() for _ in range(len(self._ended))]
+        rows = np.array([row for row, _, _ in ended], REQUEST)
+        times = np.frombuffer(b"".join([times for _, times, _ in ended]), np.float64)
+        tokens = np.frombuffer(b"".join([tokens for _, _, tokens in ended]), np.uint16)
+        chunks = (rows["gaps"] + 1)[~np.isnan(rows["first_s"])]
+        later = np.ones(len(times), bool)
+        later[np.cumsum(chunks) - chunks] = False
+        stalls = np.array([self._stalls.popleft() for _ in range(len(self._stalls))], STALL)
+        before_s, self._drained_cpu_s = self._drained_cpu_s, process_time()
+        gap_s = np.diff(times, prepend=0.0)[later].astype(np.float32)
+        return Samples(rows, gap_s, tokens[later], stalls, self._messages, self._drained_cpu_s - before_s)
+
+
+def _row(exchange: Exchange, times: "array[float]", tokens: "array[int]", start_s: float) -> tuple[Any, ...]:
+    """In the order of REQUEST."""
+    usage = exchange.usage
+    counted = not (usage and usage.completion_tokens)
+    return (
+        exchange.index,
+        exchange.due_s - start_s,
+        exchange.sent_s - start_s,
+        times[0] - start_s if times else _NAN,
+        times[-1] - start_s if times else _NAN,
+        (usage and usage.prompt_tokens) or exchange.prompt_tokens,
+        (usage and usage.completion_tokens) or len(tokens),
+        exchange.prompt_tokens,
+        exchange.output_tokens,
+        tokens[0] if tokens else 0,
+        exchange.cached_tokens,
+        max(len(times) - 1, 0),
+        exchange.error,
+        exchange.now - start_s,
+        exchange.status,
+        exchange.waited,
+        counted,
+    )

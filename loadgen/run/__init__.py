@@ -1,0 +1,1 @@
+"""Running a schedule on one or many workers, and searching for the highest rate."""

@@ -1,0 +1,122 @@
+"""Runs a schedule on a crew of workers, and hands on the samples as they come."""
+
+import secrets
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from roofcal.loadgen.client.sender import Job
+from roofcal.loadgen.run.shard import Report
+from roofcal.loadgen.run.workers import Crew, LocalWorker, Worker
+from roofcal.loadgen.server.endpoint import Endpoint
+from roofcal.loadgen.server.info import ServerInfo
+from roofcal.results.schema.requests import Samples, Schedule, in_schedule_order, join_samples
+from roofcal.results.schema.runs import Stop
+
+POLL_S = 0.5  # each poll holds up a client in this process for a millisecond or two
+
+# Takes the seconds since the start, the new samples and the requests in flight. May give a reason to stop.
+Observer = Callable[[float, Samples, int], Stop | None]
+
+
+def new_content_seed() -> int:
+    return secrets.randbits(64)
+
+
+def run_schedule(
+    endpoint: Endpoint,
+    server: ServerInfo,
+    schedule: Schedule,
+    *,
+    content_seed: int | None = None,
+    deadline_s: float | None = None,
+) -> Samples:
+    """A small run, held in memory, in the order of the schedule. A request that fails is a row, not an exception.
+
+    One `content_seed` gives the same prompt for each index. At the deadline, open streams are kept as cut short.
+    """
+    seed = new_content_seed() if content_seed is None else content_seed
+    job = Job(endpoint=endpoint, dialect=server.dialect, schedule=schedule, content_seed=seed, deadline_s=deadline_s)
+    parts: list[Samples] = []
+    if drive([LocalWorker()], job, lambda _, samples, __: parts.append(samples)) == "interrupted":
+        raise KeyboardInterrupt
+    return in_schedule_order(join_samples(parts))
+
+
+def shard_count(schedule: Schedule, workers: int) -> int:
+    return 1 if schedule.lockstep else max(1, min(workers, schedule.concurrency or len(schedule)))
+
+
+def drive(crew: Crew, job: Job, observe: Observer) -> Stop | None:
+    """Returns why the run ended early, if it did. Ctrl-C is one such reason, and loses no sample."""
+    crew = crew[: shard_count(job.schedule, len(crew))]
+    call_all(crew, "file_limit")
+    stopped: Stop | None = None
+    with _held_interrupts() as interrupts:
+        try:
+            start_s = _start(crew, job)
+            while True:
+                # Only the first waits, so all are asked at about the same time.
+                reports: list[Report] = call_all(crew[:1], "poll", POLL_S) + call_all(crew[1:], "poll")
+                samples = join_samples([report.samples for report in reports])
+                reason = observe(time.monotonic() - start_s, samples, sum(report.in_flight for report in reports))
+                crew = [worker for worker, report in zip(crew, reports, strict=True) if not report.done]
+                if not crew:
+                    return "interrupted" if interrupts else stopped
+                if not stopped and (stopped := "interrupted" if interrupts else reason):
+                    call_all(crew, "stop")
+        except BaseException:
+            if isinstance(crew[0] if crew else None, LocalWorker):  # others end with their crew
+                call_all(crew, "stop")
+            raise
+
+
+def call_all(crew: Crew, method: str, *args: Any) -> list[Any]:
+    return [result() for result in [worker.call(method, *args) for worker in crew]]
+
+
+def _start(crew: Crew, job: Job) -> float:
+    """Gives every worker the same instant, on its own clock."""
+    offsets_s, trips_s = zip(*map(_clock_offset, crew), strict=True)
+    for result in [w.call("prepare", replace(job, shard=k, shards=len(crew))) for k, w in enumerate(crew)]:
+        result()
+    start_s = time.monotonic() + (0.005 if isinstance(crew[0], LocalWorker) else 0.03 + 4 * sum(trips_s))
+    for result in [worker.call("start", start_s + offset) for worker, offset in zip(crew, offsets_s, strict=True)]:
+        result()
+    return float(start_s)
+
+
+def _clock_offset(worker: Worker) -> tuple[float, float]:
+    """From the quickest of a few round trips, whose length bounds the error. No latency spans two clocks."""
+    trips = []
+    for _ in range(5):
+        before, theirs, after = time.monotonic(), worker.call("clock")(), time.monotonic()
+        trips.append((after - before, 0.0 if before <= theirs <= after else theirs - (before + after) / 2))
+    trip_s, offset_s = min(trips)
+    return offset_s, trip_s
+
+
+@contextmanager
+def _held_interrupts() -> Iterator[Sequence[int]]:
+    """The first Ctrl-C is noted, not raised, as it could fall between taking samples and storing them."""
+    seen: list[int] = []
+
+    def note(number: int, frame: Any) -> None:
+        if len(seen) > 1:  # make and shells pass one on twice
+            raise KeyboardInterrupt
+        seen.append(number)
+
+    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    ours = threading.current_thread() is threading.main_thread()
+    before = {number: handler for number in numbers if ours and callable(handler := signal.getsignal(number))}
+    for number in before:
+        signal.signal(number, note)
+    try:
+        yield seen
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

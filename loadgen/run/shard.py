@@ -1,0 +1,117 @@
+"""A client on a thread of its own, driven by plain calls. Those may come from this process, a parent, or Ray."""
+
+import asyncio
+import fcntl
+import gc
+import os
+import resource
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+import uvloop
+
+from roofcal.loadgen.client.sender import Client, Job
+from roofcal.results.schema.requests import Samples
+
+_MOST_FILES = 1 << 20
+_TABLE_FILES = 1 << 16  # more than there are ports
+
+
+@dataclass(frozen=True)
+class Report:
+    samples: Samples
+    in_flight: int
+    done: bool
+
+
+class Shard:
+    """For each run: `prepare`, `start`, then `poll` until the report says done."""
+
+    def __init__(self) -> None:
+        self._client: Client
+        self._start: Future[float] = Future()
+        self._thread: threading.Thread | None = None
+        self._error: BaseException | None = None
+
+    def clock(self) -> float:
+        return time.monotonic()
+
+    def file_limit(self) -> int:
+        """Raises the limit on open files as far as it goes, and tells where that is."""
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if soft == resource.RLIM_INFINITY:
+            return _MOST_FILES
+        # macOS says that there is no hard limit, and refuses all above its real one.
+        for wanted in (hard, _MOST_FILES, 122_880, 61_440, 24_576, 10_240):
+            if wanted > soft:
+                with suppress(ValueError, OSError):
+                    resource.setrlimit(resource.RLIMIT_NOFILE, (min(wanted, _MOST_FILES), hard))
+                    return min(wanted, _MOST_FILES)
+        return soft
+
+    def prepare(self, job: Job) -> None:
+        """Returns when the first connections are open."""
+        _grow_file_table()
+        ready = threading.Event()
+        self._client, self._start, self._error = Client(job), Future(), None
+        self._thread = threading.Thread(target=self._run, args=(ready,), name="roofcal-client", daemon=True)
+        self._thread.start()
+        ready.wait()
+
+    def start(self, at_s: float) -> None:
+        self._start.set_result(at_s)
+
+    def poll(self, wait_s: float = 0.0) -> Report:
+        """What has ended since the last poll, after `wait_s` or at the end of the run."""
+        if self._thread:
+            self._thread.join(wait_s)
+        done = not (self._thread and self._thread.is_alive())
+        if self._error:
+            raise self._error
+        return Report(self._client.drain(), len(self._client.open), done)
+
+    def stop(self) -> None:
+        """Open streams are closed, and kept as cut short."""
+        if self._thread:
+            self._client.stopping = True
+            if not self._start.done():
+                self.start(time.monotonic() + 3600)
+
+    def _run(self, ready: threading.Event) -> None:
+        async def run() -> None:
+            await self._client.prepare()
+            ready.set()
+            await self._client.run(await asyncio.wrap_future(self._start))
+
+        try:
+            with _responsive(), asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
+                runner.run(run())
+        except BaseException as error:
+            self._error = error
+        finally:
+            ready.set()
+
+
+def _grow_file_table() -> None:
+    """Linux doubles the table as descriptors are opened, and stalls a threaded process for 10 to 20 ms each time."""
+    soft, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(OSError), open(os.devnull) as any_file:
+        os.close(fcntl.fcntl(any_file, fcntl.F_DUPFD_CLOEXEC, min(soft, _TABLE_FILES) - 1))
+
+
+@contextmanager
+def _responsive() -> Iterator[None]:
+    """The collector skips what is already there, and another thread holds the interpreter for 0.1 ms, not 5."""
+    interval_s = sys.getswitchinterval()
+    sys.setswitchinterval(1e-4)
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+        sys.setswitchinterval(interval_s)

@@ -1,0 +1,1 @@
+"""What is sent and when: lengths, prompts, schedules and traces."""

@@ -1,0 +1,1 @@
+"""Whether two records differ, in their conditions and in their figures."""

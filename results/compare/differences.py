@@ -1,0 +1,94 @@
+"""The conditions in which two records differ, and which of them mean that they did different work."""
+
+import math
+from collections.abc import Collection, Sequence
+
+from msgspec import Struct
+
+from roofcal.results.schema.conditions import IDENTITY, Scalar
+from roofcal.results.schema.record import Record
+from roofcal.results.schema.runs import Run
+
+LENGTH_TOLERANCE = 0.05
+
+# What work a load was. The hardware and software that did it are what a comparison is about, and never block it.
+_WORK = ("scenario", "workload.arrivals", "workload.burstiness", "workload.time_scale")
+# More of the same, which roofcal records only where it applies. So its absence is a difference too.
+_SPECIAL_WORK = ("workload.shared_prefix", "workload.trace_sha256", "workload.prompts_sha256")
+_LENGTHS = ("prompt_tokens", "output_tokens")
+_BOOKKEEPING = ("source.sha256",)
+
+Facts = dict[str, Scalar | None]
+
+
+class Difference(Struct, frozen=True):
+    """A condition that differs. One that `blocks` makes the sides not comparable. None is unknown."""
+
+    key: str
+    baseline: Scalar | None
+    candidate: Scalar | None
+    blocks: bool = False
+
+
+def differing(old: Record, new: Record, runs: Sequence[tuple[Run, Run]], ignore: Collection[str]) -> list[Difference]:
+    """`runs` are the pairs of loads that will be compared. Circumstances that only one side recorded are left out."""
+    before, after = _facts(old), _facts(new)
+    blocking = {"simulated", *(key for key in before if key.startswith("method."))}
+    if not _same_model(before, after):
+        blocking.add("model")
+    if runs:
+        blocking |= {*_WORK, *_SPECIAL_WORK}
+        for facts, record in ((before, old), (after, new)):
+            if record.kind != "import":
+                facts |= {key: "none" for key in _SPECIAL_WORK if key not in facts}
+        for key in _LENGTHS:
+            if lengths := _unlike_lengths(key, before, after, runs):
+                before[key], after[key] = lengths
+                blocking.add(key)
+    found = []
+    for key in dict.fromkeys([*IDENTITY, *before]):
+        a, b = before.get(key), after.get(key)
+        known = a is not None and b is not None
+        if a != b and str(a) != str(b) and (known or key in IDENTITY):
+            found.append(Difference(key, a, b, known and key in blocking and key not in ignore))
+    return sorted(found, key=lambda difference: not difference.blocks)
+
+
+def unlike_repeats(side: Sequence[Record], ignore: Collection[str]) -> str | None:
+    """A condition in which records differ that are meant to be repeats of one thing."""
+    facts = [_facts(record) for record in side]
+    # An import's lengths are the means that were counted, which vary from run to run.
+    free = {"seed", *ignore, *(_LENGTHS if any(record.kind == "import" for record in side) else ())}
+    keys = ("simulated", *IDENTITY, *_WORK, *_SPECIAL_WORK, *(key for key in facts[0] if key.startswith("method.")))
+    for key in keys:
+        if key not in free and len({str(one[key]) for one in facts if one.get(key) is not None}) > 1:
+            return key
+    return None
+
+
+def _facts(record: Record) -> Facts:
+    facts = {key: condition.value for key, condition in record.conditions.items() if key not in _BOOKKEEPING}
+    methods = {f"method.{name}": version for name, version in record.methods.items()}
+    return facts | methods | {"simulated": record.simulated}
+
+
+def _unlike_lengths(
+    key: str, before: Facts, after: Facts, runs: Sequence[tuple[Run, Run]]
+) -> tuple[Scalar, Scalar] | None:
+    """Lengths agree if they were asked for alike, or if their means came out alike."""
+    asked = before.get(key), after.get(key)
+    if asked[0] is not None and str(asked[0]) == str(asked[1]):
+        return None
+    for pair in runs:
+        old, new = (getattr(run, key) / (run.measured_requests or run.requests.ok or 1) for run in pair)
+        if old and new and not math.isclose(old, new, rel_tol=LENGTH_TOLERANCE):
+            return asked[0] or round(old), asked[1] or round(new)
+    return None
+
+
+def _same_model(*sides: Facts) -> bool:
+    """One shape under two names, such as a checkpoint and its quantised copy, is one model."""
+    old, new = ({k: v for k, v in side.items() if k.startswith("model.") and k != "model.name"} for side in sides)
+    if "model.layers" in old and "model.layers" in new:
+        return old == new
+    return len({str(side.get("model")).casefold() for side in sides}) == 1

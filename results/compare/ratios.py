@@ -1,0 +1,107 @@
+"""The ratio of one figure between two sides, and its uncertainty. All of it is worked out on logarithms."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass
+
+import numpy as np
+
+from roofcal.results.compare.measures import Measure, Values
+
+_LEAST_DRIFT = 0.005  # a few repeats may agree by luck
+_MOST_CORRELATION = 0.8
+_MOST_LUCK = 0.2  # lengths that differ by more were asked for
+
+
+@dataclass(frozen=True)
+class Ratio:
+    """`error` is the standard error of the ratio's logarithm, with `freedom` degrees of freedom."""
+
+    baseline: float
+    candidate: float
+    error: float | None
+    freedom: float = math.inf
+
+    @property
+    def value(self) -> float:
+        return self.candidate / self.baseline
+
+    def interval(self, miss: float) -> tuple[float, float] | None:
+        """The interval that fails to hold the true ratio with this probability."""
+        from scipy.special import stdtrit
+
+        if self.error is None:
+            return None
+        reach = math.exp(min(float(stdtrit(min(self.freedom, 1e6), 1 - miss / 2)) * self.error, 20))
+        return self.value / reach, self.value * reach
+
+
+def ratio(baseline: Sequence[Measure], candidate: Sequence[Measure]) -> Ratio | None:
+    """Each side holds the figure of one run or of several repeats. None where they share no case."""
+    everyone = [*baseline, *candidate]
+    shared = [key for key in everyone[0].parts if all(key in measure.parts for measure in everyone)]
+    if everyone[0].parts and not shared:
+        return None
+    old, new = (np.array([_logs(measure, shared) for measure in side]) for side in (baseline, candidate))
+    values = math.exp(old.mean()), math.exp(new.mean())
+    if len(everyone) >= 4:
+        return Ratio(*values, *_between_runs(old.mean(axis=1), new.mean(axis=1)))
+    within = _across_cases(new.mean(axis=0) - old.mean(axis=0)) if shared else _within(baseline[-1], candidate[-1])
+    if within is None or any(measure.disturbed for measure in everyone):
+        return Ratio(*values, None)
+    error, freedom = within
+    total = math.hypot(error, _unseen(baseline[-1], candidate[-1]))
+    # Welch and Satterthwaite's degrees of freedom, with the drift taken as known.
+    return Ratio(*values, total, freedom * (total / max(error, 1e-9)) ** 4)
+
+
+def _unseen(old: Measure, new: Measure) -> float:
+    """What moves a whole run at once: drift, the luck of two seeds, a busy host. A queue magnifies the first two."""
+    gain = max(old.gain, new.gain)
+    rate = lengths = 0.0
+    if old.offered and new.offered:
+        rate, *both = (abs(math.log(b / a)) for a, b in zip(astuple(old.offered), astuple(new.offered), strict=True))
+        lengths = min(max(both), _MOST_LUCK)
+    uneven = [math.log(new.witnesses[key] / time) for key, time in old.witnesses.items() if key in new.witnesses]
+    host = float(np.std(uneven)) if uneven else 0.0
+    return math.hypot(gain * math.hypot(old.drift, new.drift, lengths), (gain - 1) * rate, old.resolution, host)
+
+
+def _logs(measure: Measure, shared: list[object]) -> Values:
+    return np.log([measure.parts[key] for key in shared] or [measure.value])
+
+
+def _between_runs(old: Values, new: Values) -> tuple[float, float]:
+    """Whole repeats show every kind of noise. The sides are pooled, so that one of them may be a single run."""
+    freedom = len(old) + len(new) - 2
+    variance = (old.var() * len(old) + new.var() * len(new)) / freedom
+    return math.sqrt(max(variance, _LEAST_DRIFT**2) * (1 / len(old) + 1 / len(new))), freedom
+
+
+def _across_cases(differences: Values) -> tuple[float, float]:
+    if len(differences) < 2:
+        return 0.0, math.inf
+    return float(differences.std(ddof=1)) / math.sqrt(len(differences)), len(differences) - 1
+
+
+def _within(old: Measure, new: Measure) -> tuple[float, float] | None:
+    if old.series is not None and new.series is not None:
+        return _batch_means(old.series, new.series, min(old.batches, new.batches, len(old.series), len(new.series)))
+    if old.error is None or new.error is None:
+        return None
+    return math.hypot(old.error, new.error), (old.batches + new.batches - 2 if old.batches else math.inf)
+
+
+def _batch_means(old: Values, new: Values, count: int) -> tuple[float, float]:
+    """Requests in one queue are not independent, but the means of long stretches of them nearly are.
+
+    Stretches are paired by position. With one seed both runs met the same bursts, which then cancel.
+    """
+    shares = [np.array([part.mean() for part in np.array_split(side, count)]) / side.mean() for side in (old, new)]
+    differences = shares[1] - shares[0]
+    differences -= differences.mean()
+    squares = float(differences @ differences)
+    # What correlation is left between neighbours widens the error. The estimate runs low by about 1 / count.
+    neighbours = float(differences[1:] @ differences[:-1]) / (squares or 1) + 1 / count
+    correlation = min(max(neighbours, 0), _MOST_CORRELATION)
+    return math.sqrt(squares / (count - 1) / count * (1 + correlation) / (1 - correlation)), count - 1

@@ -1,0 +1,229 @@
+"""Two sides, each one record or several repeats: what differs, by how much, and one verdict."""
+
+import math
+from collections.abc import Collection, Iterator, Sequence
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from roofcal.results.compare.differences import Difference, differing, unlike_repeats
+from roofcal.results.compare.measures import Measure, had_busy_host, is_backlogged, measures
+from roofcal.results.compare.ratios import Ratio, ratio
+from roofcal.results.labels import metric_label, told
+from roofcal.results.schema.conditions import Scalar
+from roofcal.results.schema.findings import Notice
+from roofcal.results.schema.record import Record
+from roofcal.results.store.archive import Stored
+
+DEFAULT_TOLERANCE = 0.05
+FALSE_ALARMS = 0.02  # shared among all the figures that decide
+
+Change = Literal["faster", "slower", "same", "inconclusive"]
+Verdict = Literal["faster", "slower", "same", "inconclusive", "not comparable"]
+
+
+class Figure(Struct, frozen=True, kw_only=True):
+    """`ratio` is candidate over baseline, with its 95% interval. `change` is None where it does not decide."""
+
+    case: str
+    metric: str
+    baseline: float
+    candidate: float
+    ratio: float
+    low: float | None
+    high: float | None
+    higher_is_better: bool
+    change: Change | None
+
+
+class Comparison(Struct, kw_only=True):
+    """The verdict is on the candidate. `valid` is false if a record was invalid or interrupted."""
+
+    baseline: list[str]
+    candidate: list[str]
+    differences: list[Difference]
+    figures: list[Figure]
+    verdict: Verdict
+    reason: str
+    tolerance: float
+    valid: bool
+    simulated: bool
+    warnings: list[Notice]
+
+
+Pair = tuple[list[Measure], list[Measure]]
+
+
+def compare(
+    baseline: Sequence[Stored],
+    candidate: Sequence[Stored],
+    *,
+    tolerance: float = DEFAULT_TOLERANCE,
+    ignore: Collection[str] = (),
+) -> Comparison:
+    """Changes under `tolerance` do not count. The conditions in `ignore` are listed, but do not block."""
+    old, new = ([measures(stored) for stored in side] for side in (baseline, candidate))
+    keys = [key for key in old[0] if all(key in found for found in (*old, *new))]
+    pairs = [(_sound([found[key] for found in old]), _sound([found[key] for found in new])) for key in keys]
+    records = [stored.record for stored in (*baseline, *candidate)]
+    same_tool = len({_tool(record) for record in records}) == 1
+    figures = _figures(pairs, tolerance, same_tool)
+    runs = [(a[-1].run, b[-1].run) for a, b in pairs if a[-1].run and b[-1].run]
+    differences = differing(records[0], records[-1], runs, ignore)
+    warnings = [*_record_warnings(records), *_unmatched(old[0], new[0], pairs)]
+    if not same_tool:
+        message = "Tools take throughput over different windows, so only latencies decide."
+        warnings.append(Notice("other_tool", message))
+    obstacle = _obstacle(differences, figures, records)
+    for side in (records[: len(baseline)], records[len(baseline) :]):
+        if not obstacle and (key := unlike_repeats(side, ignore)):
+            obstacle = f"The repeats of one side differ in {key}. Compare them one by one, or add --ignore {key}."
+    valid = all(record.valid and record.status == "complete" for record in records)
+    verdict, reason = _verdict(figures, tolerance, valid, obstacle)
+    return Comparison(
+        baseline=[stored.record.id for stored in baseline],
+        candidate=[stored.record.id for stored in candidate],
+        differences=differences,
+        figures=[replace(figure, change=None) for figure in figures] if obstacle else figures,
+        verdict=verdict,
+        reason=reason,
+        tolerance=tolerance,
+        valid=valid,
+        simulated=any(record.simulated for record in records),
+        warnings=warnings,
+    )
+
+
+def _sound(side: list[Measure]) -> list[Measure]:
+    """Invalid repeats are left out, unless there are no others."""
+    return [measure for measure in side if measure.valid] or side
+
+
+def _tool(record: Record) -> Scalar | None:
+    return told(record, "source.tool") or "roofcal"
+
+
+def _decides(old: Measure, new: Measure, same_tool: bool) -> bool:
+    if not (old.decides and new.decides and old.valid and new.valid):
+        return False
+    if old.run is None or new.run is None:
+        return True
+    backlogged = is_backlogged(old.run) or is_backlogged(new.run)
+    if old.metric == "output_tok_s":  # a server that keeps up only echoes the offered rate
+        return same_tool and (backlogged or old.run.concurrency is not None)
+    if is_backlogged(old.run) and is_backlogged(new.run) and old.metric == "ttft_ms":
+        return math.isclose(old.run.requests.ok, new.run.requests.ok, rel_tol=0.02)
+    return True
+
+
+def _figures(pairs: list[Pair], tolerance: float, same_tool: bool) -> list[Figure]:
+    found = [(old[-1], new[-1], result) for old, new in pairs if (result := ratio(old, new))]
+    deciding = sum(_decides(old, new, same_tool) for old, new, _ in found)
+    figures = []
+    for old, new, result in found:
+        low, high = result.interval(0.05) or (None, None)
+        decides = _decides(old, new, same_tool)
+        figures.append(
+            Figure(
+                case=old.case,
+                metric=old.metric,
+                baseline=result.baseline,
+                candidate=result.candidate,
+                ratio=result.value,
+                low=low,
+                high=high,
+                higher_is_better=old.higher_is_better,
+                change=_change(result, old.higher_is_better, tolerance, deciding) if decides else None,
+            )
+        )
+    return figures
+
+
+def _change(result: Ratio, higher_is_better: bool, tolerance: float, deciding: int) -> Change:
+    """A difference needs both size and evidence. `same` needs evidence too: that twice the tolerance is ruled out."""
+    strict, usual = result.interval(FALSE_ALARMS / deciding), result.interval(0.05)
+    if strict is None or usual is None:
+        return "inconclusive"
+    if _is_small(result.value, tolerance):
+        return "same" if max(usual[1], 1 / usual[0]) <= 1 + 2 * tolerance else "inconclusive"
+    if strict[0] <= 1 <= strict[1]:
+        return "inconclusive"
+    return "faster" if (result.value > 1) == higher_is_better else "slower"
+
+
+def _verdict(figures: list[Figure], tolerance: float, valid: bool, obstacle: str | None) -> tuple[Verdict, str]:
+    if obstacle:
+        return "not comparable", obstacle
+
+    def having(change: Change) -> list[Figure]:
+        return sorted((f for f in figures if f.change == change), key=lambda f: -abs(math.log(f.ratio)))
+
+    deciding = sum(figure.change is not None for figure in figures)
+    orders: tuple[tuple[Change, Change], ...] = (("slower", "faster"), ("faster", "slower"))
+    for verdict, opposite in orders:
+        if changed := having(verdict):
+            most = changed[0]
+            others = f", and {len(having(opposite))} {opposite}" if having(opposite) else ""
+            return verdict, (
+                f"{metric_label(most.metric)} is {abs(most.ratio - 1):.1%} {'higher' if most.ratio > 1 else 'lower'} "
+                f"({most.case}). Of {deciding} figures, {len(changed)} {'is' if len(changed) == 1 else 'are'} "
+                f"{verdict}{others}."
+            )
+    if not deciding or not valid:
+        cause = "No figure can decide" if valid else "A record is invalid or interrupted"
+        return "inconclusive", f"{cause}. Mend what the warnings name, and run it again."
+    # TTFT alone is often too noisy to rule anything out. It passes if it held still beside a sure figure.
+    settled = {figure.case for figure in having("same")}
+    unsure = [f for f in having("inconclusive") if f.case not in settled or not _is_small(f.ratio, tolerance)]
+    if unsure:
+        return "inconclusive", (
+            f"Nothing is shown to differ, but noise hides whether {len(unsure)} of {deciding} figures changed. "
+            "Give repeats as A,B,C, or run a load for longer and with one --seed."
+        )
+    sure = len(having("same"))
+    ruled_out = f"a change of {2 * tolerance:.0%} is ruled out" + f" in {sure} of {deciding}" * (sure < deciding)
+    return "same", f"No figure moved by over {tolerance * 100:g}%, and {ruled_out}."
+
+
+def _is_small(ratio: float, tolerance: float) -> bool:
+    return max(ratio, 1 / ratio) <= 1 + tolerance
+
+
+def _obstacle(differences: list[Difference], figures: list[Figure], records: list[Record]) -> str | None:
+    if blocking := [difference.key for difference in differences if difference.blocks]:
+        return (
+            f"The sides differ in {', '.join(blocking)}. To judge them all the same, add --ignore {','.join(blocking)}."
+        )
+    if not figures:
+        kinds = " and ".join(dict.fromkeys(record.kind for record in records))
+        return f"The {kinds} records share no load, case or series. Repeat one of them with `roofcal rerun`."
+    return None
+
+
+def _record_warnings(records: list[Record]) -> Iterator[Notice]:
+    for record in {record.id: record for record in records}.values():
+        notices = [*record.warnings, *(notice for run in record.runs for notice in run.warnings)]
+        if record.status != "complete":
+            yield Notice("interrupted", f"{record.id} was interrupted, and may lack cases.", True)
+        if had_busy_host(record) and len(records) < 4:
+            yield Notice("noisy_host", f"{record.id} shared its CPU with other work. Run it again, or give repeats.")
+        if not record.valid:
+            cause = next((notice.message for notice in notices if notice.invalidates), "")
+            yield Notice("invalid_record", f"The invalid figures of {record.id} do not decide. {cause}".strip(), True)
+    wanted = ("model", "load", "prompt_tokens") if all(record.kind == "import" for record in records) else ("model",)
+    unknown = [key for key in wanted if any(told(record, key) is None and not record.fits for record in records)]
+    if unknown:
+        yield Notice("unknown_conditions", f"A side does not know its {', '.join(unknown)}, so the work may differ.")
+    if len({record.id for record in records}) < len(records):
+        yield Notice("same_record", "One record is on both sides, so it is compared with itself.")
+
+
+def _unmatched(
+    old: dict[tuple[str, str], Measure], new: dict[tuple[str, str], Measure], pairs: list[Pair]
+) -> Iterator[Notice]:
+    matched = {side[0].case for side, _ in pairs}
+    for name, found in (("baseline", old), ("candidate", new)):
+        if cases := [case for case in dict.fromkeys(case for case, _ in found) if case not in matched]:
+            more = f" and {len(cases) - 5} more" if len(cases) > 5 else ""
+            yield Notice("unmatched", f"Only the {name} has: {'; '.join(cases[:5])}{more}.")

@@ -1,0 +1,1 @@
+"""From samples to a run's summary and its warnings."""

@@ -1,0 +1,218 @@
+"""From samples to a summary. Measured and simulated runs go through the same function.
+
+Samples are read in pieces, three times over, so memory does not grow with the run.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import numpy as np
+
+from roofcal.results.metrics.latencies import ended_s, failed, measured, request_latencies_s, token_gaps_s
+from roofcal.results.metrics.quantiles import Distribution, Values
+from roofcal.results.metrics.slo import Bound, Slo, allowed_misses, parse_slo, samples_needed, slo_text
+from roofcal.results.metrics.timeline import Flow, choose_window, server_load
+from roofcal.results.metrics.validity import Evidence, judge
+from roofcal.results.schema.findings import is_valid
+from roofcal.results.schema.requests import Outcome, Samples, error_kind
+from roofcal.results.schema.runs import (
+    BoundResult,
+    ErrorCount,
+    Latency,
+    RequestCounts,
+    Run,
+    RunSetup,
+    ServerSample,
+    SloResult,
+    Window,
+)
+
+# Goes up when a change would give other figures for the same server.
+LOAD_METHOD = 1
+
+_SERIES = ("ttft", "tpot", "e2e", "send_lag", "itl", "chunk_gap", "decode")
+
+
+def summarize(
+    samples: Samples,
+    *,
+    rate: float | None,
+    concurrency: int | None,
+    warmup_s: float = 0.0,
+    slo: Slo | None = None,
+    usd_per_hour: float | None = None,
+) -> Run:
+    """`usd_per_hour` is the price of every GPU behind the endpoint."""
+    text = slo_text(slo) if slo else None
+    setup = RunSetup(rate=rate, concurrency=concurrency, warmup_s=warmup_s, slo=text, usd_per_hour=usd_per_hour)
+    return summarize_pieces(lambda: [samples], setup)
+
+
+def summarize_pieces(
+    pieces: Callable[[], Iterable[Samples]], setup: RunSetup, readings: Sequence[ServerSample] = ()
+) -> Run:
+    slo = parse_slo(setup.slo) if setup.slo else ()
+    tally = _Tally(setup.warmup_s, slo)
+    for piece in pieces():
+        tally.add(piece)
+    for piece in pieces():
+        for name, values, weights in _series(piece, setup.warmup_s):
+            tally.series[name].refine(values, weights)
+    flow = Flow(tally.window(), tally.end_s, slo)
+    evidence = Evidence(setup, _latency(tally.series["ttft"]), tally.last_due_s, tally.end_s)
+    for piece in pieces():
+        flow.add(piece)
+        evidence.add(piece)
+    if flow.window.steady and not flow.tokens:  # it fell between two sparse requests
+        flow = Flow(Window(setup.warmup_s, tally.end_s, False), tally.end_s, slo)
+        for piece in pieces():
+            flow.add(piece)
+    run = _run(setup, tally, flow, readings)
+    run.query_ms = _query_latency(pieces, setup.warmup_s) if setup.lockstep else None
+    run.client = evidence.client()
+    run.warnings = judge(run, evidence)
+    run.valid = is_valid(run.warnings)
+    run.saturated = any(warning.code == "saturated" for warning in run.warnings)
+    return run
+
+
+def _series(samples: Samples, warmup_s: float) -> Iterator[tuple[str, Values, Values | None]]:
+    """Each distribution's values in one piece, with their weights."""
+    kept = measured(samples.requests, warmup_s)
+    rows = samples.requests[kept]
+    for name, values in request_latencies_s(rows).items():
+        yield name, values[~np.isnan(values)], None
+    yield "decode", np.nan_to_num(rows["last_s"] - rows["first_s"]), None
+    gaps = slice(None) if kept.all() else np.repeat(kept, samples.requests["gaps"])
+    yield "itl", token_gaps_s(samples)[gaps], samples.gap_tokens[gaps]
+    yield "chunk_gap", samples.gap_s[gaps], None
+
+
+class _Tally:
+    """The counts and extremes of the first pass."""
+
+    def __init__(self, warmup_s: float, slo: Slo) -> None:
+        self.warmup_s = warmup_s
+        self.series = {
+            name: Distribution([50, 90, 99, *(b.percentile for b in slo if b.metric == name and b.percentile)])
+            for name in _SERIES
+        }
+        self.misses = dict.fromkeys(slo, 0)
+        self.errors: Counter[str] = Counter()
+        self.messages: dict[str, str] = {}
+        self.rows = self.ok = self.unserved = self.prompt_tokens = self.output_tokens = 0
+        self.cached_tokens: int | None = None
+        self.last_due_s = self.end_s = 0.0
+        self.first_token_s = self.first_end_s = math.inf
+
+    def add(self, samples: Samples) -> None:
+        rows = samples.requests
+        self.messages = samples.messages | self.messages
+        ok, kept = rows[rows["error"] == Outcome.OK], rows[measured(rows, self.warmup_s)]
+        self.rows += len(rows)
+        self.ok += len(ok)
+        self.unserved += int((failed(rows) & (rows["scheduled_s"] >= self.warmup_s)).sum())
+        self.errors.update(error_kind(*pair) for pair in rows[failed(rows)][["error", "status"]].tolist())
+        self.prompt_tokens += int(kept["prompt_tokens"].sum(dtype=np.int64))
+        self.output_tokens += int(kept["output_tokens"].sum(dtype=np.int64))
+        if (kept["cached_tokens"] >= 0).any():
+            self.cached_tokens = (self.cached_tokens or 0) + int(kept["cached_tokens"].clip(0).sum(dtype=np.int64))
+        self.last_due_s = float(rows["scheduled_s"].max(initial=self.last_due_s))
+        self.end_s = float(ended_s(rows).max(initial=self.end_s))
+        self.first_token_s = float(ok["first_s"].min(initial=self.first_token_s))
+        self.first_end_s = float(ok["last_s"].min(initial=self.first_end_s))
+        for name, values, weights in _series(samples, self.warmup_s):
+            self.series[name].add(values, weights)
+            for bound in self.misses:
+                if bound.metric == name:
+                    over = values > bound.limit_s
+                    self.misses[bound] += int(over.sum() if weights is None else weights[over].sum(dtype=np.int64))
+
+    def window(self) -> Window:
+        """The server has filled once a request that began with the run, and was longer than most, has ended."""
+        decode = self.series["decode"]
+        filled_s = max(self.first_end_s, self.first_token_s + decode.percentile(90)) if decode.count else math.inf
+        return choose_window(warmup_s=self.warmup_s, filled_s=filled_s, last_due_s=self.last_due_s, end_s=self.end_s)
+
+
+def _run(setup: RunSetup, tally: _Tally, flow: Flow, readings: Sequence[ServerSample]) -> Run:
+    served = tally.series["ttft"].count
+    output_tok_s = flow.per_second(flow.tokens) if flow.tokens else None
+    priced = setup.usd_per_hour
+    return Run(
+        rate=setup.rate,
+        concurrency=setup.concurrency,
+        valid=True,
+        warnings=[],
+        requests=RequestCounts(max(setup.scheduled or 0, tally.rows), tally.ok, tally.errors.total()),
+        prompt_tokens=tally.prompt_tokens,
+        output_tokens=tally.output_tokens,
+        req_s=flow.per_second(flow.requests) if flow.tokens else None,
+        goodput_req_s=flow.per_second(flow.good) if setup.slo else None,
+        output_tok_s=output_tok_s,
+        usd_per_mtok=priced / 3600 / output_tok_s * 1e6 if priced is not None and output_tok_s else None,
+        ttft_ms=_latency(tally.series["ttft"]),
+        tpot_ms=_latency(tally.series["tpot"]),
+        itl_ms=_latency(tally.series["itl"]),
+        e2e_ms=_latency(tally.series["e2e"]),
+        send_lag_ms=_latency(tally.series["send_lag"]),
+        chunk_gap_ms=_latency(tally.series["chunk_gap"]),
+        measured_requests=served,
+        cached_tokens=tally.cached_tokens,
+        errors=[ErrorCount(kind, count, tally.messages.get(kind, "")) for kind, count in tally.errors.most_common()],
+        window=flow.window,
+        in_flight=flow.in_flight(closed=setup.concurrency is not None),
+        slo=_slo_result(tally, setup) if setup.slo else None,
+        server=server_load(readings, flow.window),
+        timeline=flow.moments(readings) if tally.rows else [],
+        setup=setup,
+    )
+
+
+def _query_latency(pieces: Callable[[], Iterable[Samples]], warmup_s: float) -> Latency | None:
+    """The requests of one query share their scheduled instant."""
+    queries: dict[float, float] = {}
+    for piece in pieces():
+        rows = piece.requests[measured(piece.requests, warmup_s)]
+        for due_s, last_s in rows[["scheduled_s", "last_s"]].tolist():
+            queries[due_s] = max(queries.get(due_s, 0.0), last_s - due_s)
+    series, values = Distribution([50, 90, 99]), np.array(list(queries.values()))
+    series.add(values)
+    series.refine(values)
+    return _latency(series)
+
+
+def _latency(series: Distribution) -> Latency | None:
+    if not series.count:
+        return None
+    seconds = (series.mean, series.percentile(50), series.percentile(90), series.percentile(99), series.max)
+    return Latency(*(round(value * 1e3, 6) for value in seconds))
+
+
+def _slo_result(tally: _Tally, setup: RunSetup) -> SloResult:
+    bounds = [_bound_result(bound, tally) for bound in tally.misses]
+    met = all(bound.met for bound in bounds) and setup.stopped not in ("overload", "failures", "objective")
+    return SloResult(met, met and all(bound.samples >= (bound.needed or 0) for bound in bounds), bounds)
+
+
+def _bound_result(bound: Bound, tally: _Tally) -> BoundResult:
+    """A failed request misses every bound. Replies of one chunk have no TPOT, and so cannot miss a bound on it."""
+    series, percentile, served = tally.series[bound.metric], bound.percentile, tally.series["ttft"].count
+    lost = tally.unserved * (math.ceil(series.count / served) if bound.metric == "itl" and series.count else 1)
+    samples, misses = series.count + lost, tally.misses[bound] + lost
+    value_s = None
+    if series.count:
+        value_s = series.percentile(percentile) if percentile else getattr(series, bound.statistic)
+    within_limit = not lost and (value_s or 0) <= bound.limit_s
+    met = misses <= allowed_misses(samples, percentile) if percentile else within_limit
+    return BoundResult(
+        metric=bound.metric,
+        statistic=bound.statistic,
+        limit_ms=round(bound.limit_s * 1e3, 6),
+        value_ms=None if value_s is None else round(value_s * 1e3, 6),
+        met=met and served > 0,
+        samples=samples,
+        misses=misses,
+        needed=samples_needed(percentile, misses) if percentile and met and samples else None,
+    )

@@ -1,0 +1,1 @@
+"""The files and numbers that users supply."""

@@ -1,0 +1,272 @@
+"""The report's charts. Each is drawn from what the record holds, and is left out where that is nothing."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from roofcal.results.labels import load_label, metric_label, metric_unit, run_labels
+from roofcal.results.report.plot import Axis, Chart, Point, Series
+from roofcal.results.schema.device import CaseSummary, DeviceReport
+from roofcal.results.schema.record import Record
+from roofcal.results.schema.runs import Moment, Run
+from roofcal.results.schema.server import ServerReport
+from roofcal.results.text import figure
+
+_FLOPS = {"GFLOP/s": 1e9, "TFLOP/s": 1e12}
+_INTENSITY = Axis("Arithmetic intensity, FLOP a byte", log=True)
+_KERNEL_GROUPS: tuple[tuple[str, Any, tuple[str, ...]], ...] = (
+    ("Decode GEMMs", "blue", ("decode_gemm",)),
+    ("Prefill GEMMs", "orange", ("prefill_gemm",)),
+    ("Attention", "green", ("decode_attention", "prefill_attention")),
+    ("Whole passes", "purple", ("pass",)),
+)
+_PROBE_GROUPS: tuple[tuple[str, Any], ...] = (("decode", "blue"), ("prefill", "orange"), ("mixed", "green"))
+
+
+def rooflines(record: Record) -> Iterator[Chart]:
+    if record.device:
+        yield _device_roofline(record.device)
+        yield _streaming(record.device)
+    if record.server:
+        yield _server_roofline(record.server)
+        yield _decode_steps(record.server)
+
+
+def _roof(
+    name: str, style: Any, bytes_per_s: float | None, flops_per_s: float | None, unit: str = "TFLOP/s"
+) -> list[Series]:
+    """The roof, and its ridge as an unseen point that keeps it in view."""
+    if not (bytes_per_s and flops_per_s):
+        return []
+    ridge, top = flops_per_s / bytes_per_s, flops_per_s / _FLOPS[unit]
+    outline = [Point(ridge / 1e5, top / 1e5), Point(ridge, top), Point(ridge * 1e5, top)]
+    label = f"{name}: {figure(bytes_per_s / 1e9)} GB/s, {figure(top)} {unit}"
+    return [Series(label, style, "ink", outline, guide=True), Series("", "line", "ink", [Point(ridge, top)])]
+
+
+def _case_tip(timed: CaseSummary) -> str:
+    rates = f"{figure(timed.bytes_per_s / 1e9)} GB/s, {figure(timed.flops_per_s / 1e12)} TFLOP/s"
+    return f"{timed.label}: {figure(timed.time_s.value * 1e3)} ms, {rates}"
+
+
+def _device_roofline(device: DeviceReport) -> Chart:
+    published, unit = device.peaks_basis != "measured", "GFLOP/s" if device.kind == "cpu" else "TFLOP/s"
+    series = _roof(
+        "Data sheet" if published else "Ceilings", "line", device.peak_bytes_per_s, device.peak_flops_per_s, unit
+    )
+    if published and device.read_bytes_per_s and device.sustained_flops_per_s:
+        series += _roof("Ceilings", "dashed", device.read_bytes_per_s.value, device.sustained_flops_per_s.value, unit)
+    for name, colour, suites in _KERNEL_GROUPS:
+        cases = [timed for timed in device.cases if timed.case.suite in suites and timed.case.traffic_bytes]
+        points = [Point(t.case.flops / t.case.traffic_bytes, t.flops_per_s / _FLOPS[unit], _case_tip(t)) for t in cases]
+        series.append(Series(name, "dots", colour, points))
+    return Chart("Kernels under the roofline", _INTENSITY, Axis(unit, log=True), series)
+
+
+def _streaming(device: DeviceReport) -> Chart:
+    batches: dict[int, list[CaseSummary]] = defaultdict(list)
+    for timed in device.cases:
+        if timed.case.suite == "decode_gemm":
+            batches[timed.case.batch].append(timed)
+
+    def points(seconds: Callable[[CaseSummary], float | None]) -> Iterator[Point]:
+        for batch, cases in sorted(batches.items()):
+            if total_s := sum(seconds(timed) or 0 for timed in cases):
+                rate = sum(timed.case.traffic_bytes for timed in cases) / total_s / 1e9
+                yield Point(batch, rate, f"batch {batch}: {figure(rate)} GB/s")
+
+    peak = "Read ceiling" if device.peaks_basis == "measured" else "Data sheet"
+    series = [
+        Series(peak, "level", "ink", [Point(1, (device.peak_bytes_per_s or -1) / 1e9)]),
+        Series("Fit", "dashed", "grey", list(points(lambda timed: timed.fitted_s))),
+        Series("Decode GEMMs", "joined", "blue", list(points(lambda timed: timed.time_s.value))),
+    ]
+    return Chart("Weight streaming by batch", Axis("Batch", log=True), Axis("GB/s"), series)
+
+
+def _server_roofline(server: ServerReport) -> Chart:
+    series = []
+    for kind, colour in _PROBE_GROUPS:
+        points = [
+            Point(
+                probe.flops / probe.traffic_bytes,
+                probe.flops / probe.time_s.value / 1e12,
+                f"{kind}, batch {probe.batch}, prompt {probe.prompt_tokens:,}: {figure(probe.time_s.value * 1e3)} ms",
+            )
+            for probe in server.probes
+            if probe.kind == kind and probe.traffic_bytes and probe.flops and probe.time_s.value
+        ]
+        series.append(Series(f"{kind.capitalize()} steps", "dots", colour, points))
+    if any(one.points for one in series):
+        series = _roof("Peak", "line", server.peak_bytes_per_s, server.peak_flops_per_s) + series
+    return Chart("The server's steps under the roofline", _INTENSITY, Axis("TFLOP/s", log=True), series)
+
+
+def _decode_steps(server: ServerReport) -> Chart:
+    probes = [(p.traffic_bytes / 1e9, p) for p in server.probes if p.kind == "decode" and p.traffic_bytes]
+    timed = [Point(gb, p.time_s.value * 1e3, f"batch {p.batch}, context {p.context:,.0f}") for gb, p in probes]
+    fitted = [Point(gb, p.fitted_s * 1e3, hollow=True) for gb, p in probes if p.fitted_s]
+    floor = [Point(0, 0), Point(1e5, 1e17 / (server.peak_bytes_per_s or -1))]
+    series = [
+        Series("At peak bandwidth", "line", "ink", floor, guide=True),
+        Series("Fit", "dots", "grey", fitted),  # no line: a step's time depends on its batch too
+        Series("Decode steps", "dots", "blue", timed),
+    ]
+    return Chart("Step time by bytes read", Axis("Weights and KV cache read, GB"), Axis("ms"), series)
+
+
+def load_curves(record: Record) -> Iterator[Chart]:
+    """A single load is no curve, unless the model's runs through it."""
+    if len(record.runs) < (1 if record.curve else 2):
+        return
+    for metric in ("ttft", "tpot"):
+        yield _latency(record, metric)
+    yield _frontier(record)
+    yield _served(record)
+
+
+def _runs_along_load(record: Record) -> tuple[Axis, list[tuple[float, Run]]]:
+    if any(run.rate for run in record.runs):
+        axis, loads = Axis("Offered requests a second", log=None), [run.rate for run in record.runs]
+    else:
+        axis, loads = Axis("Clients", log=None), [run.concurrency for run in record.runs]
+    placed = [(load, run) for load, run in zip(loads, record.runs, strict=True) if load]
+    return axis, sorted(placed, key=lambda pair: pair[0])
+
+
+def _run_point(run: Run, x: float, y: float, unit: str, label: str = "") -> Point:
+    return Point(x, y, f"{load_label(run)}: {figure(y)} {unit}" + " (invalid)" * (not run.valid), label, not run.valid)
+
+
+def _latency(record: Record, metric: str) -> Chart:
+    axis, runs = _runs_along_load(record)
+    # A calibration overloads the server to time its capacity. Latency there only tells how long the run was.
+    runs = [(x, run) for x, run in runs if not (record.curve and run.saturated)]
+    bounds = {b.statistic: b.limit_ms for _, run in runs if run.slo for b in run.slo.bounds if b.metric == metric}
+    series = [Series(f"Objective, {name}", "level", "red", [Point(1, limit)]) for name, limit in bounds.items()]
+    model = [Point(point.req_s, getattr(point, f"{metric}_ms")) for point in record.curve]
+    series.append(Series("Model, mean", "dashed", "ink", model))
+    statistics: tuple[tuple[str, Any], ...] = (("p99", "orange"), ("mean", "blue"))
+    for statistic, colour in statistics:
+        values = ((x, run, getattr(getattr(run, f"{metric}_ms"), statistic, None)) for x, run in runs)
+        points = [_run_point(run, x, value, "ms") for x, run, value in values if value]
+        series.append(Series(statistic.replace("mean", "Mean"), "joined", colour, points))
+    title = {"ttft": "Time to first token", "tpot": "Time per output token"}[metric]
+    return Chart(title, axis, Axis("ms", log=None), series)
+
+
+def _frontier(record: Record) -> Chart:
+    points = [
+        _run_point(run, 1e3 / run.tpot_ms.mean, run.output_tok_s, "tok/s", _dollars(run) or load_label(run))
+        for _, run in _runs_along_load(record)[1]
+        if run.tpot_ms and run.tpot_ms.mean and run.output_tok_s
+    ]
+    model = [Point(1e3 / point.tpot_ms, point.output_tok_s) for point in record.curve if point.tpot_ms]
+    priced = any(run.usd_per_mtok for run in record.runs)
+    series = [
+        Series("Model", "dashed", "ink", model, guide=True),
+        Series("Runs" + ", with USD a million output tokens" * priced, "joined", "blue", points),
+    ]
+    x, y = Axis("Tokens a second for one user (1 / mean TPOT)"), Axis("Output tokens a second")
+    return Chart("Throughput against per-user speed", x, y, series)
+
+
+def _dollars(run: Run) -> str:
+    return f"${figure(run.usd_per_mtok)}" if run.usd_per_mtok else ""
+
+
+def _served(record: Record) -> Chart:
+    """Served against offered load, which shows where the server stops keeping up."""
+    axis, runs = _runs_along_load(record)
+    served = [_run_point(run, x, run.req_s, "req/s") for x, run in runs if run.req_s]
+    good = [_run_point(run, x, run.goodput_req_s, "req/s") for x, run in runs if run.goodput_req_s is not None]
+    series = [
+        Series("Served", "joined", "blue", served),
+        Series("Within the objective", "joined", "green", good),
+    ]
+    return Chart("Requests served", axis, Axis("Requests a second"), series)
+
+
+def timelines(record: Record) -> Iterator[Chart]:
+    """The runs end to end, then the device's clocks case by case."""
+    moments: list[tuple[float, Moment]] = []
+    marks, start_s = [], 0.0
+    for run, label in zip(record.runs, run_labels(record), strict=True):
+        if run.timeline:
+            marks.append((start_s, label))
+            moments += [(start_s + moment.at_s, moment) for moment in run.timeline]
+            start_s += run.timeline[-1].at_s + run.timeline[0].at_s
+    ends = [at for at, _ in marks[1:]] + [start_s]
+    marks = [
+        (at, label * (end - at > start_s * len(label) / 70)) for (at, label), end in zip(marks, ends, strict=False)
+    ]
+
+    def line(name: str, colour: Any, key: str, scale: float = 1) -> Series:
+        values = ((at, getattr(moment, key)) for at, moment in moments)
+        return Series(name, "line", colour, [Point(at, value * scale) for at, value in values if value is not None])
+
+    time = Axis("Seconds" if len(marks) < 2 else "Seconds, the runs end to end")
+    marks = marks if 1 < len(marks) <= 40 else []
+    queue = [line("In flight", "blue", "in_flight"), line("Running", "green", "running")]
+    yield Chart("The queue", time, Axis("Requests"), [*queue, line("Waiting", "red", "waiting")], marks)
+    yield Chart("Throughput", time, Axis("Output tokens a second"), [line("", "blue", "output_tok_s")], marks)
+    yield Chart("Time to first token", time, Axis("ms", log=None), [line("", "orange", "ttft_ms")], marks)
+    yield Chart("KV cache in use", time, Axis("%"), [line("", "purple", "kv_usage", 100)], marks)
+    if record.device:
+        yield from _clocks(record.device.cases)
+
+
+def _clocks(cases: Sequence[CaseSummary]) -> Iterator[Chart]:
+    def line(name: str, colour: Any, key: str, scale: float = 1) -> Series:
+        values = sorted((timed.ended_s, getattr(timed.telemetry, key, None) or 0) for timed in cases)
+        return Series(name, "line", colour, [Point(at, value * scale) for at, value in values if value])
+
+    order = Axis("Seconds into the kernel suites")
+    clocks = [line("SM", "blue", "sm_clock_hz", 1e-6), line("Memory", "green", "memory_clock_hz", 1e-6)]
+    yield Chart("Clocks", order, Axis("MHz"), clocks)
+    heat = [line("Power, W", "orange", "power_w"), line("Temperature, °C", "red", "temperature_c")]
+    yield Chart("Power and temperature", order, Axis("W and °C"), heat)
+
+
+def _agreement(title: str, unit: str, points: Sequence[Point], threshold: float) -> Chart:
+    """Predicted (y) against measured (x), with the band in which a gap is not flagged."""
+    ends = (1e-9, 1e12)
+    band = [Point(x, x * (1 + threshold)) for x in ends] + [Point(x, x * max(1 - threshold, 1e-3)) for x in ends[::-1]]
+    series = [
+        Series(f"Within {threshold:.0%}", "band", "green", band, guide=True),
+        Series("", "dashed", "grey", [Point(x, x) for x in ends], guide=True),
+        Series("", "dots", "blue", points),
+    ]
+    return Chart(title, Axis(f"Measured, {unit}", log=True), Axis(f"Predicted, {unit}", log=True), series)
+
+
+def agreements(record: Record) -> Iterator[Chart]:
+    """A fitted table's rows."""
+    for metric in ("tpot_ms", "ttft_ms", "output_tok_s"):
+        points = [
+            Point(value.measured, value.predicted.value, f"line {value.line}: {value.case}")
+            for fit in record.fits
+            for value in fit.values
+            if value.metric == metric and value.measured
+        ]
+        yield _agreement(metric_label(metric), metric_unit(metric), points, record.threshold)
+
+
+def overlays(baseline: Record, candidate: Record) -> Iterator[Chart]:
+    """The two sides' measured curves, in one chart each."""
+    for old, new in zip(_comparable_charts(baseline), _comparable_charts(candidate), strict=True):
+        sides: tuple[tuple[str, Any, Chart], ...] = (("Baseline", "grey", old), ("Candidate", "blue", new))
+        series = [
+            Series(name, "joined", colour, [replace(point, label="") for point in chart.series[-1].points])
+            for name, colour, chart in sides
+            if chart.series and chart.x == old.x
+        ]
+        if len(series) == 2 and all(len(one.points) > 1 for one in series):
+            yield Chart(old.title + ", mean" * old.title.startswith("Time"), old.x, old.y, series)
+
+
+def _comparable_charts(record: Record) -> list[Chart]:
+    """In each of these, the last series is the measured one."""
+    streaming = _streaming(record.device) if record.device else Chart("", _INTENSITY, _INTENSITY, [])
+    return [_latency(record, "ttft"), _latency(record, "tpot"), _frontier(record), streaming]

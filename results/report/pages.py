@@ -1,0 +1,153 @@
+"""The HTML reports: one file with no script and no link, drawn only from what the records hold."""
+
+import math
+import re
+import shlex
+from collections.abc import Iterable, Iterator
+from functools import cache
+from importlib.resources import files
+from itertools import count
+from typing import TYPE_CHECKING, Any
+
+from jinja2 import Environment, FunctionLoader, StrictUndefined
+from markupsafe import Markup
+from msgspec.structs import asdict
+
+from roofcal.results import labels
+from roofcal.results.report import charts, headline, plot
+from roofcal.results.schema.conditions import Condition
+from roofcal.results.schema.findings import Estimate
+from roofcal.results.schema.record import Record
+from roofcal.results.text import figure, percent
+
+if TYPE_CHECKING:
+    from roofcal.results.compare.verdict import Comparison
+
+# These keep a report under 2 MB, whatever the record holds.
+MOST_ROWS = 150
+MOST_CHARS = 600
+
+_HIDDEN = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_FACTORS = {
+    "bandwidth_efficiency": "Bandwidth efficiency, weights",
+    "kv_efficiency": "Bandwidth efficiency, KV cache",
+    "mfu": "MFU",
+    "attention_mfu": "MFU, prefill attention",
+    "overlap": "Overlap of memory and compute",
+    "decode_launch_s": "Fixed cost of a decode GEMM",
+    "prefill_launch_s": "Fixed cost of a prefill GEMM",
+    "layer_overhead_s": "Fixed cost of a layer, each step",
+    "sequence_overhead_s": "Cost of a sequence, each step",
+    "request_overhead_s": "Fixed cost of a request",
+    "prompt_token_overhead_s": "Front-end cost of a prompt token",
+    "allreduce_latency_s": "All-reduce latency",
+    "plain_mbu": "Plain MBU (bytes / time / peak)",
+    "plain_mfu": "Plain MFU (FLOPs / time / peak)",
+}
+
+
+def record_report(record: Record) -> str:
+    return _render(
+        "report_record.j2",
+        record=record,
+        subject=labels.subject(record),
+        headline=headline.headline(record),
+        tiles=headline.tiles(record),
+        notices=headline.notices(record),
+        rooflines=_drawn(charts.rooflines(record)),
+        agreements=_drawn(charts.agreements(record)),
+        load_curves=_drawn(charts.load_curves(record)),
+        timelines=_drawn(charts.timelines(record)),
+        runs=list(zip(labels.run_labels(record), record.runs, strict=True)),
+        factors=[
+            (stage, list(_factor_rows(factors)))
+            for stage, factors in (("Kernels", record.factors.kernel), ("Engine", record.factors.engine))
+            if factors
+        ],
+        groups=_condition_groups(record),
+        command=shlex.join(record.command),
+    )
+
+
+def comparison_report(comparison: "Comparison", baseline: Record, candidate: Record) -> str:
+    """The two records stand for their sides, where those hold repeats."""
+    tones: dict[str, headline.Tone] = {"faster": "good", "same": "good", "slower": "bad"}
+    reach = max((abs(math.log(row.ratio)) for row in comparison.figures), default=0)
+    return _render(
+        "report_comparison.j2",
+        comparison=comparison,
+        sides=[
+            (name, ids, record, labels.subject(record), _condition_groups(record))
+            for name, ids, record in (
+                ("Baseline", comparison.baseline, baseline),
+                ("Candidate", comparison.candidate, candidate),
+            )
+        ],
+        headline=headline.Headline(
+            tones.get(comparison.verdict, "warn"), comparison.verdict.capitalize(), comparison.reason
+        ),
+        reach=max(1.25 * reach, 4 * math.log1p(comparison.tolerance)),
+        curves=_drawn(charts.overlays(baseline, candidate)),
+    )
+
+
+def _render(template: str, **values: Any) -> str:
+    return _environment().get_template(template).render(chart_ids=count(), **values)
+
+
+@cache
+def _environment() -> Environment:
+    folder = files("roofcal.results.report")
+    environment = Environment(
+        loader=FunctionLoader(lambda name: folder.joinpath(name).read_text(encoding="utf-8")),
+        autoescape=True,
+        finalize=_bounded,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {
+        "figure": figure,
+        "percent": percent,
+        "log": math.log,
+        "metric": labels.metric_label,
+        "unit": labels.metric_unit,
+        "condition": labels.condition_text,
+    }
+    environment.globals |= {"plot": plot, "MOST_ROWS": MOST_ROWS}
+    return environment
+
+
+def _bounded(value: object) -> object:
+    """Text from a record is cut to length, and characters that would hide or reorder it are spelled out."""
+    if not isinstance(value, str) or isinstance(value, Markup):
+        return value
+    text = _HIDDEN.sub(lambda match: match[0].encode("unicode_escape").decode(), value)
+    return text if len(text) <= MOST_CHARS else text[:MOST_CHARS] + "…"
+
+
+def _drawn(found: Iterable[plot.Chart]) -> list[plot.Drawing]:
+    return [drawing for chart in found if (drawing := plot.draw(chart))]
+
+
+def _factor_rows(factors: Any) -> Iterator[tuple[str, str, str]]:
+    for name, value in asdict(factors).items():
+        title = _FACTORS.get(name) or labels.metric_label(name)
+        if isinstance(value, float):
+            yield title, percent(value), ""
+        elif isinstance(value, Estimate) and (value.value or value.high):
+            if name.endswith("_s"):
+                scale, unit = (1e3, "ms") if value.value >= 1e-3 else (1e6, "µs")
+                shown = [f"{figure(end * scale)} {unit}" for end in (value.value, value.low, value.high)]
+            else:
+                shown = [percent(end) for end in (value.value, value.low, value.high)]
+            yield title, shown[0], f"{shown[1]} to {shown[2]}" * (value.low != value.high)
+
+
+def _condition_groups(record: Record) -> dict[str, list[tuple[str, Condition]]]:
+    """By the part of a key before its dot. The identity has none."""
+    groups: dict[str, list[tuple[str, Condition]]] = {}
+    for key, condition in list(record.conditions.items())[: 2 * MOST_ROWS]:
+        group, _, name = key.partition(".") if "." in key else ("What was measured", "", key)
+        groups.setdefault(group.capitalize(), []).append((name, condition))
+    return groups

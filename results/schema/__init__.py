@@ -1,0 +1,1 @@
+"""The record format, and the samples that measured and simulated runs share."""

@@ -1,0 +1,1 @@
+"""The archive on disk: writing, listing, reading and exporting records."""

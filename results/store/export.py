@@ -1,0 +1,212 @@
+"""Records as tidy tables: one observation a row, with the record's conditions on every row."""
+
+import csv
+import io
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import asdict
+
+from roofcal.results.errors import InputError, did_you_mean
+from roofcal.results.labels import told
+from roofcal.results.metrics.latencies import request_latencies_s
+from roofcal.results.schema.findings import Estimate
+from roofcal.results.schema.record import Record
+from roofcal.results.schema.requests import error_kind
+from roofcal.results.schema.runs import Run
+from roofcal.results.store.archive import Stored
+from roofcal.results.store.samples import read_samples
+from roofcal.results.text import figure
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Cells = dict[str, Any]
+
+MAX_ROWS = 2_000_000
+
+# `roofcal fit` reads these names, and takes the lengths to be the measured means.
+_RENAMED = {"dtype": "weight_dtype", "prompt_tokens": "asked_prompt_tokens", "output_tokens": "asked_output_tokens"}
+_SERIES = ("gpu", "model", "engine", "engine_version", "dtype", "kv_dtype")
+_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
+
+
+def rows(records: Iterable[Stored], table: str) -> Iterator[Cells]:
+    """A row's own value, such as a fitted series' GPU, stands in place of the record's."""
+    if table not in TABLES:
+        raise InputError(f"there is no table {table[:40]!r}. {did_you_mean(table, TABLES)}")
+    for stored in records:
+        record = stored.record
+        head: Cells = {"record": record.id, "kind": record.kind, "created": record.created, "status": record.status}
+        head |= {"valid": record.valid, "simulated": record.simulated}
+        facts = {_RENAMED.get(key, key): condition.value for key, condition in record.conditions.items()}
+        circumstances = {key: value for key, value in facts.items() if "." in key}
+        circumstances |= {f"method.{name}": version for name, version in record.methods.items()}
+        identity = head | {key: value for key, value in facts.items() if "." not in key}
+        for own in TABLES[table](stored):
+            yield identity | own | circumstances
+
+
+def default_table(records: Sequence[Stored]) -> str:
+    return "runs" if not records or any(stored.record.runs for stored in records) else "factors"
+
+
+def to_frame(records: Iterable[Stored], table: str = "runs") -> "pd.DataFrame":
+    """One of TABLES as a DataFrame. What is unknown is missing."""
+    return _frame(list(rows(records, table)))
+
+
+def encode(records: Iterable[Stored], table: str, form: str) -> tuple[bytes, list[str]]:
+    """The table as csv, parquet or markdown, and the record of each row."""
+    found = list(islice(rows(records, table), MAX_ROWS + 1))
+    if len(found) > MAX_ROWS:
+        raise InputError(f"the table has over {MAX_ROWS:,} rows, which is the limit. Export fewer records at a time.")
+    if form == "parquet":
+        data = _frame(found).to_parquet(index=False)
+    else:
+        data = (_csv(found) if form == "csv" else _markdown(found)).encode()
+    return data, [row["record"] for row in found]
+
+
+def _frame(found: Sequence[Cells]) -> "pd.DataFrame":
+    """A column that mixes numbers and text is all text, so that Parquet can hold it."""
+    import pandas as pd
+
+    columns = {name: [row.get(name) for row in found] for name in _columns(found)}
+    for name, values in columns.items():
+        kinds = {float if type(value) is int and abs(value) < 2**63 else type(value) for value in values}
+        if len(kinds - {type(None)}) > 1 or int in kinds:
+            columns[name] = [None if value is None else str(value) for value in values]
+    frame = pd.DataFrame(columns)
+    frame["created"] = pd.to_datetime(frame["created"], utc=True, format="ISO8601", errors="coerce")
+    return frame
+
+
+def _csv(found: Sequence[Cells]) -> str:
+    columns, text = _columns(found), io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(map(_csv_cell, columns))
+    writer.writerows([_csv_cell(row.get(name)) for name in columns] for row in found)
+    return text.getvalue()
+
+
+def _markdown(found: Sequence[Cells]) -> str:
+    """For people, so it rounds, and leaves out the dotted conditions and the empty columns."""
+    columns = [name for name in _columns(found) if "." not in name and any(row.get(name) is not None for row in found)]
+    lines = [map(_markdown_cell, columns), ["---"] * len(columns)]
+    lines += [[_markdown_cell(row.get(name)) for name in columns] for row in found]
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def _columns(found: Sequence[Cells]) -> list[str]:
+    names = dict.fromkeys(name for row in found for name in row) or dict.fromkeys(("record", "kind", "created"))
+    return sorted(names, key=lambda name: "." in name)
+
+
+def _text(value: object) -> str:
+    if value is None or (isinstance(value, float) and not math.isfinite(value)):
+        return ""
+    if isinstance(value, str):
+        return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), value)
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _csv_cell(value: object) -> str:
+    """A spreadsheet runs text that opens like a formula, unless an apostrophe leads. It may also split at a ;."""
+    text = _text(value)
+    return re.sub(r"""(^|;)(?=[\s"]*[=+@-])""", r"\1'", text) if isinstance(value, str) else text
+
+
+def _markdown_cell(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:,.0f}" if value.is_integer() else figure(value, 4)
+    text = re.sub(r"[\\`*\[\]|~$!]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", _text(value))
+    return text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+
+
+def _load(record: Record, run: Run) -> Cells:
+    stated = told(record, "load")
+    load: str | None
+    if run.concurrency is not None:
+        load = "static" if run.setup and run.setup.lockstep else "closed"
+    else:
+        load = "open" if run.rate else "offline" if run.setup or "offline" in str(stated) else None
+    arrivals = run.setup.arrivals if run.setup else told(record, "workload.arrivals")
+    return {"load": load, "concurrency": run.concurrency, "request_rate": run.rate, "arrivals": run.rate and arrivals}
+
+
+def _runs(stored: Stored) -> Iterator[Cells]:
+    record = stored.record
+    words = [told(record, key) for key in _SERIES] + [f"tp{told(record, 'tp') or 1}"]
+    words += [f"x{told(record, 'replicas')}" if told(record, "replicas") not in (None, 1) else None]
+    series = "_".join(str(word) for word in (*words, record.simulated and "simulated") if word)
+    for number, run in enumerate(record.runs, 1):
+        count = run.measured_requests or run.requests.ok or 1
+        row = {"series": series, "run": number, "valid": run.valid, **_load(record, run)}
+        row |= {f"requests_{name}": value for name, value in asdict(run.requests).items()}
+        row |= {name: getattr(run, name) / count or None for name in ("prompt_tokens", "output_tokens")}
+        row |= {name: getattr(run, name) for name in ("req_s", "goodput_req_s", "output_tok_s", "usd_per_mtok")}
+        for name in ("ttft", "tpot", "itl", "e2e", "send_lag"):
+            for statistic in ("mean", "p50", "p90", "p99", "max"):
+                column = f"{name}_ms" if statistic == "mean" else f"{name}_{statistic}_ms"
+                row[column] = getattr(getattr(run, f"{name}_ms"), statistic, None)
+        yield row | {"slo_met": run.slo and run.slo.met, "warnings": " ".join(w.code for w in run.warnings) or None}
+
+
+def _requests(stored: Stored) -> Iterator[Cells]:
+    for number, run in enumerate(stored.record.runs, 1):
+        if run.setup is None:
+            continue
+        requests = read_samples(stored.folder, run.setup.name).requests
+        head = {"run": number, "valid": run.valid, **_load(stored.record, run)}
+        columns = {"request": requests["index"], "warmup": requests["scheduled_s"] < run.setup.warmup_s}
+        columns |= {name: requests[name] for name in ("scheduled_s", "prompt_tokens", "output_tokens")}
+        columns |= {f"{name}_ms": seconds * 1e3 for name, seconds in request_latencies_s(requests).items()}
+        outcomes = [error_kind(*pair) for pair in requests[["error", "status"]].tolist()]
+        for outcome, *values in zip(outcomes, *(column.tolist() for column in columns.values()), strict=True):
+            yield head | dict(zip(columns, values, strict=True)) | {"outcome": outcome}
+
+
+def _factors(stored: Stored) -> Iterator[Cells]:
+    record = stored.record
+    sets: list[tuple[Cells, Any]] = [({"stage": "kernel"}, record.factors.kernel)]
+    sets += [({"stage": "engine"}, None if record.fits else record.factors.engine)]
+    for fit in record.fits:
+        own = {
+            _RENAMED.get(key, key): getattr(fit, key) for key in ("gpu", "model", "dtype", "kv_dtype", "tp", "engine")
+        }
+        sets.append(({"series": fit.series, "stage": "engine", **own}, fit.factors))
+    for head, factors in sets:
+        for name, value in asdict(factors).items() if factors else ():
+            if isinstance(value, Estimate):
+                yield head | {"factor": name, **asdict(value)}
+            elif isinstance(value, float):
+                yield head | {"factor": name, "value": value, "low": None, "high": None}
+
+
+def _gaps(stored: Stored) -> Iterator[Cells]:
+    for gap in stored.record.gaps:
+        yield asdict(gap) | {"causes": " ".join(cause.code for cause in gap.causes) or None}
+
+
+def _kernels(stored: Stored) -> Iterator[Cells]:
+    for timed in stored.record.device.cases if stored.record.device else ():
+        case = {f"case_{key}" if key in ("name", "dtype") else key: value for key, value in asdict(timed.case).items()}
+        yield case | {
+            "time_s": timed.time_s.value,
+            "time_low_s": timed.time_s.low,
+            "time_high_s": timed.time_s.high,
+            **{name: getattr(timed, name) for name in ("fitted_s", "spread", "samples", "bytes_per_s", "flops_per_s")},
+        }
+
+
+TABLES: dict[str, Callable[[Stored], Iterator[Cells]]] = {
+    "runs": _runs,
+    "requests": _requests,
+    "factors": _factors,
+    "gaps": _gaps,
+    "kernels": _kernels,
+}
