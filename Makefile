@@ -78,8 +78,9 @@ bench: $(VENV)/.installed-test ## Measure the load generator beside vLLM's Rust 
 lint: $(VENV)/.installed-test $(VENV)/.installed-lint ## Run ruff, strict mypy and the import-layer check
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	@# mypy and import-linter do not follow the package mapping in pyproject.toml.
-	@mkdir -p $(VENV)/src/roofcal
-	@for folder in $(FOLDERS); do ln -sfn ../../../$$folder $(VENV)/src/roofcal/$$folder; done
+	@# mypy and import-linter need the package laid out as it installs, with an __init__.py in every folder.
+	@rm -rf $(VENV)/src && mkdir -p $(VENV)/src/roofcal
+	@cp -rs $(addprefix "$(CURDIR)"/,__init__.py $(FOLDERS)) $(VENV)/src/roofcal
+	@touch $(VENV)/src/roofcal/kernels/__init__.py
 	MYPYPATH=$(VENV)/src $(BIN)/mypy -p roofcal
 	PYTHONPATH=$(VENV)/src $(BIN)/lint-imports --no-cache --no-logo

@@ -8,14 +8,13 @@ site=$(mktemp -d)
 trap 'rm -rf "$site"' EXIT
 
 # The checkout need not be installed.
-mkdir "$site/roofcal"
-for folder in harness kernels loadgen calibration results; do ln -s "$PWD/$folder" "$site/roofcal/$folder"; done
+ln -s "$PWD" "$site/roofcal"
 export PYTHONPATH=$site${PYTHONPATH:+:$PYTHONPATH}
 
 missing() {
     "$python" -c 'import importlib.util, sys; print(*(m for m in sys.argv[1:] if not importlib.util.find_spec(m)))' \
         torch numpy scipy msgspec psutil pynvml typer rich jinja2 httptools prometheus_client uvloop \
-        pytest pytest_timeout hypothesis
+        charset_normalizer pytest pytest_timeout hypothesis
 }
 wheels=("${WHEELS:-.whl}"/*.whl)
 if [[ -n $(missing) && -e ${wheels[0]} ]]; then
