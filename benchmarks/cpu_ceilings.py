@@ -18,7 +18,7 @@ from threadpoolctl import threadpool_limits
 from roofcal.calibration.device.plan import effort_of, planned_cases
 from roofcal.calibration.device.summary import summarise
 from roofcal.harness.measure.device import DeviceOptions, plan_device
-from roofcal.kernels.processes import Worker
+from roofcal.kernels.processes import DeviceProcess
 from roofcal.kernels.protocol import Order
 
 ROUNDS = 5
@@ -48,7 +48,7 @@ def numpy_flops_per_s(setup):
 def main():
     setup = plan_device(DeviceOptions(device="cpu")).setup
     reads, gemms = [], []
-    with tempfile.TemporaryDirectory() as folder, closing(Worker(setup)) as worker:
+    with tempfile.TemporaryDirectory() as folder, closing(DeviceProcess(setup)) as worker:
         program, source = Path(folder, "read_loop"), Path(__file__).with_name("read_loop.c")
         subprocess.run(["gcc", "-O3", "-march=native", "-fopenmp", "-o", program, source], check=True)
         for _ in range(ROUNDS):

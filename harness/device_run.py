@@ -13,7 +13,7 @@ from roofcal.calibration.device.plan import effort_of, planned_cases, rank_cases
 from roofcal.calibration.device.setup import Setup
 from roofcal.harness.terminal import Progress
 from roofcal.kernels import processes
-from roofcal.kernels.protocol import Order, Reply
+from roofcal.kernels.protocol import Order, Response
 from roofcal.results.schema.device import Case, CaseSamples
 
 Keep = Callable[[CaseSamples], None]
@@ -59,11 +59,11 @@ def _least_time_s(case: Case, timed: Sequence[CaseSamples]) -> float:
     return case.flops / rate if rate else 0.0
 
 
-class Session:
+class DeviceRun:
     """Decides how to run each case from what has happened so far. `send` carries out one order."""
 
     def __init__(
-        self, setup: Setup, send: Callable[[Order], Reply], clock: Callable[[], float] = time.monotonic
+        self, setup: Setup, send: Callable[[Order], Response], clock: Callable[[], float] = time.monotonic
     ) -> None:
         self.setup, self.effort, self.samples = setup, effort_of(setup), list[CaseSamples]()
         self._send, self._clock, self._start = send, clock, clock()
@@ -180,8 +180,8 @@ def run_cases(setup: Setup, keep: Keep, progress: Progress) -> None:
     progress(f"starting torch on the {setup.device.name}")
     if reason := setup.device.lacks.get(setup.dtype):
         progress(f"GEMMs and whole passes will be skipped: {reason}")
-    with closing(processes.Worker(setup)) as worker:
-        session = Session(setup, worker.run)
+    with closing(processes.DeviceProcess(setup)) as worker:
+        session = DeviceRun(setup, worker.run)
         session.run(keep, progress)
     if setup.cards:
         progress(f"{len(setup.cards)} {'cards' if setup.device.kind == 'cuda' else 'ranks'} at once, and all-reduce")

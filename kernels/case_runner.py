@@ -15,7 +15,7 @@ from roofcal.calibration.device.setup import Setup
 from roofcal.kernels import stop_rule, timing, work
 from roofcal.kernels.decoder import Decoder
 from roofcal.kernels.nvml import Watcher
-from roofcal.kernels.protocol import Order, Reply, first_line
+from roofcal.kernels.protocol import Order, Response, first_line
 from roofcal.kernels.small_ops import PlainOps
 from roofcal.results.schema.device import Case, CaseSamples
 
@@ -23,7 +23,7 @@ _Kept = TypeVar("_Kept")
 _WARM_SHARE = {"steady": 0.1, "burst": 0.0, "sustained": 0.5}  # of a case's seconds
 
 
-class Bench:
+class CaseRunner:
     def __init__(self, setup: Setup) -> None:
         self.setup, self.cuda = setup, setup.device.kind == "cuda"
         self.device = torch.device("cuda", setup.device.index) if self.cuda else torch.device("cpu")
@@ -40,13 +40,13 @@ class Bench:
         else:
             torch.set_num_threads(setup.device.threads)
 
-    def run(self, order: Order) -> Reply:
+    def run(self, order: Order) -> Response:
         """Whatever goes wrong with a case is its reason for a skip."""
         fault: Literal["capture", "crash"] | None = None
         with warnings.catch_warnings(record=True) as told:
             warnings.simplefilter("always")
             try:
-                return Reply(self._measure(order))
+                return Response(self._measure(order))
             except timing.CaptureError as error:
                 reason, fault = first_line(error), "capture"
             except (torch.OutOfMemoryError, MemoryError):
@@ -55,7 +55,7 @@ class Bench:
                 reason = _why_no_backend(told, order.case.backend) or first_line(error)
         if fault is None and not self._recover():
             fault = "crash"
-        return Reply(CaseSamples(case=order.case, skipped=reason), fault)
+        return Response(CaseSamples(case=order.case, skipped=reason), fault)
 
     def _recover(self) -> bool:
         try:

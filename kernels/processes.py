@@ -17,7 +17,7 @@ import msgspec
 import psutil
 
 from roofcal.calibration.device.setup import Setup
-from roofcal.kernels.protocol import RANKS_JOB, Order, Reply, Survey
+from roofcal.kernels.protocol import RANKS_JOB, Order, Response, Survey
 from roofcal.results.schema.device import CaseSamples
 
 _SURVEY_TIMEOUT_S = 180.0  # a first import of torch from a network disk is slow
@@ -86,7 +86,7 @@ def _tuning(setup: Setup) -> dict[str, str]:
     return {"THP_MEM_ALLOC_ENABLE": "1", "OPENBLAS_NUM_THREADS": threads, "OPENBLAS_THREAD_TIMEOUT": "20"}
 
 
-class Worker:
+class DeviceProcess:
     """Runs orders in a process of its own, and starts a new one after any crash, hang or CUDA error."""
 
     def __init__(self, setup: Setup, timeout_s: float = _CASE_TIMEOUT_S) -> None:
@@ -94,18 +94,18 @@ class Worker:
         self._stack = ExitStack()
         self._running: tuple[subprocess.Popen[bytes], IO[bytes]] | None = None
 
-    def run(self, order: Order) -> Reply:
+    def run(self, order: Order) -> Response:
         messages: list[object] = [order]
         if self._running is None:
             self._running = self._stack.enter_context(_child(["roofcal.kernels.worker"], _tuning(self._setup)))
             messages.insert(0, self._setup)
         answer = self._exchange(*self._running, msgspec.json.Encoder().encode_lines(messages))
-        reply = Reply(CaseSamples(case=order.case, skipped=answer), "crash") if isinstance(answer, str) else answer
+        reply = Response(CaseSamples(case=order.case, skipped=answer), "crash") if isinstance(answer, str) else answer
         if reply.fault:
             self.close()
         return reply
 
-    def _exchange(self, process: "subprocess.Popen[bytes]", log: IO[bytes], message: bytes) -> Reply | str:
+    def _exchange(self, process: "subprocess.Popen[bytes]", log: IO[bytes], message: bytes) -> Response | str:
         if process.stdin is None or process.stdout is None:
             raise ValueError("the worker has no pipes")
         with suppress(BrokenPipeError):
@@ -116,7 +116,7 @@ class Worker:
             if not selector.select(self._timeout_s):
                 return f"no answer in {self._timeout_s:.0f} s"
         try:
-            return msgspec.json.decode(process.stdout.readline(), type=Reply)
+            return msgspec.json.decode(process.stdout.readline(), type=Response)
         except msgspec.DecodeError:
             return _last_words(process, log)
 

@@ -20,7 +20,7 @@ class Order(Struct, frozen=True):
     fused: bool = True
 
 
-class Reply(Struct, frozen=True):
+class Response(Struct, frozen=True):
     """After a `fault` the process has ended: a failed capture or a CUDA error leaves its context unfit for use."""
 
     samples: CaseSamples

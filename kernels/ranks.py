@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from roofcal.calibration.device.setup import Setup
 from roofcal.kernels import timing
-from roofcal.kernels.bench import Bench
+from roofcal.kernels.case_runner import CaseRunner
 from roofcal.kernels.linear import FLOATS, relative_error
 from roofcal.kernels.protocol import RANKS_JOB, Order
 from roofcal.results.schema.device import Case, CaseSamples
@@ -70,7 +70,7 @@ def run_rank(setup: Setup, orders: list[Order], keep: Callable[[CaseSamples], No
         device = replace(setup.device, index=card, uuid=f"GPU-{torch.cuda.get_device_properties(card).uuid}")
     else:
         device = replace(setup.device, threads=max(1, setup.device.threads // len(setup.cards)))
-    bench = Bench(replace(setup, device=device))
+    bench = CaseRunner(replace(setup, device=device))
     # The ranks meet over gloo, so that the cards are measured even where NCCL does not start.
     dist.init_process_group("gloo", timeout=timedelta(seconds=90))
     reductions = [order.case for order in orders if order.case.op == "all_reduce"]

@@ -12,9 +12,9 @@ from roofcal.kernels.protocol import Order
 def main() -> None:
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # libraries print to standard output too
-    from roofcal.kernels.bench import Bench
+    from roofcal.kernels.case_runner import CaseRunner
 
-    bench = Bench(msgspec.json.decode(sys.stdin.buffer.readline(), type=Setup))
+    bench = CaseRunner(msgspec.json.decode(sys.stdin.buffer.readline(), type=Setup))
     for line in sys.stdin.buffer:
         reply = bench.run(msgspec.json.decode(line, type=Order))
         replies.write(msgspec.json.encode(reply) + b"\n")

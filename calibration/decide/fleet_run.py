@@ -25,7 +25,7 @@ class OutOfWork(Exception):
 
 
 @dataclass(frozen=True)
-class Trial:
+class FleetRun:
     run: Run
     work: float  # a search limits this rather than time, so that its answer is the same on every machine
 
@@ -42,7 +42,7 @@ class Trial:
         return not self.saturated and not self.missed
 
 
-def run_trial(replica: Scenario, replicas: int, traffic: Traffic, slo: Slo, most_work: float) -> Trial:
+def run_trial(replica: Scenario, replicas: int, traffic: Traffic, slo: Slo, most_work: float) -> FleetRun:
     in_flight = min(replica.at(rate=traffic.rate / replicas).concurrency, replica.max_batch)
     prefill_steps = traffic.mean_prompt / limits(replica.deployment).max_step_tokens
     excerpt = traffic.excerpt(replicas, in_flight, prefill_steps)
@@ -67,7 +67,7 @@ def run_trial(replica: Scenario, replicas: int, traffic: Traffic, slo: Slo, most
         warmup_s=excerpt.warmup_s,
         slo=slo,
     )
-    return Trial(run, work)
+    return FleetRun(run, work)
 
 
 def _without_gaps(samples: Samples) -> Samples:

@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from roofcal.calibration.decide.fleet_run import OutOfWork, Trial, run_trial
+from roofcal.calibration.decide.fleet_run import FleetRun, OutOfWork, run_trial
 from roofcal.calibration.decide.traffic import Traffic
 from roofcal.calibration.model import memory, objectives
 from roofcal.calibration.model.bisection import fewest
@@ -48,7 +48,7 @@ class Fleet:
     layout: Layout
     node_gpus: int
     blocks: int
-    trial: Trial | None = None
+    trial: FleetRun | None = None
 
     @property
     def replicas(self) -> int:
@@ -82,7 +82,7 @@ class Rejection:
 
 
 @dataclass(frozen=True, eq=False)
-class Finalist:
+class Candidate:
     """The likely fleet, the fewest blocks that could do, and the fewest that it is worth hoping for."""
 
     fleet: Fleet
@@ -95,20 +95,22 @@ class Finalist:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Ranking:
     """The best fleet of each card and precision, ranked."""
 
     fleets: list[Fleet]
     rejections: list[Rejection]
 
 
-Result = Fleet | Finalist | Rejection
+Result = Fleet | Candidate | Rejection
 
 
-def search(layouts: Iterable[Layout], goal: Goal, progress: Callable[[Fleet], None] = lambda _: None) -> Outcome:
+def search(layouts: Iterable[Layout], goal: Goal, progress: Callable[[Fleet], None] = lambda _: None) -> Ranking:
     screened = [screen(layout, goal) for layout in layouts]
     rejections = [entry for entry in screened if isinstance(entry, Rejection)]
-    pending = sorted((entry for entry in screened if isinstance(entry, Finalist)), key=lambda it: _rank(it.fleet, goal))
+    pending = sorted(
+        (entry for entry in screened if isinstance(entry, Candidate)), key=lambda it: _rank(it.fleet, goal)
+    )
     passed: list[Fleet] = []
     work = 0.0
     while turn := _next(pending, passed, work):
@@ -117,13 +119,13 @@ def search(layouts: Iterable[Layout], goal: Goal, progress: Callable[[Fleet], No
         result, spent = confirm(finalist, goal, rival_usd, _MOST_WORK - work)
         work += spent
         place = pending.index(finalist)
-        pending[place : place + 1] = [result] if isinstance(result, Finalist) else []
+        pending[place : place + 1] = [result] if isinstance(result, Candidate) else []
         passed += [result] if isinstance(result, Fleet) else []
         rejections += [result] if isinstance(result, Rejection) else []
     return _ranked(sorted(passed, key=lambda fleet: _rank(fleet, goal)), pending, rejections)
 
 
-def _ranked(passed: list[Fleet], pending: list[Finalist], rejections: list[Rejection]) -> Outcome:
+def _ranked(passed: list[Fleet], pending: list[Candidate], rejections: list[Rejection]) -> Ranking:
     """A fleet stands for its card and precision only if no other layout of those is still likely to cost less."""
     leaders: dict[tuple[str, str], Fleet] = {}
     for fleet in passed:
@@ -132,7 +134,7 @@ def _ranked(passed: list[Fleet], pending: list[Finalist], rejections: list[Rejec
             leaders[fleet.kind] = fleet
         else:
             rejections.append(Rejection(fleet.layout, "cost", f"takes {fleet.gpus:,} GPUs", fleet.usd_per_hour))
-    return Outcome(list(leaders.values()), rejections + [_left_over(it.fleet, _cheapest_usd(passed)) for it in pending])
+    return Ranking(list(leaders.values()), rejections + [_left_over(it.fleet, _cheapest_usd(passed)) for it in pending])
 
 
 def _left_over(fleet: Fleet, cheapest_usd: float) -> Rejection:
@@ -150,7 +152,7 @@ def _cheapest_usd(fleets: Iterable[Fleet]) -> float:
     return min((fleet.usd_per_hour for fleet in fleets), default=math.inf)
 
 
-def _next(pending: list[Finalist], passed: list[Fleet], work: float) -> tuple[Finalist, float] | None:
+def _next(pending: list[Candidate], passed: list[Fleet], work: float) -> tuple[Candidate, float] | None:
     """A layout and the cost that it must beat: first for the lead, then within its own card and precision."""
     leading = [(finalist, _cheapest_usd(passed)) for finalist in pending if work < _WORK_FOR_WINNER]
     following = [
@@ -162,7 +164,7 @@ def _next(pending: list[Finalist], passed: list[Fleet], work: float) -> tuple[Fi
     return next(((finalist, usd) for finalist, usd in leading + following if finalist.hoped_usd < usd), None)
 
 
-def screen(layout: Layout, goal: Goal) -> Finalist | Rejection:
+def screen(layout: Layout, goal: Goal) -> Candidate | Rejection:
     """The fleet that meets the objectives at the mean, or why no number of replicas can."""
     if rejection := _cannot_run(layout, goal.traffic) or _too_slow_alone(layout, goal):
         return rejection
@@ -170,7 +172,7 @@ def screen(layout: Layout, goal: Goal) -> Finalist | Rejection:
     rate = objectives.highest_rate(layout.replica, goal.slo) or math.inf
     least = _blocks(layout, goal, goal.max_load * objectives.capacity_req_s(layout.replica))
     likely, hoped = (max(least, _blocks(layout, goal, rate * doubt)) for doubt in (1, _SCREEN_DOUBT))
-    return Finalist(Fleet(layout, goal.node_gpus, likely), least, hoped)
+    return Candidate(Fleet(layout, goal.node_gpus, likely), least, hoped)
 
 
 def _blocks(layout: Layout, goal: Goal, replica_rate: float) -> int:
@@ -210,13 +212,13 @@ def _too_slow_alone(layout: Layout, goal: Goal) -> Rejection | None:
     return None
 
 
-def confirm(finalist: Finalist, goal: Goal, rival_usd: float, most_work: float) -> tuple[Result, float]:
+def confirm(finalist: Candidate, goal: Goal, rival_usd: float, most_work: float) -> tuple[Result, float]:
     """The smallest fleet that passes in simulation, and the work that it took to find.
 
     One trial tells whether the layout can cost less than its rival. If not, it stays a finalist, known to be larger.
     """
     fleet = finalist.fleet
-    trials: dict[int, Trial] = {}
+    trials: dict[int, FleetRun] = {}
 
     def spent() -> float:
         return sum(trial.work for trial in trials.values())
@@ -232,7 +234,7 @@ def confirm(finalist: Finalist, goal: Goal, rival_usd: float, most_work: float) 
     cheaper = math.ceil(round(min(rival_usd / fleet.sized(1).usd_per_hour, most + 1), 6)) - 1
     try:
         if cheaper < most and not passes(cheaper):
-            return Finalist(fleet.sized(max(fleet.blocks, cheaper + 1)), cheaper + 1, cheaper + 1), spent()
+            return Candidate(fleet.sized(max(fleet.blocks, cheaper + 1)), cheaper + 1, cheaper + 1), spent()
         blocks = fewest(passes, fleet.blocks, finalist.least, cheaper, slack=_SLACK)
     except OutOfWork:
         return finalist, most_work

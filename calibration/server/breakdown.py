@@ -6,7 +6,7 @@ import numpy as np
 
 from roofcal.calibration.model import closed_form
 from roofcal.calibration.model.step import Factors
-from roofcal.calibration.server.forecast import World, metrics_of
+from roofcal.calibration.server.forecast import Simulator, metrics_of
 from roofcal.calibration.specs.deployment import Workload
 from roofcal.results.schema.device import KernelFactors
 from roofcal.results.schema.record import CurvePoint, Rung
@@ -16,7 +16,7 @@ _CURVE_POINTS = 24
 
 
 def ladder(
-    world: World,
+    simulator: Simulator,
     kernels: KernelFactors | None,
     schedule: Schedule,
     samples: Samples,
@@ -29,7 +29,7 @@ def ladder(
     queued = Schedule(np.zeros(len(schedule)), schedule.prompt_tokens, schedule.output_tokens)
 
     def rung(name: str, factors: Factors, note: str) -> Rung:
-        tok_s = metrics_of(replace(world, factors=factors).run(queued).samples)["output_tok_s"]
+        tok_s = metrics_of(replace(simulator, factors=factors).run(queued).samples)["output_tok_s"]
         return Rung(name=name, output_tok_s=tok_s, basis="predicted", note=note)
 
     ideal = Factors(bandwidth_efficiency=1, kv_efficiency=1, mfu=1)
@@ -39,7 +39,7 @@ def ladder(
         kv = (kernels.kv_efficiency or efficiency).value
         factors = Factors(bandwidth_efficiency=efficiency.value, kv_efficiency=kv, mfu=mfu)
         rungs.append(rung("kernels", factors, "the efficiencies that the kernels reach"))
-    rungs.append(rung("engine", world.factors, "the engine's efficiencies and fixed costs"))
+    rungs.append(rung("engine", simulator.factors, "the engine's efficiencies and fixed costs"))
     if tok_s := metrics_of(samples).get("output_tok_s"):
         note = f"the same {len(schedule):,} requests, as they arrived in the busiest run"
         note += ", which was below capacity and so shows only its own rate" if echoes_rate else ""
@@ -49,13 +49,15 @@ def ladder(
     return rungs
 
 
-def curve(world: World, schedule: Schedule, capacity_req_s: float, usd_per_hour: float | None) -> list[CurvePoint]:
+def curve(
+    simulator: Simulator, schedule: Schedule, capacity_req_s: float, usd_per_hour: float | None
+) -> list[CurvePoint]:
     """The calibrated model under steady Poisson load of the schedule's mean lengths, up to its capacity."""
     prompt, output = float(schedule.prompt_tokens.mean()), float(schedule.output_tokens.mean())
     points = []
     for rate in np.linspace(0, capacity_req_s, _CURVE_POINTS + 2)[1:-1].tolist():
         workload = Workload(prompt_tokens=prompt, output_tokens=output, load="open", rate=rate)
-        point = closed_form.predict(world.deployment, world.factors, workload)
+        point = closed_form.predict(simulator.deployment, simulator.factors, workload)
         if point.saturated:
             break
         cost = usd_per_hour / 3600 / point.output_tok_s * 1e6 if usd_per_hour else None

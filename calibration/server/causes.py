@@ -12,7 +12,7 @@ from msgspec import structs
 
 from roofcal.calibration.model.simulation import Simulation
 from roofcal.calibration.model.step import front_end_s, step_timer
-from roofcal.calibration.server.forecast import World, metrics_of
+from roofcal.calibration.server.forecast import Simulator, metrics_of
 from roofcal.calibration.server.occupancy import client_delays_s, engine_steps, occupancy, served, step_ratio
 from roofcal.calibration.specs.engines import limits
 from roofcal.results.metrics.validity import TAIL_SHARE
@@ -42,11 +42,11 @@ class Surroundings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Trial:
+class ValidationRun:
     """One validation run, with all that is known around it. Samples are in schedule order."""
 
     schedule: Schedule
-    world: World
+    simulator: Simulator
     predicted: Simulation
     samples: Samples
     run: Run
@@ -64,18 +64,18 @@ class Trial:
 
 @dataclass(frozen=True)
 class _Finding:
-    """`world` has the finding put in, or is None where its effect cannot be computed."""
+    """`simulator` has the finding put in, or is None where its effect cannot be computed."""
 
     code: str
     message: str
-    world: World | None = None
+    simulator: Simulator | None = None
     metrics: tuple[str, ...] = ("output_tok_s", "tpot_ms", "ttft_ms")
 
 
-_Suspect = Callable[[Trial, World, Simulation], Iterator[_Finding]]
+_Suspect = Callable[[ValidationRun, Simulator, Simulation], Iterator[_Finding]]
 
 
-def explain(gaps: Sequence[Gap], trial: Trial, threshold: float) -> list[Gap]:
+def explain(gaps: Sequence[Gap], trial: ValidationRun, threshold: float) -> list[Gap]:
     """The same gaps, with ranked causes on those that are flagged."""
     if not any(gap.flagged for gap in gaps):
         return list(gaps)
@@ -86,13 +86,13 @@ def explain(gaps: Sequence[Gap], trial: Trial, threshold: float) -> list[Gap]:
         )
         causes = [Cause("failed_requests", f"{message} See the server's log.")]
         return [structs.replace(gap, causes=causes, conclusive=False) if gap.flagged else gap for gap in gaps]
-    world, simulation = trial.world, trial.predicted
+    simulator, simulation = trial.simulator, trial.predicted
     steps: list[tuple[_Finding, dict[str, float] | None]] = []
     for suspect in _SUSPECTS:
-        for finding in list(suspect(trial, world, simulation)):
-            if finding.world:
-                world, simulation = finding.world, finding.world.run(trial.schedule)
-            steps.append((finding, metrics_of(simulation.samples, trial.warmup_s) if finding.world else None))
+        for finding in list(suspect(trial, simulator, simulation)):
+            if finding.simulator:
+                simulator, simulation = finding.simulator, finding.simulator.run(trial.schedule)
+            steps.append((finding, metrics_of(simulation.samples, trial.warmup_s) if finding.simulator else None))
     return [_with_causes(gap, _rank(gap, steps), threshold) if gap.flagged else gap for gap in gaps]
 
 
@@ -125,7 +125,7 @@ def _rank(gap: Gap, steps: list[tuple[_Finding, dict[str, float] | None]]) -> li
     return [*ranked, left]
 
 
-def _client(trial: Trial, world: World, simulation: Simulation) -> Iterator[_Finding]:
+def _client(trial: ValidationRun, simulator: Simulator, simulation: Simulation) -> Iterator[_Finding]:
     rows, twins = trial.samples.requests, simulation.samples.requests
     late_s = client_delays_s(trial.samples, (twins["first_s"] - twins["scheduled_s"])[rows["index"]])
     if not (trial.warned("client_lag") or trial.warned("host_pause") or late_s.mean() > 0.005):
@@ -137,10 +137,10 @@ def _client(trial: Trial, world: World, simulation: Simulation) -> Iterator[_Fin
         code, message = "noisy_host", f"The client's host paused, and {seen}. Run it on a quieter one."
     else:
         code, message = "client_lag", f"The client lagged: {seen}. Give it idle cores, or more --workers."
-    yield _Finding(code, message, replace(world, delay_s=delay_s))
+    yield _Finding(code, message, replace(simulator, delay_s=delay_s))
 
 
-def _prefix_cache(trial: Trial, world: World, simulation: Simulation) -> Iterator[_Finding]:
+def _prefix_cache(trial: ValidationRun, simulator: Simulator, simulation: Simulation) -> Iterator[_Finding]:
     rows, schedule, load = trial.samples.requests, trial.schedule, trial.run.server
     cached = np.zeros(len(schedule), np.int32)
     if (rows["cached_tokens"] >= 0).any():
@@ -155,12 +155,12 @@ def _prefix_cache(trial: Trial, world: World, simulation: Simulation) -> Iterato
             f"{share:.0%} of prompt tokens came from the prefix cache, and the prediction prefills them all. "
             "Turn the cache off to check the model, or keep it if production has such hits."
         )
-        yield _Finding("prefix_cache", message, replace(world, cached_tokens=cached))
+        yield _Finding("prefix_cache", message, replace(simulator, cached_tokens=cached))
 
 
-def _limits(trial: Trial, world: World, simulation: Simulation) -> Iterator[_Finding]:
+def _limits(trial: ValidationRun, simulator: Simulator, simulation: Simulation) -> Iterator[_Finding]:
     """A queue behind an engine that is full, by count or by KV cache."""
-    load, deployment = trial.run.server, world.deployment
+    load, deployment = trial.run.server, simulator.deployment
     held, caps = occupancy(served(trial.samples)), limits(deployment)
     batch, tokens = -(-held.batch // deployment.replicas), held.tokens // deployment.replicas
     preemptions = int((load and load.preemptions) or 0)
@@ -178,7 +178,7 @@ def _limits(trial: Trial, world: World, simulation: Simulation) -> Iterator[_Fin
             f"The KV cache was full at about {size:,} tokens{seen}. "
             "Give it more memory or an 8-bit type, or declare its size with --kv-tokens."
         )
-        smaller = replace(world, deployment=structs.replace(deployment, kv_tokens=size))
+        smaller = replace(simulator, deployment=structs.replace(deployment, kv_tokens=size))
         code = "preemption" if preemptions else "kv_capacity"
         if size < 0.9 * simulation.peak_kv_tokens:
             yield _Finding(code, message, smaller)
@@ -186,30 +186,34 @@ def _limits(trial: Trial, world: World, simulation: Simulation) -> Iterator[_Fin
             yield _Finding(code, message)
     elif batch > 1.1 * caps.max_batch:
         message = f"{batch:,} requests ran at once, though the cap was taken as {caps.max_batch:,}. Check --max-batch."
-        yield _Finding("batch_cap", message, replace(world, deployment=structs.replace(deployment, max_batch=batch)))
+        yield _Finding(
+            "batch_cap", message, replace(simulator, deployment=structs.replace(deployment, max_batch=batch))
+        )
     elif tokens > 1.2 * caps.kv_tokens and not deployment.model.sliding_layers:
         message = (
             f"The server held {tokens:,} tokens, though its cache was taken as {caps.kv_tokens:,}. Set --kv-tokens."
         )
         larger = structs.replace(deployment, kv_tokens=max(trial.true_kv_tokens or 0, 2 * tokens))
-        yield _Finding("kv_capacity", message, replace(world, deployment=larger))
+        yield _Finding("kv_capacity", message, replace(simulator, deployment=larger))
     elif queued and batch < min(caps.max_batch, simulation.peak_batch) and _waited(trial):
         message = (
             f"No more than {batch:,} requests ran at once while others waited. "
             "Raise the server's batch cap (--max-num-seqs in vLLM), or declare it with --max-batch."
         )
-        yield _Finding("batch_cap", message, replace(world, deployment=structs.replace(deployment, max_batch=batch)))
+        yield _Finding(
+            "batch_cap", message, replace(simulator, deployment=structs.replace(deployment, max_batch=batch))
+        )
 
 
-def _waited(trial: Trial) -> bool:
+def _waited(trial: ValidationRun) -> bool:
     """Whether first tokens took clearly longer to come than predicted, the client's own lag aside."""
     rows, twins = served(trial.samples), trial.predicted.samples.requests
     return bool((rows["first_s"] - rows["sent_s"]).mean() > 1.25 * (twins["first_s"] - twins["sent_s"]).mean())
 
 
-def _drift(trial: Trial, world: World, simulation: Simulation) -> Iterator[_Finding]:
+def _drift(trial: ValidationRun, simulator: Simulator, simulation: Simulation) -> Iterator[_Finding]:
     """The change that the repeated probe found, as far as this run already shows it."""
-    ratio = _step_ratio(trial, world)
+    ratio = _step_ratio(trial, simulator)
     if abs(trial.drift) <= DRIFT or ratio is None or (ratio - 1) * trial.drift <= 0:
         return
     slowdown = min(ratio, 1 + trial.drift) if trial.drift > 0 else max(ratio, 1 + trial.drift)
@@ -223,14 +227,14 @@ def _drift(trial: Trial, world: World, simulation: Simulation) -> Iterator[_Find
         code, message = _noisy_host(trial, seen)
     else:
         code, message = "drift", f"{seen}, so the server changed, not the model. Look for other traffic or throttling."
-    yield _Finding(code, message, replace(world, slowdown=slowdown))
+    yield _Finding(code, message, replace(simulator, slowdown=slowdown))
 
 
-def _steps(trial: Trial, world: World, simulation: Simulation) -> Iterator[_Finding]:
-    ratio = _step_ratio(trial, world)
-    if ratio is None or abs(ratio / world.slowdown - 1) < 0.01:
+def _steps(trial: ValidationRun, simulator: Simulator, simulation: Simulation) -> Iterator[_Finding]:
+    ratio = _step_ratio(trial, simulator)
+    if ratio is None or abs(ratio / simulator.slowdown - 1) < 0.01:
         return
-    error = ratio / world.slowdown - 1
+    error = ratio / simulator.slowdown - 1
     seen = f"Steps took {error:+.0%} of the modelled time for the batches that they held"
     if trial.around.throttled and error > 0:
         code, message = (
@@ -250,22 +254,22 @@ def _steps(trial: Trial, world: World, simulation: Simulation) -> Iterator[_Find
     else:
         code = "faster_steps"
         message = f"{seen}. The probes may have been disturbed, or not have reached this load: calibrate again."
-    yield _Finding(code, message, replace(world, slowdown=ratio))
+    yield _Finding(code, message, replace(simulator, slowdown=ratio))
 
 
-def _step_ratio(trial: Trial, world: World) -> float | None:
+def _step_ratio(trial: ValidationRun, simulator: Simulator) -> float | None:
     """Against the same reading of the prediction, which cancels what the reading itself gets wrong."""
-    timer, replicas = step_timer(world.deployment, world.factors), world.deployment.replicas
+    timer, replicas = step_timer(simulator.deployment, simulator.factors), simulator.deployment.replicas
     measured, modelled = (step_ratio(samples, timer, replicas) for samples in (trial.samples, trial.predicted.samples))
     return measured / modelled if measured and modelled else None
 
 
-def _front_end(trial: Trial, world: World, simulation: Simulation) -> Iterator[_Finding]:
+def _front_end(trial: ValidationRun, simulator: Simulator, simulation: Simulation) -> Iterator[_Finding]:
     """Time to the first token that the engine's own queue and prefill do not hold."""
     rows, load = served(trial.samples), trial.run.server
     twins = simulation.samples.requests[rows["index"]]
     waits_s, expected_s = rows["first_s"] - rows["scheduled_s"], twins["first_s"] - twins["scheduled_s"]
-    earlier_s = np.zeros(len(trial.schedule)) if world.delay_s is None else world.delay_s
+    earlier_s = np.zeros(len(trial.schedule)) if simulator.delay_s is None else simulator.delay_s
     if waits_s.mean() < 1.05 * expected_s.mean():
         return
     advice = "Look at tokenisation, the HTTP server's CPU and any proxy; vLLM has --api-server-count."
@@ -273,7 +277,7 @@ def _front_end(trial: Trial, world: World, simulation: Simulation) -> Iterator[_
         # vLLM's queue time starts only when the step under way has ended.
         start_s, end_s, _ = engine_steps(trial.samples)
         rest_of_step_s = ((end_s - start_s) ** 2).sum() / 2 / (rows["last_s"].max() - rows["sent_s"].min())
-        known_s = front_end_s(world.factors, rows["prompt_tokens"].mean()) + earlier_s.mean() + rest_of_step_s
+        known_s = front_end_s(simulator.factors, rows["prompt_tokens"].mean()) + earlier_s.mean() + rest_of_step_s
         outside_s = waits_s.mean() - (load.queue_ms + load.prefill_ms) / 1e3 - known_s
     elif load and load.waiting_mean is not None:
         queue_s = load.waiting_mean * (rows["last_s"].max() - rows["sent_s"].min()) / len(rows)  # Little's law
@@ -288,10 +292,10 @@ def _front_end(trial: Trial, world: World, simulation: Simulation) -> Iterator[_
         delay_s[rows["index"]] += excess_s * outside_s / excess_s.mean()
         seen = f"Requests spent {figure(outside_s * 1e3)} ms longer outside the engine than in the probes"
         code, message = _noisy_host(trial, seen) if trial.around.noisy else ("front_end", f"{seen}. {advice}")
-        yield _Finding(code, message, replace(world, delay_s=delay_s))
+        yield _Finding(code, message, replace(simulator, delay_s=delay_s))
 
 
-def _noisy_host(trial: Trial, seen: str) -> tuple[str, str]:
+def _noisy_host(trial: ValidationRun, seen: str) -> tuple[str, str]:
     share = trial.around.others_cpu_share
     return "noisy_host", f"{seen}, while other work took {share:.0%} of the host's CPU. Calibrate when it is quiet."
 
@@ -299,11 +303,11 @@ def _noisy_host(trial: Trial, seen: str) -> tuple[str, str]:
 _SPECULATION = "The server speculates, so a step gives a varying number of tokens. Turn that off to calibrate."
 
 
-def _speculates(trial: Trial) -> bool:
+def _speculates(trial: ValidationRun) -> bool:
     return trial.speculative or bool(trial.run.server and trial.run.server.draft_tokens)
 
 
-def _signs(trial: Trial, world: World, simulation: Simulation) -> Iterator[_Finding]:
+def _signs(trial: ValidationRun, simulator: Simulator, simulation: Simulation) -> Iterator[_Finding]:
     if _speculates(trial):
         yield _Finding("speculative_decoding", _SPECULATION, metrics=("output_tok_s", "tpot_ms"))
     if trial.warned("saturated") and trial.utilization < 1 and simulation is trial.predicted:

@@ -22,7 +22,7 @@ _BLOCKS = 6
 
 
 @dataclass(frozen=True)
-class World:
+class Simulator:
     """What a simulation takes for true. The last three are departures that a measured run may show."""
 
     deployment: Deployment
@@ -70,13 +70,13 @@ def metrics_of(samples: Samples, warmup_s: float = 0.0) -> dict[str, float]:
 
 
 def forecast(
-    world: World, draws: Sequence[Factors], scatter: float, schedule: Schedule, warmup_s: float = 0.0
+    simulator: Simulator, draws: Sequence[Factors], scatter: float, schedule: Schedule, warmup_s: float = 0.0
 ) -> Forecast:
     """The interval holds the doubt in the factors, and `scatter`: how far, in log, a new timing strays from them."""
-    simulation = world.run(schedule)
+    simulation = simulator.run(schedule)
     slowdowns = np.exp(np.random.default_rng(0).normal(0, scatter, _DRAWS)).tolist()
     others = [
-        metrics_of(replace(world, factors=factors, slowdown=slowdown).run(schedule).samples, warmup_s)
+        metrics_of(replace(simulator, factors=factors, slowdown=slowdown).run(schedule).samples, warmup_s)
         for factors, slowdown in zip(draws, slowdowns, strict=False)
     ]
     central = metrics_of(simulation.samples, warmup_s)
@@ -112,11 +112,13 @@ def take_gaps(case: str, predicted: Forecast, samples: Samples, threshold: float
     ]
 
 
-def capacity_req_s(world: World, prompt_tokens: NDArray[np.int32], output_tokens: NDArray[np.int32]) -> float:
+def capacity_req_s(simulator: Simulator, prompt_tokens: NDArray[np.int32], output_tokens: NDArray[np.int32]) -> float:
     """Requests a second from a queue of these lengths that is deep enough for its start and end not to count."""
-    count = 200 * world.deployment.replicas
+    count = 200 * simulator.deployment.replicas
     while True:
-        done = world.run(Schedule(np.zeros(count), np.resize(prompt_tokens, count), np.resize(output_tokens, count)))
-        if count >= min(6 * done.peak_batch * world.deployment.replicas, 20_000):
+        done = simulator.run(
+            Schedule(np.zeros(count), np.resize(prompt_tokens, count), np.resize(output_tokens, count))
+        )
+        if count >= min(6 * done.peak_batch * simulator.deployment.replicas, 20_000):
             return count / float(done.samples.requests["last_s"].max())
         count *= 3

@@ -10,7 +10,7 @@ from roofcal.calibration.model.memory import kv_capacity_tokens
 from roofcal.calibration.model.simulation import Simulation
 from roofcal.calibration.model.step import Factors, central, front_end_s
 from roofcal.calibration.server.fit import probe_timer
-from roofcal.calibration.server.forecast import World, capacity_req_s
+from roofcal.calibration.server.forecast import Simulator, capacity_req_s
 from roofcal.calibration.specs.deployment import Deployment
 from roofcal.calibration.specs.engines import limits
 from roofcal.results.schema.factors import EngineFactors
@@ -87,9 +87,9 @@ def poor_fit(probes: Sequence[Probe], threshold: float) -> Iterator[Notice]:
     yield Notice("poor_fit", message)
 
 
-def binding_limits(world: World, schedule: Schedule, capacity: float, threshold: float) -> Iterator[Notice]:
+def binding_limits(simulator: Simulator, schedule: Schedule, capacity: float, threshold: float) -> Iterator[Notice]:
     """The predictions allow for the server's limits, so these would raise no flag, however much they cost."""
-    deployment = world.deployment
+    deployment = simulator.deployment
     caps, free = limits(deployment), replace(deployment, max_batch=None, kv_tokens=None, engine=None)
     context = float((schedule.prompt_tokens + schedule.output_tokens / 2).mean())
     if caps.max_batch * context < caps.kv_tokens:
@@ -98,7 +98,7 @@ def binding_limits(world: World, schedule: Schedule, capacity: float, threshold:
     else:
         lifted = replace(deployment, kv_tokens=max(caps.kv_tokens, kv_capacity_tokens(free)))
         code, limit, fix = "kv_capacity", f"at most {caps.kv_tokens:,} tokens", "A KV cache that fills the card"
-    more = World(lifted, world.factors)
+    more = Simulator(lifted, simulator.factors)
     gain = capacity_req_s(more, schedule.prompt_tokens, schedule.output_tokens) / capacity
     if gain > 1 + threshold:
         message = f"The server holds {limit} at once, and that sets its capacity. {fix} predicts {gain:.1f} x as much."

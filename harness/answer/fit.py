@@ -21,9 +21,9 @@ from roofcal.calibration.table.parameters import NAMES, factors_at
 from roofcal.harness.answer.fit_checks import row_notices, series_notices
 from roofcal.harness.answer.fit_table import (
     MEASURED,
-    Entry,
     Measurements,
     Subjects,
+    TableRow,
     read_measurements,
     with_predictions,
 )
@@ -83,7 +83,7 @@ def _case(load: Workload) -> str:
     return f"{load.load}{offered}, {load.prompt_tokens:,.0f} in, {load.output_tokens:,.0f} out"
 
 
-def _values(entry: Entry, predicted: Sequence[Estimate], fitted: bool) -> list[FittedValue]:
+def _values(entry: TableRow, predicted: Sequence[Estimate], fitted: bool) -> list[FittedValue]:
     row = entry.observation
     columns = zip(
         MEASURED.items(), predicted, (row.ttft_s, row.tpot_s, row.output_tok_s), informative(row), strict=True
@@ -101,7 +101,7 @@ def _values(entry: Entry, predicted: Sequence[Estimate], fitted: bool) -> list[F
     ]
 
 
-def _fit(name: str, entries: list[Entry], seed: int) -> _Fitted:
+def _fit(name: str, entries: list[TableRow], seed: int) -> _Fitted:
     usable = [entry for entry in entries if entry.valid and any(informative(entry.observation))]
     chosen = usable[:: math.ceil(len(usable) / MOST_FITTED_ROWS) or 1]
     rows, measured = [entry.observation for entry in entries], [entry.observation for entry in chosen]
@@ -145,7 +145,7 @@ def _fit(name: str, entries: list[Entry], seed: int) -> _Fitted:
     return _Fitted(fit, point, overloaded, [entry.line for entry in usable if entry.line not in lines])
 
 
-def _identity(entry: Entry) -> dict[str, Scalar | None]:
+def _identity(entry: TableRow) -> dict[str, Scalar | None]:
     deployment, load = entry.observation.deployment, entry.observation.workload
     return {
         "gpu": deployment.gpu.id,

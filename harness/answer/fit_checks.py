@@ -7,7 +7,7 @@ from roofcal.calibration.factors.builtin import extrapolation
 from roofcal.calibration.model.memory import fits
 from roofcal.calibration.specs.deployment import Deployment
 from roofcal.calibration.specs.dtypes import supports
-from roofcal.harness.answer.fit_table import Entry
+from roofcal.harness.answer.fit_table import TableRow
 from roofcal.results.schema.factors import FittedValue, SeriesFit
 from roofcal.results.schema.findings import DEFAULT_THRESHOLD, Notice
 
@@ -38,8 +38,8 @@ def median_error(values: Iterable[FittedValue], metric: str) -> float | None:
     return median(errors) if errors else None
 
 
-def row_notices(entries: Sequence[Entry], overloaded: Sequence[int], passed_over: Sequence[int]) -> list[Notice]:
-    def too_large(entry: Entry) -> bool:
+def row_notices(entries: Sequence[TableRow], overloaded: Sequence[int], passed_over: Sequence[int]) -> list[Notice]:
+    def too_large(entry: TableRow) -> bool:
         load = entry.observation.workload
         return not fits(entry.observation.deployment, load.prompt_tokens + load.output_tokens)
 
@@ -86,12 +86,12 @@ def row_notices(entries: Sequence[Entry], overloaded: Sequence[int], passed_over
     )
 
 
-def _mixed(entries: Sequence[Entry]) -> bool:
+def _mixed(entries: Sequence[TableRow]) -> bool:
     deployments = (entry.observation.deployment for entry in entries)
     return len({(one.gpu.id, one.model, one.dtype, one.kv_dtype, one.tp, one.engine) for one in deployments}) > 1
 
 
-def _unseen(entries: Sequence[Entry]) -> str | None:
+def _unseen(entries: Sequence[TableRow]) -> str | None:
     first = entries[0].observation.deployment
     return extrapolation(first.gpu, entries[0].other_engine or first.engine, first.dtype, first.model, first.tp)
 
@@ -101,7 +101,7 @@ def _above_peak(fit: SeriesFit) -> bool:
     return any(factor.low > 1 for factor in (factors.bandwidth_efficiency, factors.kv_efficiency, factors.mfu))
 
 
-def series_notices(series: Sequence[SeriesFit], groups: dict[str, list[Entry]]) -> list[Notice]:
+def series_notices(series: Sequence[SeriesFit], groups: dict[str, list[TableRow]]) -> list[Notice]:
     values = [value for fit in series for value in fit.values if value.fitted]
     return _notices(
         [

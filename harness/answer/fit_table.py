@@ -44,7 +44,7 @@ _LEAST = 1e-6
 
 
 @dataclass(frozen=True)
-class Entry:
+class TableRow:
     """One row. One that its table marks as not `valid` is predicted and not fitted."""
 
     line: int
@@ -86,11 +86,11 @@ class Subjects:
 class Measurements:
     header: list[str]
     places: dict[str, int]  # of the columns that were understood
-    entries: list[Entry]
+    entries: list[TableRow]
     subjects: Subjects
 
-    def by_series(self) -> dict[str, list[Entry]]:
-        groups: dict[str, list[Entry]] = {}
+    def by_series(self) -> dict[str, list[TableRow]]:
+        groups: dict[str, list[TableRow]] = {}
         for entry in self.entries:
             groups.setdefault(entry.series, []).append(entry)
         return groups
@@ -195,14 +195,14 @@ def _cells(row: Row) -> list[str]:
     return cells
 
 
-def _entry(row: Row, subjects: Subjects) -> Entry:
+def _entry(row: Row, subjects: Subjects) -> TableRow:
     deployment, workload = _deployment(row, subjects), _workload(row)
     # Tools print a TPOT of 0 for replies of one token.
     names = [name for name in MEASURED if name != "tpot_ms" or workload.output_tokens >= 2]
     values = {name: value * MEASURED[name] for name in names if (value := _number(row, name, most=1e12))}
     version, engine = row.text("engine_version"), deployment.engine or row.text("engine")
     parts = (deployment.gpu.id, deployment.model.name, engine, version, deployment.dtype, f"kv-{deployment.kv_dtype}")
-    return Entry(
+    return TableRow(
         line=row.line,
         cells=_cells(row),
         series=row.text("series") or "_".join(filter(None, (*parts, f"tp{deployment.tp}"))),

@@ -5,7 +5,7 @@ from itertools import product
 
 from msgspec import structs
 
-from roofcal.calibration.decide.planning import Fleet, Goal, Layout, Outcome, Rejection, search
+from roofcal.calibration.decide.planning import Fleet, Goal, Layout, Ranking, Rejection, search
 from roofcal.calibration.model.memory import check_deployment, splits
 from roofcal.calibration.model.scenario import Scenario, usd_per_mtok
 from roofcal.calibration.specs.deployment import Deployment, Gpu, ModelShape
@@ -161,7 +161,7 @@ def _against_api(fleet: Fleet, goal: Goal, utilization: float, prompt_usd: float
     )
 
 
-def _notices(outcome: Outcome, goal: Goal) -> Iterator[Notice]:
+def _notices(outcome: Ranking, goal: Goal) -> Iterator[Notice]:
     if any(rejection.cause == "untried" for rejection in outcome.rejections):
         message = "The search ran out of time before it simulated every layout that might be cheaper."
         yield Notice("search_cut_short", f"{message} Narrow it with --gpu, --dtype or --tp.")

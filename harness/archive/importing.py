@@ -14,7 +14,7 @@ from roofcal.calibration.specs.models import find_preset, shape_conditions, shap
 from roofcal.harness.measure.load_subject import ONE_GPU_ASSUMED
 from roofcal.harness.resolve import MOST_REPLICAS, MOST_TP, resolve_gpu, resolve_model
 from roofcal.results.errors import InputError
-from roofcal.results.importers.peers import PeerResult, PeerRun, read_results
+from roofcal.results.importers.load_generators import PeerResult, PeerRun, read_results
 from roofcal.results.metrics.validity import TAIL_SHARE
 from roofcal.results.readers.quantities import parse_count, parse_number
 from roofcal.results.schema.conditions import IDENTITY, Conditions, declared, detected, unknown

@@ -7,7 +7,7 @@ import psutil
 
 from roofcal.calibration.server.causes import Surroundings
 from roofcal.harness.measure.load_run import Target, measure_run
-from roofcal.harness.measure.validation import Case
+from roofcal.harness.measure.validation import ValidationLoad
 from roofcal.harness.terminal import Progress
 from roofcal.loadgen.run.runner import run_schedule
 from roofcal.results.schema.requests import Samples, Schedule
@@ -37,7 +37,7 @@ class LiveBench:
         store_samples(self.writer, name, samples)
         return samples
 
-    def run(self, case: Case, deadline_s: float) -> tuple[Run, Samples, Surroundings]:
+    def run(self, case: ValidationLoad, deadline_s: float) -> tuple[Run, Samples, Surroundings]:
         setup = RunSetup(rate=case.rate, arrivals=case.arrivals, warmup_s=case.warmup_s, usd_per_hour=self.usd_per_hour)
         before = _cpu_s(self.server_pids)
         with ExitStack() as stack:

@@ -20,7 +20,7 @@ from roofcal.harness.terminal import Progress, silent
 from roofcal.loadgen.run.max_rate import MOST_RATE, find_max_rate
 from roofcal.loadgen.run.runner import Observer, call_all, shard_count
 from roofcal.loadgen.run.stopping import LostCause, Runaway
-from roofcal.loadgen.run.workers import Crew, local_crew
+from roofcal.loadgen.run.workers import WorkerPool, local_pool
 from roofcal.loadgen.server.endpoint import DEFAULT_TIMEOUT_S, Endpoint, make_endpoint
 from roofcal.loadgen.server.handshake import probe
 from roofcal.loadgen.server.info import ServerInfo
@@ -69,16 +69,16 @@ def run_load(
     try:
         with (
             new_record(archive, "load", command=command, options=stored, conditions=conditions) as writer,
-            crew_for(options) as crew,
+            worker_pool(options) as pool,
         ):
             progress(f"probing {endpoint.url}")
-            with ThreadPoolExecutor() as pool:  # while the probe waits for its replies
-                host = pool.submit(host_conditions)
+            with ThreadPoolExecutor() as threads:  # while the probe waits for its replies
+                host = threads.submit(host_conditions)
                 server = probe(endpoint, options.model, own_prompts=plan.own is not None)
             writer.record.conditions |= host.result()
             if options.allow_eos:
                 server.dialect = replace(server.dialect, ignore_eos=False, min_tokens=False)
-            _Test(options, plan, Target(endpoint, server, crew), writer, progress).run()
+            _Test(options, plan, Target(endpoint, server, pool), writer, progress).run()
     except KeyboardInterrupt:
         if writer is None:
             raise
@@ -159,15 +159,15 @@ def without_secrets(options: LoadOptions, endpoint: Endpoint) -> LoadOptions:
     )
 
 
-def crew_for(options: LoadOptions) -> AbstractContextManager[Crew]:
+def worker_pool(options: LoadOptions) -> AbstractContextManager[WorkerPool]:
     if options.ray:
-        from roofcal.loadgen.run.ray_workers import ray_crew
+        from roofcal.loadgen.run.ray_workers import ray_pool
 
-        return ray_crew(options.ray, options.workers)
+        return ray_pool(options.ray, options.workers)
     workers, cores = options.workers or 1, usable_cores()
     if workers > _MOST_LOCAL_WORKERS_A_CORE * cores:
         raise InputError(f"--workers {workers} would only make {cores} cores lag. Give fewer, or use --ray.")
-    return local_crew(workers)
+    return local_pool(workers)
 
 
 class _Test:
@@ -198,9 +198,9 @@ class _Test:
         record.conditions, record.warnings = with_detected(record.conditions, target.server)
         record.simulated = target.server.simulated
         record.conditions["server.url"] = declared(target.endpoint.url)
-        record.conditions["client.workers"] = detected(len(target.crew))
+        record.conditions["client.workers"] = detected(len(target.pool))
         if self._options.ray:
-            record.conditions["client.nodes"] = detected(len(set(call_all(target.crew, "node"))))
+            record.conditions["client.nodes"] = detected(len(set(call_all(target.pool, "node"))))
         if self._options.extra_body:
             record.conditions["workload.extra_body"] = declared(redact_text(self._options.extra_body))
         if trace:
@@ -302,8 +302,8 @@ def _require_files(target: Target, schedule: Schedule) -> None:
     span_s = float(schedule.arrival_s[-1])
     share = min(_request_s(target.server, schedule) / span_s, 1.0) if span_s else 1.0
     streams = schedule.concurrency or math.ceil(len(schedule) * share)
-    needed = math.ceil(streams / shard_count(schedule, len(target.crew))) + _SPARE_FILES
-    if needed > (limit := min(call_all(target.crew, "file_limit"))):
+    needed = math.ceil(streams / shard_count(schedule, len(target.pool))) + _SPARE_FILES
+    if needed > (limit := min(call_all(target.pool, "file_limit"))):
         raise InputError(
             f"about {streams:,} streams would be open at once, and a process here may open {limit:,} files. "
             f"Raise the hard limit (ulimit -Hn) to {needed:,} or more, or add --workers."

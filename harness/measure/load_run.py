@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from roofcal.harness.terminal import Progress, silent
 from roofcal.loadgen.client.sender import Job
 from roofcal.loadgen.run.runner import Observer, drive, new_content_seed, shard_count
-from roofcal.loadgen.run.workers import Crew, LocalWorker
+from roofcal.loadgen.run.workers import LocalWorker, WorkerPool
 from roofcal.loadgen.server.endpoint import Endpoint
 from roofcal.loadgen.server.http import Session
 from roofcal.loadgen.server.info import ServerInfo
@@ -28,11 +28,11 @@ _MOST_READINGS = 3600  # an hour's worth; a longer run is read ever less often
 
 @dataclass(frozen=True)
 class Target:
-    """A probed server, and the workers that load it. With no crew, the client runs in this process."""
+    """A probed server, and the workers that load it. With no pool, the client runs in this process."""
 
     endpoint: Endpoint
     server: ServerInfo
-    crew: Crew = ()
+    pool: WorkerPool = ()
 
 
 def measure_run(
@@ -50,13 +50,13 @@ def measure_run(
 
     `setup` needs only what the schedule does not say. `run.setup.name` finds the samples with `read_samples`.
     """
-    crew = target.crew or [LocalWorker()]
+    pool = target.pool or [LocalWorker()]
     setup = replace(
         setup,
         name=f"run-{len(run_names(writer.folder)):02d}",
         concurrency=schedule.concurrency,
         scheduled=None if schedule.duration_s else len(schedule),
-        workers=shard_count(schedule, len(crew)),
+        workers=shard_count(schedule, len(pool)),
         lockstep=schedule.lockstep,
         cache_intended=bool(schedule.shared_prefix or schedule.prefixes or own_prompts),
         fixed_prompts=not own_prompts,
@@ -74,7 +74,7 @@ def measure_run(
     session = Session(target.endpoint)
     watch = _Watch(writer, session, target.server, setup, progress, stop_rules)
     watch.scrape(0.0)
-    stopped = drive(crew, job, watch)
+    stopped = drive(pool, job, watch)
     watch.scrape(watch.at_s)
     if not stopped and deadline_s is not None and watch.ok + watch.failed < (setup.scheduled or 0):
         stopped = "deadline"

@@ -12,15 +12,15 @@ from roofcal.calibration.factors.builtin import builtin_factors
 from roofcal.calibration.model.step import Factors, central, draws, step_timer
 from roofcal.calibration.server import notices as engine_checks
 from roofcal.calibration.server.breakdown import curve, ladder
-from roofcal.calibration.server.causes import DRIFT, Surroundings, Trial, explain
+from roofcal.calibration.server.causes import DRIFT, Surroundings, ValidationRun, explain
 from roofcal.calibration.server.fit import described, fit_probes
-from roofcal.calibration.server.forecast import World, capacity_req_s, forecast, metrics_of, take_gaps
+from roofcal.calibration.server.forecast import Simulator, capacity_req_s, forecast, metrics_of, take_gaps
 from roofcal.calibration.server.occupancy import client_delays_s
 from roofcal.calibration.server.probe_plan import Budget, Prober
 from roofcal.calibration.specs.deployment import Deployment
 from roofcal.calibration.specs.dtypes import peak_flops_per_s
 from roofcal.calibration.specs.engines import limits
-from roofcal.harness.measure.validation import Case, Traffic
+from roofcal.harness.measure.validation import Validation, ValidationLoad
 from roofcal.harness.terminal import Progress
 from roofcal.results.errors import RoofcalError
 from roofcal.results.schema.conditions import declared, detected
@@ -41,7 +41,7 @@ class Bench(Protocol):
 
     def probe(self, name: str, schedule: Schedule) -> Samples: ...
 
-    def run(self, case: Case, deadline_s: float) -> tuple[Run, Samples, Surroundings]:
+    def run(self, case: ValidationLoad, deadline_s: float) -> tuple[Run, Samples, Surroundings]:
         """Adds the run to the record."""
         ...
 
@@ -56,7 +56,7 @@ class ServerPlan:
     speculative: bool = False
     data_sheet: bool = True
     budget: Budget
-    traffic: Traffic
+    traffic: Validation
     usd_per_hour: float | None = None
     seed: int = 0
 
@@ -82,8 +82,8 @@ def calibrate_server(plan: ServerPlan, bench: Bench, record: Record, progress: P
     )
     prober.probe_all(*plan.traffic.mean_lengths())
     progress("fitting the engine's factors")
-    world = _fit(plan, prober, published, record)
-    validation = _Validation(plan, bench, record, report, prober, world, progress)
+    simulator = _fit(plan, prober, published, record)
+    validation = _Validator(plan, bench, record, report, prober, simulator, progress)
     validation.prepare(published)
     try:
         validation.run_cases()
@@ -92,7 +92,7 @@ def calibrate_server(plan: ServerPlan, bench: Bench, record: Record, progress: P
         validation.conclude()
 
 
-def _fit(plan: ServerPlan, prober: Prober, published: Factors, record: Record) -> World:
+def _fit(plan: ServerPlan, prober: Prober, published: Factors, record: Record) -> Simulator:
     found = prober.deployment
     fitted = record.factors.engine = fit_probes(found, prober.probes, published, record.factors.kernel, plan.seed)
     factors = central(fitted)
@@ -113,10 +113,10 @@ def _fit(plan: ServerPlan, prober: Prober, published: Factors, record: Record) -
     if prober.lost:
         message = f"Left out of the fit, as requests failed or the batch did not hold: {'; '.join(prober.lost)}."
         record.warnings.append(Notice("probe_lost", message))
-    return World(replace(found, **plan.declared_limits), factors)
+    return Simulator(replace(found, **plan.declared_limits), factors)
 
 
-class _Validation:
+class _Validator:
     def __init__(
         self,
         plan: ServerPlan,
@@ -124,44 +124,48 @@ class _Validation:
         record: Record,
         report: ServerReport,
         prober: Prober,
-        world: World,
+        simulator: Simulator,
         progress: Progress,
     ) -> None:
         self.plan, self.bench, self.record, self.report = plan, bench, record, report
-        self.prober, self.world, self.progress = prober, world, progress
-        self.cases: list[Case] = []
-        self.trials: dict[str, Trial] = {}
+        self.prober, self.simulator, self.progress = prober, simulator, progress
+        self.cases: list[ValidationLoad] = []
+        self.trials: dict[str, ValidationRun] = {}
 
     def prepare(self, published: Factors) -> None:
-        plan, world, record = self.plan, self.world, self.record
-        smallest_cache = min(limits(deployment).kv_tokens for deployment in (world.deployment, self.prober.deployment))
+        plan, simulator, record = self.plan, self.simulator, self.record
+        smallest_cache = min(
+            limits(deployment).kv_tokens for deployment in (simulator.deployment, self.prober.deployment)
+        )
         traffic = plan.traffic.within(
             min(filter(None, (plan.context_tokens, smallest_cache, self.prober.refused_above)))
         )
-        traffic = traffic.paced(world, plan.budget)
+        traffic = traffic.paced(simulator, plan.budget)
         sample = traffic.sample()
-        capacity = self.report.capacity_req_s = capacity_req_s(world, sample.prompt_tokens, sample.output_tokens)
+        capacity = self.report.capacity_req_s = capacity_req_s(simulator, sample.prompt_tokens, sample.output_tokens)
         self.report.capacity_tok_s = capacity * float(sample.output_tokens.mean())
         self.cases = traffic.cases(capacity, plan.budget)
         record.conditions |= traffic.conditions()
-        record.curve = curve(world, sample, capacity, plan.usd_per_hour)
-        record.warnings += engine_checks.binding_limits(world, sample, capacity, record.threshold)
+        record.curve = curve(simulator, sample, capacity, plan.usd_per_hour)
+        record.warnings += engine_checks.binding_limits(simulator, sample, capacity, record.threshold)
         prompt = float(sample.prompt_tokens.mean())
-        prefill_s = step_timer(world.deployment, world.factors)(0, 0, [(0, prompt, True)])
-        record.warnings += engine_checks.slow_front_end(world.factors, published, prompt, prefill_s)
+        prefill_s = step_timer(simulator.deployment, simulator.factors)(0, 0, [(0, prompt, True)])
+        record.warnings += engine_checks.slow_front_end(simulator.factors, published, prompt, prefill_s)
 
     def run_cases(self) -> None:
         for case in self.cases:
             self._run(case)
 
-    def _run(self, case: Case) -> None:
-        record, world, probes = self.record, self.world, self.prober.probes
+    def _run(self, case: ValidationLoad) -> None:
+        record, simulator, probes = self.record, self.simulator, self.prober.probes
         self.progress(f"predicting: {case.name}")
         drawn = draws(record.factors.engine) if record.factors.engine else []
-        batch = world.run(case.schedule).peak_batch * world.deployment.replicas
-        predicted = forecast(world, drawn, _scatter(probes, batch), case.schedule, case.warmup_s)
+        batch = simulator.run(case.schedule).peak_batch * simulator.deployment.replicas
+        predicted = forecast(simulator, drawn, _scatter(probes, batch), case.schedule, case.warmup_s)
         simulation = predicted.simulation
-        record.warnings += engine_checks.beyond_probes(case.name, world.deployment, case.schedule, simulation, probes)
+        record.warnings += engine_checks.beyond_probes(
+            case.name, simulator.deployment, case.schedule, simulation, probes
+        )
         expected_s = float(simulation.samples.requests["last_s"].max())
         self.progress(f"running: {case.name}, {len(case.schedule):,} requests, about {expected_s:.0f} s")
         self.report.cases.append(case.name)
@@ -174,9 +178,9 @@ class _Validation:
             seen = f"Other work took {around.others_cpu_share:.0%} of the CPU of the server's host"
             record.warnings.append(Notice("noisy_host", f"{seen}, which slows an engine. Calibrate when it is quiet."))
         record.gaps += take_gaps(case.name, predicted, samples, record.threshold, case.warmup_s)
-        self.trials[case.name] = Trial(
+        self.trials[case.name] = ValidationRun(
             schedule=case.schedule,
-            world=world,
+            simulator=simulator,
             predicted=simulation,
             samples=samples,
             run=run,
@@ -189,7 +193,7 @@ class _Validation:
         )
         self.bench.checkpoint()
 
-    def _pass_on(self, case: Case, run: Run, lag_share: float) -> None:
+    def _pass_on(self, case: ValidationLoad, run: Run, lag_share: float) -> None:
         """A run's warnings, each kind once. A lag that spoils a run's p99 may still leave the means that we use."""
         for warning in run.warnings:
             message, invalidates = f"{case.name}: {warning.message}", warning.invalidates
@@ -203,7 +207,7 @@ class _Validation:
     def measure_drift(self) -> None:
         if not (pair := self.prober.repeat()):
             return
-        first, again = described(self.prober.deployment, self.world.factors, pair)
+        first, again = described(self.prober.deployment, self.simulator.factors, pair)
         self.prober.probes[-1] = again
         drift = self.report.drift = _over_fitted(again) / _over_fitted(first) - 1
         if abs(drift) > DRIFT:
@@ -220,7 +224,7 @@ class _Validation:
         if trials:
             top = max(trials.values(), key=lambda trial: metrics_of(trial.samples).get("output_tok_s", 0))
             record.ladder = ladder(
-                self.world,
+                self.simulator,
                 record.factors.kernel,
                 top.schedule,
                 top.samples,

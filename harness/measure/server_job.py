@@ -16,7 +16,7 @@ from roofcal.harness.measure.device import DeviceOptions, LocalCard, local_cards
 from roofcal.harness.measure.kept_kernels import check_kernels, copy_kernels, open_kernels
 from roofcal.harness.measure.launch import check_launch, launched, words_of
 from roofcal.harness.measure.live_bench import LiveBench
-from roofcal.harness.measure.load import TRACE_FILE, crew_for, endpoint_for, without_secrets
+from roofcal.harness.measure.load import TRACE_FILE, endpoint_for, without_secrets, worker_pool
 from roofcal.harness.measure.load_run import Target
 from roofcal.harness.measure.load_subject import usd_per_hour
 from roofcal.harness.measure.server import ServerPlan, calibrate_server
@@ -70,7 +70,7 @@ class ServerJob:
         record, launch = writer.record, self.options.launch
         cards = local_cards() if self.is_local else []
         with ExitStack() as stack:
-            crew = stack.enter_context(crew_for(self.load))
+            pool = stack.enter_context(worker_pool(self.load))
             if launch is not None:
                 record.conditions["server.launch"] = declared(redact_line(launch))
                 if cards or self.options.device or self.kernels or self.given.facts.get("gpu") == CPU:
@@ -106,7 +106,7 @@ class ServerJob:
                 usd_per_hour=usd_per_hour(record.conditions),
                 seed=self.options.seed,
             )
-            target, card = Target(self.endpoint, server, crew), own[0].uuid if own else None
+            target, card = Target(self.endpoint, server, pool), own[0].uuid if own else None
             # A listener that is not an engine may be a proxy, whose engine would count as other work.
             pids = process.pids if "engine" in process.facts or launch is not None else frozenset()
             bench = LiveBench(target, writer, progress, plan.usd_per_hour, card, pids)

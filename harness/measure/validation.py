@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
-from roofcal.calibration.server.forecast import World
+from roofcal.calibration.server.forecast import Simulator
 from roofcal.calibration.server.probe_plan import CONTEXT_FILL, Budget
 from roofcal.harness.measure.load_plan import LoadOptions, Plan, plan_load, workload_conditions
 from roofcal.loadgen.workload.lengths import fixed
@@ -26,7 +26,7 @@ _FEWEST_OUTPUT_TOKENS = 12
 
 
 @dataclass(frozen=True)
-class Case:
+class ValidationLoad:
     name: str
     schedule: Schedule
     rate: float | None
@@ -35,7 +35,7 @@ class Case:
 
 
 @dataclass(frozen=True)
-class Traffic:
+class Validation:
     """`options` are what the user gave, and `plan` has the defaults filled in."""
 
     options: LoadOptions
@@ -55,7 +55,7 @@ class Traffic:
         sample = self.sample()
         return float(sample.prompt_tokens.mean()), float(sample.output_tokens.mean())
 
-    def within(self, context_tokens: int | None) -> "Traffic":
+    def within(self, context_tokens: int | None) -> "Validation":
         """Default lengths shrink to a short context. The user's own must fit it, or be cut at the user's wish."""
         if context_tokens is None:
             return self
@@ -69,25 +69,25 @@ class Traffic:
             )
         return replace(traffic, context_tokens=room if longest > context_tokens else context_tokens)
 
-    def paced(self, world: World, budget: Budget) -> "Traffic":
+    def paced(self, simulator: Simulator, budget: Budget) -> "Validation":
         """Default lengths shrink until one request suits the time budget."""
         traffic = self
         while shorter := traffic._halved():
             prompt, output = traffic.mean_lengths()
-            alone = world.run(open_loop(1, round(prompt), round(output), requests=1))
+            alone = simulator.run(open_loop(1, round(prompt), round(output), requests=1))
             if alone.samples.requests["last_s"][0] <= budget.request_s:
                 break
             traffic = shorter
         return traffic
 
-    def cases(self, capacity_req_s: float, budget: Budget) -> list[Case]:
+    def cases(self, capacity_req_s: float, budget: Budget) -> list[ValidationLoad]:
         plan = self.plan
         rungs = math.log(self.earlier_capacity_req_s or capacity_req_s, _RATE_GRID)
         capacity_req_s = _RATE_GRID ** round(rungs)
         if plan.trace:
             schedule = self._fitted(plan.schedule(None, None))
             rate = (len(schedule) - 1) / span_s if (span_s := float(schedule.arrival_s[-1])) else None
-            return [Case("trace", schedule, rate, plan.arrivals, plan.warmup_s)]
+            return [ValidationLoad("trace", schedule, rate, plan.arrivals, plan.warmup_s)]
         if plan.concurrencies:
             return [self._closed(clients, capacity_req_s, budget) for clients in dict.fromkeys(plan.concurrencies)]
         if self.options.rate is not None:
@@ -96,12 +96,12 @@ class Traffic:
         rate = float(f"{OVERLOAD * capacity_req_s:.3g}")
         count = max(round(capacity_req_s * budget.overload_s), _FEWEST_REQUESTS)
         schedule = self._fitted(replace(plan, requests=count, duration_s=None).schedule(rate, None))
-        return [*below, Case(f"above capacity, {figure(rate)}/s", schedule, rate, plan.arrivals)]
+        return [*below, ValidationLoad(f"above capacity, {figure(rate)}/s", schedule, rate, plan.arrivals)]
 
     def conditions(self) -> Conditions:
         return workload_conditions(self.plan, self.options)
 
-    def _open(self, label: str, rate: float, arrivals_s: float) -> Case:
+    def _open(self, label: str, rate: float, arrivals_s: float) -> ValidationLoad:
         plan = self.plan
         rate = float(f"{rate:.3g}") if label else rate
         if not plan.sized and math.isfinite(rate):
@@ -109,21 +109,23 @@ class Traffic:
             plan = replace(plan, requests=count, duration_s=None)
         schedule = self._fitted(plan.schedule(rate, None))
         if math.isinf(rate):
-            return Case("all at once", schedule, None, None)
-        return Case(f"{label}{figure(rate) if label else f'{rate:g}'}/s", schedule, rate, plan.arrivals, plan.warmup_s)
+            return ValidationLoad("all at once", schedule, None, None)
+        return ValidationLoad(
+            f"{label}{figure(rate) if label else f'{rate:g}'}/s", schedule, rate, plan.arrivals, plan.warmup_s
+        )
 
-    def _closed(self, clients: int, capacity_req_s: float, budget: Budget) -> Case:
+    def _closed(self, clients: int, capacity_req_s: float, budget: Budget) -> ValidationLoad:
         """A prediction needs a count of requests, where a closed loop would otherwise go by the clock."""
         rounds = min(max(2, round(capacity_req_s * budget.arrivals_s / clients)), math.ceil(budget.arrivals_s / 3))
         plan = replace(self.plan, requests=self.plan.requests or clients * rounds, duration_s=None)
         name = f"{clients:,} client{'s' * (clients > 1)}"
-        return Case(name, self._fitted(plan.schedule(None, clients)), None, None, plan.warmup_s)
+        return ValidationLoad(name, self._fitted(plan.schedule(None, clients)), None, None, plan.warmup_s)
 
     def _fitted(self, schedule: Schedule) -> Schedule:
         too_long = self.context_tokens and longest_request(schedule) > self.context_tokens
         return fit_context(schedule, self.context_tokens) if too_long and self.context_tokens else schedule
 
-    def _halved(self) -> "Traffic | None":
+    def _halved(self) -> "Validation | None":
         """With each length that the user left open cut in half. None where there is nothing to cut."""
         plan, options = self.plan, self.options
         prompt = plan.prompt if options.prompt_tokens else fixed(plan.prompt.values[0] // 2)
@@ -134,11 +136,11 @@ class Traffic:
         return replace(self, plan=replace(plan, prompt=prompt, output=output))
 
 
-def plan_traffic(options: LoadOptions, trace: Trace | None = None) -> Traffic:
+def plan_traffic(options: LoadOptions, trace: Trace | None = None) -> Validation:
     """`trace` stands in for the file that the options name."""
     plan = plan_load(options, trace)
     if plan.concurrencies and plan.sized and not plan.requests:
         raise InputError("--concurrency is predicted by the request, not by --duration. Give --requests.")
     prompt = plan.prompt if options.prompt_tokens else fixed(DEFAULT_PROMPT_TOKENS)
     output = plan.output if options.output_tokens else fixed(DEFAULT_OUTPUT_TOKENS)
-    return Traffic(options, replace(plan, prompt=prompt, output=output))
+    return Validation(options, replace(plan, prompt=prompt, output=output))

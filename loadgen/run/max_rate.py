@@ -15,11 +15,11 @@ PROOF_S = 600.0  # MLPerf's length of a run, and the longest that a proof may ta
 PROOF_MISSES = 5
 
 # Runs a rate, with this many requests after the warm-up, or with the number that the user has fixed.
-Trial = Callable[[float, int | None], Run]
+RunAtRate = Callable[[float, int | None], Run]
 
 
 def find_max_rate(
-    trial: Trial,
+    trial: RunAtRate,
     slo: Slo,
     *,
     start: float,
@@ -42,7 +42,7 @@ def find_max_rate(
 
 
 class _Search:
-    def __init__(self, trial: Trial, slo: Slo, trial_s: float, fixed_size: bool) -> None:
+    def __init__(self, trial: RunAtRate, slo: Slo, trial_s: float, fixed_size: bool) -> None:
         self._trial, self._trial_s, self._fixed_size = trial, trial_s, fixed_size
         self._proof = max([0, *(samples_needed(b.percentile, PROOF_MISSES) for b in slo if b.percentile)])
         self._proving = False

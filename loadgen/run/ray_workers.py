@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from roofcal.loadgen.run.shard import Shard
-from roofcal.loadgen.run.workers import Crew
+from roofcal.loadgen.run.workers import WorkerPool
 from roofcal.results.errors import InputError, RoofcalError
 from roofcal.results.store.redact import redact_text, redact_url
 
@@ -41,7 +41,7 @@ class RayWorker:
 
 
 @contextmanager
-def ray_crew(address: str, workers: int | None) -> Iterator[Crew]:
+def ray_pool(address: str, workers: int | None) -> Iterator[WorkerPool]:
     """`workers` actors, spread over the nodes. By default there is one for each node that has a CPU."""
     try:
         import ray
@@ -58,7 +58,7 @@ def ray_crew(address: str, workers: int | None) -> Iterator[Crew]:
             f"cannot join a Ray cluster at {redact_url(address)} ({type(error).__name__}). "
             "Check it, and its token if it has one, with ray status."
         ) from None
-    crew: list[RayWorker] = []
+    pool: list[RayWorker] = []
     try:
         nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
         cpus = ray.cluster_resources().get("CPU", 0)
@@ -70,12 +70,12 @@ def ray_crew(address: str, workers: int | None) -> Iterator[Crew]:
             near = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(
                 nodes[place % len(nodes)], soft=True, _spill_on_unavailable=True
             )
-            crew.append(RayWorker(ray, actor.options(scheduling_strategy=near).remote()))
-        if ray.wait([worker.actor.clock.remote() for worker in crew], num_returns=count, timeout=_START_S)[1]:
+            pool.append(RayWorker(ray, actor.options(scheduling_strategy=near).remote()))
+        if ray.wait([worker.actor.clock.remote() for worker in pool], num_returns=count, timeout=_START_S)[1]:
             raise InputError(f"Ray did not start {count} workers in {_START_S:.0f} s. Free CPUs, or lower --workers.")
-        yield crew
+        yield pool
     finally:
-        for worker in crew:
+        for worker in pool:
             ray.kill(worker.actor)
         if ours:
             ray.shutdown()

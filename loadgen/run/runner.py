@@ -1,4 +1,4 @@
-"""Runs a schedule on a crew of workers, and hands on the samples as they come."""
+"""Runs a schedule on a pool of workers, and hands on the samples as they come."""
 
 import secrets
 import signal
@@ -11,7 +11,7 @@ from typing import Any
 
 from roofcal.loadgen.client.sender import Job
 from roofcal.loadgen.run.shard import Report
-from roofcal.loadgen.run.workers import Crew, LocalWorker, Worker
+from roofcal.loadgen.run.workers import LocalWorker, Worker, WorkerPool
 from roofcal.loadgen.server.endpoint import Endpoint
 from roofcal.loadgen.server.info import ServerInfo
 from roofcal.results.schema.requests import Samples, Schedule, in_schedule_order, join_samples
@@ -51,41 +51,41 @@ def shard_count(schedule: Schedule, workers: int) -> int:
     return 1 if schedule.lockstep else max(1, min(workers, schedule.concurrency or len(schedule)))
 
 
-def drive(crew: Crew, job: Job, observe: Observer) -> Stop | None:
+def drive(pool: WorkerPool, job: Job, observe: Observer) -> Stop | None:
     """Returns why the run ended early, if it did. Ctrl-C is one such reason, and loses no sample."""
-    crew = crew[: shard_count(job.schedule, len(crew))]
-    call_all(crew, "file_limit")
+    pool = pool[: shard_count(job.schedule, len(pool))]
+    call_all(pool, "file_limit")
     stopped: Stop | None = None
     with _held_interrupts() as interrupts:
         try:
-            start_s = _start(crew, job)
+            start_s = _start(pool, job)
             while True:
                 # Only the first waits, so all are asked at about the same time.
-                reports: list[Report] = call_all(crew[:1], "poll", POLL_S) + call_all(crew[1:], "poll")
+                reports: list[Report] = call_all(pool[:1], "poll", POLL_S) + call_all(pool[1:], "poll")
                 samples = join_samples([report.samples for report in reports])
                 reason = observe(time.monotonic() - start_s, samples, sum(report.in_flight for report in reports))
-                crew = [worker for worker, report in zip(crew, reports, strict=True) if not report.done]
-                if not crew:
+                pool = [worker for worker, report in zip(pool, reports, strict=True) if not report.done]
+                if not pool:
                     return "interrupted" if interrupts else stopped
                 if not stopped and (stopped := "interrupted" if interrupts else reason):
-                    call_all(crew, "stop")
+                    call_all(pool, "stop")
         except BaseException:
-            if isinstance(crew[0] if crew else None, LocalWorker):  # others end with their crew
-                call_all(crew, "stop")
+            if isinstance(pool[0] if pool else None, LocalWorker):  # others end with their pool
+                call_all(pool, "stop")
             raise
 
 
-def call_all(crew: Crew, method: str, *args: Any) -> list[Any]:
-    return [result() for result in [worker.call(method, *args) for worker in crew]]
+def call_all(pool: WorkerPool, method: str, *args: Any) -> list[Any]:
+    return [result() for result in [worker.call(method, *args) for worker in pool]]
 
 
-def _start(crew: Crew, job: Job) -> float:
+def _start(pool: WorkerPool, job: Job) -> float:
     """Gives every worker the same instant, on its own clock."""
-    offsets_s, trips_s = zip(*map(_clock_offset, crew), strict=True)
-    for result in [w.call("prepare", replace(job, shard=k, shards=len(crew))) for k, w in enumerate(crew)]:
+    offsets_s, trips_s = zip(*map(_clock_offset, pool), strict=True)
+    for result in [w.call("prepare", replace(job, shard=k, shards=len(pool))) for k, w in enumerate(pool)]:
         result()
-    start_s = time.monotonic() + (0.005 if isinstance(crew[0], LocalWorker) else 0.03 + 4 * sum(trips_s))
-    for result in [worker.call("start", start_s + offset) for worker, offset in zip(crew, offsets_s, strict=True)]:
+    start_s = time.monotonic() + (0.005 if isinstance(pool[0], LocalWorker) else 0.03 + 4 * sum(trips_s))
+    for result in [worker.call("start", start_s + offset) for worker, offset in zip(pool, offsets_s, strict=True)]:
         result()
     return float(start_s)
 

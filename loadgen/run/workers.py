@@ -17,7 +17,7 @@ class Worker(Protocol):
         """Begin a call of a Shard's method. What comes back waits for its result, so that workers overlap."""
 
 
-Crew = Sequence[Worker]
+WorkerPool = Sequence[Worker]
 
 
 class LocalWorker:
@@ -62,17 +62,17 @@ class ChildWorker:
 
 
 @contextmanager
-def local_crew(workers: int) -> Iterator[Crew]:
+def local_pool(workers: int) -> Iterator[WorkerPool]:
     """One worker runs in this process. Several run in children, which start while the caller goes on."""
     if workers == 1:
         yield [LocalWorker()]
         return
     with ExitStack() as stack:
-        crew = []
+        pool = []
         for _ in range(workers):
-            crew.append(child := ChildWorker())
+            pool.append(child := ChildWorker())
             stack.callback(child.close)
-        yield crew
+        yield pool
 
 
 def _serve(pipe: Connection) -> None:

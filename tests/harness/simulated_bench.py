@@ -7,7 +7,7 @@ import numpy as np
 
 from roofcal.calibration.model.step import Factors
 from roofcal.calibration.server.causes import Surroundings
-from roofcal.calibration.server.forecast import World
+from roofcal.calibration.server.forecast import Simulator
 from roofcal.calibration.server.probe_plan import QUICK
 from roofcal.calibration.specs.deployment import Deployment
 from roofcal.calibration.specs.gpus import find_gpu
@@ -34,12 +34,12 @@ def deployment(**settings):
     return Deployment(**base | {"engine": "vllm", "max_batch": 64, "kv_tokens": 400_000} | settings)
 
 
-def world(factors=TRUTH, **settings):
-    return World(deployment(**settings), factors)
+def simulator(factors=TRUTH, **settings):
+    return Simulator(deployment(**settings), factors)
 
 
 class SimulatedBench:
-    """`in_runs` changes the world for a validation run, and `after_runs` for the repeated probe."""
+    """`in_runs` changes the simulator for a validation run, and `after_runs` for the repeated probe."""
 
     def __init__(self, truth, in_runs=None, after_runs=None, noise=0.0, seed=0, edit=None, around=None):
         self.truth, self.in_runs, self.after_runs, self.edit = truth, in_runs, after_runs, edit

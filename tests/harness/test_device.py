@@ -7,11 +7,11 @@ from msgspec.structs import replace
 
 from roofcal.calibration.device.plan import planned_cases
 from roofcal.harness import device_choice, terminal
-from roofcal.harness.device_run import Session
+from roofcal.harness.device_run import DeviceRun
 from roofcal.harness.measure import device
 from roofcal.harness.measure.device import DeviceOptions, LocalCard, measure_device, plan_device
 from roofcal.harness.views.device import show_device
-from roofcal.kernels.protocol import Reply, Survey
+from roofcal.kernels.protocol import Response, Survey
 from roofcal.results.errors import InputError, RoofcalError
 from roofcal.results.schema.device import SAMPLES_FILE, CaseSamples
 from roofcal.results.store.archive import new_record, open_record
@@ -144,11 +144,11 @@ def run_session(fault=lambda order: None, slowdown=lambda case: 1.0, overhead=1.
         orders.append(order)
         spent_s[0] += order.seconds * overhead + order.heat_s
         if kind := fault(order):
-            return Reply(CaseSamples(case=order.case, skipped=kind), None if kind == "refused" else kind)
-        return Reply(timed(order.case, true_time_s(setup, order.case) * slowdown(order.case)))
+            return Response(CaseSamples(case=order.case, skipped=kind), None if kind == "refused" else kind)
+        return Response(timed(order.case, true_time_s(setup, order.case) * slowdown(order.case)))
 
     samples = []
-    Session(setup, send, lambda: spent_s[0]).run(samples.append, terminal.silent)
+    DeviceRun(setup, send, lambda: spent_s[0]).run(samples.append, terminal.silent)
     return orders, samples, spent_s[0]
 
 

@@ -15,7 +15,7 @@ from roofcal.results.errors import InputError, RoofcalError
 from roofcal.results.schema.findings import Notice
 from roofcal.results.schema.requests import Outcome
 from roofcal.results.schema.runs import ServerLoad
-from tests.harness.simulated_bench import TRUTH, SimulatedBench, calibrate, deployment, world
+from tests.harness.simulated_bench import TRUTH, SimulatedBench, calibrate, deployment, simulator
 
 change = msgspec.structs.replace
 
@@ -31,8 +31,8 @@ def remembered(fit):
 
 
 FITS = {
-    "calibration.probing.fit_roughly": remembered(fit_roughly),
-    "harness.server_calibration.fit_probes": remembered(fit_probes),
+    "calibration.server.probe_plan.fit_roughly": remembered(fit_roughly),
+    "harness.measure.server.fit_probes": remembered(fit_probes),
 }
 
 
@@ -75,7 +75,7 @@ def with_metrics(**fields):
     ],
 )
 def test_a_healthy_server_gives_back_its_factors_and_no_flag(settings):
-    record = calibrate(SimulatedBench(world(**settings)))
+    record = calibrate(SimulatedBench(simulator(**settings)))
     factors = record.factors.engine
     assert factors.bandwidth_efficiency.value == pytest.approx(0.62, rel=0.03)
     assert factors.mfu.value == pytest.approx(0.43, rel=0.05)
@@ -87,7 +87,7 @@ def test_a_healthy_server_gives_back_its_factors_and_no_flag(settings):
 
 
 def test_the_default_runs_span_light_load_to_overload_and_the_ladder_descends():
-    bench = SimulatedBench(world())
+    bench = SimulatedBench(simulator())
     record = calibrate(bench)
     shares = [run.rate / record.server.capacity_req_s for run in bench.runs]
     assert shares == pytest.approx([0.25, 0.5, 0.8, 3], rel=0.05)
@@ -100,18 +100,18 @@ def test_the_default_runs_span_light_load_to_overload_and_the_ladder_descends():
 
 
 def test_the_full_calibration_of_an_8b_model_on_an_h100_keeps_to_its_budget():
-    bench = SimulatedBench(world(max_batch=1024))
+    bench = SimulatedBench(simulator(max_batch=1024))
     calibrate(bench, budget=FULL)
     assert 240 < bench.elapsed_s < 540
 
 
 def test_an_engine_that_plans_ahead_is_found_out():
-    record = calibrate(SimulatedBench(world(change(TRUTH, wait_steps=1))), rate="4")
+    record = calibrate(SimulatedBench(simulator(change(TRUTH, wait_steps=1))), rate="4")
     assert record.factors.engine.wait_steps.value > 0.8
 
 
 def test_a_server_that_slows_only_in_the_mixed_run_is_flagged():
-    record = calibrate(SimulatedBench(world(), in_runs=lambda truth, _: replace(truth, slowdown=1.5)), rate="4")
+    record = calibrate(SimulatedBench(simulator(), in_runs=lambda truth, _: replace(truth, slowdown=1.5)), rate="4")
     [gap] = [gap for gap in record.gaps if gap.metric == "tpot_ms"]
     assert gap.conclusive
     assert gap.gap == pytest.approx(1 - gap.predicted / gap.measured)
@@ -128,7 +128,7 @@ def test_a_server_that_stays_slow_has_drifted(around, code):
     def slower(truth, schedule=None):
         return replace(truth, slowdown=1.4)
 
-    record = calibrate(SimulatedBench(world(), in_runs=slower, after_runs=slower, around=around), rate="4")
+    record = calibrate(SimulatedBench(simulator(), in_runs=slower, after_runs=slower, around=around), rate="4")
     assert record.server.drift == pytest.approx(0.4, abs=0.01)
     assert "drift" in codes(record)
     assert first_causes(record) == {code}
@@ -162,7 +162,7 @@ def host_paused(run, simulation, case):
     ],
 )
 def test_a_planted_cause_is_named_first_with_most_of_the_gap(code, in_runs, edit):
-    record = calibrate(SimulatedBench(world(), in_runs=in_runs, edit=edit), rate="6")
+    record = calibrate(SimulatedBench(simulator(), in_runs=in_runs, edit=edit), rate="6")
     assert first_causes(record) == {code}
     worst = max(record.gaps, key=lambda gap: abs(gap.gap))
     assert worst.causes[0].share > 0.7
@@ -171,18 +171,18 @@ def test_a_planted_cause_is_named_first_with_most_of_the_gap(code, in_runs, edit
 
 
 def test_without_metrics_a_late_first_token_is_a_suspicion_and_stays_unexplained():
-    record = calibrate(SimulatedBench(world(), in_runs=late(0.2)), rate="6")
+    record = calibrate(SimulatedBench(simulator(), in_runs=late(0.2)), rate="6")
     [gap] = [gap for gap in record.gaps if gap.flagged]
     assert [(cause.code, cause.share) for cause in gap.causes] == [("front_end", None), ("unexplained", 1)]
 
 
 def test_a_small_error_near_capacity_is_saturation():
-    bench = SimulatedBench(world(max_batch=16), in_runs=lambda truth, _: replace(truth, slowdown=1.12))
+    bench = SimulatedBench(simulator(max_batch=16), in_runs=lambda truth, _: replace(truth, slowdown=1.12))
     assert first_causes(calibrate(bench, rate="5", requests=300)) == {"saturation"}
 
 
 def test_faster_tokens_from_a_speculating_server_are_put_down_to_that():
-    bench = SimulatedBench(world(), in_runs=lambda truth, _: replace(truth, slowdown=0.6))
+    bench = SimulatedBench(simulator(), in_runs=lambda truth, _: replace(truth, slowdown=0.6))
     assert first_causes(calibrate(bench, speculative=True, rate="4")) == {"speculative_decoding"}
 
 
@@ -190,7 +190,7 @@ def test_faster_tokens_from_a_speculating_server_are_put_down_to_that():
     ("limit", "value", "code"), [("max_batch", 6, "batch_cap"), ("kv_tokens", 20_000, "kv_capacity")]
 )
 def test_an_untold_limit_is_found_predicted_and_named(limit, value, code):
-    record = calibrate(SimulatedBench(world(**{limit: value})), believed=deployment(max_batch=None, kv_tokens=None))
+    record = calibrate(SimulatedBench(simulator(**{limit: value})), believed=deployment(max_batch=None, kv_tokens=None))
     found = record.conditions[f"server.{limit}"]
     assert (found.source, found.value) == ("detected", pytest.approx(value, rel=0.1))
     assert code in codes(record)
@@ -198,14 +198,14 @@ def test_an_untold_limit_is_found_predicted_and_named(limit, value, code):
 
 
 def test_a_wrongly_declared_limit_is_used_contradicted_and_blamed():
-    bench = SimulatedBench(world(max_batch=6))
+    bench = SimulatedBench(simulator(max_batch=6))
     record = calibrate(bench, believed=deployment(), declared={"max_batch": 64}, rate="6")
     assert "declared_differs" in codes(record)
     assert first_causes(record) == {"batch_cap"}
 
 
 def test_a_wrongly_declared_precision_shows_as_an_unclamped_factor():
-    truth = world(change(TRUTH, bandwidth_efficiency=0.9, kv_efficiency=0.9, layer_overhead_s=0), dtype="fp8")
+    truth = simulator(change(TRUTH, bandwidth_efficiency=0.9, kv_efficiency=0.9, layer_overhead_s=0), dtype="fp8")
     record = calibrate(SimulatedBench(truth), believed=deployment(), rate="4")
     # 15.0e9 bytes were declared, and 8.03e9 are read.
     assert record.factors.engine.bandwidth_efficiency.value == pytest.approx(0.9 * 15.0 / 8.03, rel=0.03)
@@ -215,27 +215,27 @@ def test_a_wrongly_declared_precision_shows_as_an_unclamped_factor():
 
 
 def test_a_cache_too_small_to_show_its_slope_is_a_blind_spot():
-    record = calibrate(SimulatedBench(world(kv_tokens=6000)), context_tokens=4096, rate="1")
+    record = calibrate(SimulatedBench(simulator(kv_tokens=6000)), context_tokens=4096, rate="1")
     assert any(w.code == "not_separable" and w.message.startswith("Bandwidth") for w in record.warnings)
 
 
 def test_a_server_that_gains_nothing_by_batching_is_still_predicted():
     truth = change(TRUTH, sequence_overhead_s=0.04, kv_efficiency=0.05)
-    record = calibrate(SimulatedBench(world(truth, max_batch=4)), rate="0.2")
+    record = calibrate(SimulatedBench(simulator(truth, max_batch=4)), rate="0.2")
     assert any(warning.message.startswith("Batching gains little") for warning in record.warnings)
     assert max(abs(gap.gap) for gap in record.gaps if gap.metric == "tpot_ms") < 0.05
 
 
 def test_prompts_beyond_the_probes_are_an_extrapolation():
-    record = calibrate(SimulatedBench(world()), prompt_tokens="60k", output_tokens="20", rate="0.1")
+    record = calibrate(SimulatedBench(simulator()), prompt_tokens="60k", output_tokens="20", rate="0.1")
     assert "extrapolated" in codes(record)
 
 
 def test_default_lengths_shrink_to_the_context_and_the_users_do_not():
-    record = calibrate(SimulatedBench(world()), context_tokens=700, rate="2")
+    record = calibrate(SimulatedBench(simulator()), context_tokens=700, rate="2")
     assert (record.conditions["prompt_tokens"].value, record.conditions["output_tokens"].value) == (500, 125)
     with pytest.raises(InputError, match="--fit-context"):
-        calibrate(SimulatedBench(world()), context_tokens=700, prompt_tokens="800")
+        calibrate(SimulatedBench(simulator()), context_tokens=700, prompt_tokens="800")
 
 
 def test_the_users_own_clients_lengths_and_trace_are_predicted(tmp_path):
@@ -245,7 +245,7 @@ def test_the_users_own_clients_lengths_and_trace_are_predicted(tmp_path):
         ({"concurrency": "1,8", "prompt_tokens": "lognormal:800,600"}, ["1 client", "8 clients"]),
         ({"trace": str(trace)}, ["trace"]),
     ]:
-        record = calibrate(SimulatedBench(world()), **flags)
+        record = calibrate(SimulatedBench(simulator()), **flags)
         assert record.server.cases == cases
         assert max(abs(gap.gap) for gap in record.gaps if gap.metric != "ttft_ms") < 0.02
         assert not any(gap.flagged for gap in record.gaps)
@@ -260,7 +260,7 @@ def test_a_server_that_fails_every_request_stops_the_calibration():
             return samples
 
     with pytest.raises(RoofcalError, match="http_500: out of memory"):
-        calibrate(Failing(world()))
+        calibrate(Failing(simulator()))
 
 
 class Refusing(SimulatedBench):
@@ -276,14 +276,17 @@ class Refusing(SimulatedBench):
 
 @pytest.mark.parametrize("told", [4096, None])
 def test_a_context_limit_does_not_end_the_calibration_whether_or_not_it_is_told(told):
-    record = calibrate(Refusing(world()), budget=FULL, context_tokens=told, rate="4", requests=20)
+    record = calibrate(Refusing(simulator()), budget=FULL, context_tokens=told, rate="4", requests=20)
     assert record.factors.engine.bandwidth_efficiency.value == pytest.approx(0.62, rel=0.03)
     assert codes(record) == ["batch_cap"]  # of 64, and nothing else
 
 
 def test_an_engine_that_does_not_split_prompts_gets_none_longer_than_a_step():
     assert (
-        max(p.prompt_tokens + p.context for p in probed(SimulatedBench(world(engine="trtllm", max_step_tokens=2048))))
+        max(
+            p.prompt_tokens + p.context
+            for p in probed(SimulatedBench(simulator(engine="trtllm", max_step_tokens=2048)))
+        )
         < 2200
     )
 
@@ -298,7 +301,7 @@ def test_a_server_that_sends_several_tokens_a_chunk_is_timed_by_its_tokens(inter
             samples.requests["gaps"] = [len(at) - 1 for at in kept]
             return replace(samples, gap_s=gap_s, gap_tokens=np.concatenate([np.diff(at) for at in kept]))
 
-    record = calibrate(Merging(world()), rate="4")
+    record = calibrate(Merging(simulator()), rate="4")
     assert record.factors.engine.bandwidth_efficiency.value == pytest.approx(0.62, rel=0.03)
     assert codes(record) == ["batch_cap"]  # of 64, and nothing else
 
@@ -306,7 +309,7 @@ def test_a_server_that_sends_several_tokens_a_chunk_is_timed_by_its_tokens(inter
 @pytest.mark.parametrize("skew", [0, 1, 8])
 def test_the_routing_of_experts_is_fitted_and_not_taken_for_bandwidth(skew):
     record = calibrate(
-        SimulatedBench(world(change(TRUTH, routing_skew=skew), model=find_preset("mixtral-8x7b"), tp=2)), rate="4"
+        SimulatedBench(simulator(change(TRUTH, routing_skew=skew), model=find_preset("mixtral-8x7b"), tp=2)), rate="4"
     )
     assert record.factors.engine.bandwidth_efficiency.value == pytest.approx(0.62, rel=0.05)
     assert record.factors.engine.routing_skew.value == pytest.approx(skew, rel=0.2, abs=0.1)
@@ -319,7 +322,7 @@ def test_failed_requests_are_the_cause_and_a_dead_server_the_end(every):
         errors[::every] = Outcome.DISCONNECT
         run.requests = change(run.requests, ok=int((errors == 0).sum()), failed=int((errors > 0).sum()))
 
-    bench = SimulatedBench(world(), edit=fail)
+    bench = SimulatedBench(simulator(), edit=fail)
     if every == 1:
         with pytest.raises(RoofcalError, match="no request of the run at light"):
             calibrate(bench)
@@ -336,7 +339,7 @@ def probed(bench):
 
 
 def test_one_wild_probe_does_not_move_the_factors():
-    probes = probed(SimulatedBench(world(max_batch=256)))
+    probes = probed(SimulatedBench(simulator(max_batch=256)))
     at = max(range(len(probes)), key=lambda index: probes[index].batch)
     time_s = probes[at].time_s
     probes[at] = change(probes[at], time_s=type(time_s)(1.6 * time_s.value, 1.4 * time_s.value, 1.8 * time_s.value))
@@ -348,7 +351,7 @@ def test_one_wild_probe_does_not_move_the_factors():
 def test_a_cache_that_reads_slowly_leaves_the_weights_an_interval():
     slow_cache = change(TRUTH, kv_efficiency=0.2)
     weights = fit_probes(
-        deployment(), probed(SimulatedBench(world(slow_cache), noise=0.01)), TRUTH
+        deployment(), probed(SimulatedBench(simulator(slow_cache), noise=0.01)), TRUTH
     ).bandwidth_efficiency
     assert weights.value == pytest.approx(0.51, abs=0.01)  # the plain MBU: 4.48 ms at the peak, in a step of 8.85
     assert weights.high > 1.05 * weights.low
@@ -369,7 +372,7 @@ def test_intervals_cover_the_truth_about_as_often_as_they_claim():
             sequence_overhead_s=rng.uniform(2e-6, 20e-6),
             request_overhead_s=rng.uniform(0.003, 0.03),
         )
-        bench = SimulatedBench(world(truth, max_batch=256), noise=rng.uniform(0.005, 0.04), seed=seed)
+        bench = SimulatedBench(simulator(truth, max_batch=256), noise=rng.uniform(0.005, 0.04), seed=seed)
         record = calibrate(bench, rate="5")
         estimates = [getattr(record.factors.engine, name) for name in names]
         covered += [e.low <= getattr(truth, name) <= e.high for e, name in zip(estimates, names, strict=True)]

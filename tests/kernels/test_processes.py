@@ -7,7 +7,7 @@ import pytest
 
 from roofcal.calibration.device.cases import Matrix, all_reduce_case, gemm_case
 from roofcal.calibration.device.summary import summarise
-from roofcal.kernels.processes import Worker, run_ranks
+from roofcal.kernels.processes import DeviceProcess, run_ranks
 from roofcal.kernels.protocol import Order
 from tests.kernels.setups import tiny_setup
 
@@ -20,7 +20,7 @@ def workers():
 
 @pytest.mark.slow
 def test_a_killed_worker_costs_one_case_and_is_replaced():
-    with closing(Worker(tiny_setup())) as worker:
+    with closing(DeviceProcess(tiny_setup())) as worker:
         assert worker.run(GEMM).samples.values_ok
         (process,) = workers()
         process.kill()
@@ -31,7 +31,7 @@ def test_a_killed_worker_costs_one_case_and_is_replaced():
 
 
 def test_a_worker_that_does_not_answer_is_ended():
-    reply = Worker(tiny_setup(), timeout_s=0).run(GEMM)
+    reply = DeviceProcess(tiny_setup(), timeout_s=0).run(GEMM)
     assert (reply.fault, reply.samples.skipped) == ("crash", "no answer in 0 s")
     assert not workers()
 
@@ -39,7 +39,7 @@ def test_a_worker_that_does_not_answer_is_ended():
 def test_a_broken_torch_is_named(tmp_path, monkeypatch):
     (tmp_path / "torch.py").write_text("raise ImportError('libcudart.so is missing')")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
-    assert "ImportError: libcudart.so is missing" in Worker(tiny_setup()).run(GEMM).samples.skipped
+    assert "ImportError: libcudart.so is missing" in DeviceProcess(tiny_setup()).run(GEMM).samples.skipped
 
 
 def test_two_gloo_ranks_are_measured_at_once_and_sum_correctly():

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from roofcal.calibration.device.plan import planned_cases
 from roofcal.kernels import work
 from roofcal.kernels.attention import attend
-from roofcal.kernels.bench import Bench
+from roofcal.kernels.case_runner import CaseRunner
 from roofcal.kernels.decoder import Decoder
 from roofcal.kernels.linear import Operand, linear, random_operand, relative_error, repeated, to_nvfp4, widened
 from roofcal.kernels.protocol import Order
@@ -160,7 +160,7 @@ def with_backend(case):
 
 @pytest.mark.parametrize("case", first_cases(tiny_setup(quick=True)), ids=lambda case: f"{case.op}-{case.backend}")
 def test_each_kind_of_case_runs_and_checks_its_values(case):
-    samples = Bench(tiny_setup()).run(Order(with_backend(case), 0.002)).samples
+    samples = CaseRunner(tiny_setup()).run(Order(with_backend(case), 0.002)).samples
     assert samples.skipped is None
     assert samples.values_ok
     assert len(samples.times_s) >= 3
@@ -178,20 +178,20 @@ def test_each_kind_of_case_runs_and_checks_its_values(case):
 def test_the_check_during_a_run_catches_wrong_values(monkeypatch, op, name, broken):
     monkeypatch.setattr(work, name, broken)
     case = next(case for case in first_cases(tiny_setup(quick=True)) if case.op == op)
-    assert Bench(tiny_setup()).run(Order(with_backend(case), 0.002)).samples.values_ok is False
+    assert CaseRunner(tiny_setup()).run(Order(with_backend(case), 0.002)).samples.values_ok is False
 
 
 def test_a_backend_with_wrong_values_in_its_trial_is_passed_over(monkeypatch):
     monkeypatch.setattr(work, "attend", lambda q, k, v, backend: attend(q, k, -v, backend))
     case = next(case for case in first_cases(tiny_setup(quick=True)) if case.op == "decode_attention")
-    samples = Bench(tiny_setup()).run(Order(replace(case, suite="backend", backend="flash"), 0.002)).samples
+    samples = CaseRunner(tiny_setup()).run(Order(replace(case, suite="backend", backend="flash"), 0.002)).samples
     assert (samples.skipped, samples.times_s, samples.values_ok) == ("its values are wrong", [], None)
     assert samples.value_error == pytest.approx(2)
 
 
 def test_a_failing_case_is_a_skip_with_its_reason():
     case = next(case for case in first_cases(tiny_setup(quick=True)) if case.op == "decode_attention")
-    reply = Bench(tiny_setup()).run(Order(replace(case, backend="cudnn"), 0.002))
+    reply = CaseRunner(tiny_setup()).run(Order(replace(case, backend="cudnn"), 0.002))
     assert reply.fault is None
     assert reply.samples.skipped
     assert not reply.samples.times_s

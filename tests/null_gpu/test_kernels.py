@@ -28,10 +28,10 @@ def test_a_layer_takes_at_most_14_launches(null_gpu, card, dtype, backend):
 def test_fp32_is_not_tf32_in_a_container_that_turns_it_on(null_gpu):
     script = """
 import torch
-from roofcal.kernels.bench import Bench
+from roofcal.kernels.case_runner import CaseRunner
 from tests.kernels.setups import h100_setup
 print(torch.backends.cuda.matmul.allow_tf32)
-Bench(h100_setup(dtype="fp32"))
+CaseRunner(h100_setup(dtype="fp32"))
 print(torch.backends.cuda.matmul.allow_tf32)
 """
     root = f"import sys; sys.path.append({str(HERE.parents[1])!r})"
