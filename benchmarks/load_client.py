@@ -21,7 +21,7 @@ from pathlib import Path
 
 import numpy as np
 
-from roofcal.harness.host import cpu_name
+from roofcal.kernels.cpu_info import cpu_name
 from roofcal.results.store.samples import read_samples
 
 RIG = Path(__file__).resolve().parents[2] / "shared" / "rigs" / "refserver"

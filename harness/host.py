@@ -1,13 +1,15 @@
 """The machine and the software that a run was made with."""
 
-import math
 import os
 import platform
 import subprocess
 from importlib import metadata
 from pathlib import Path
 
+from roofcal.kernels.cpu_info import cpu_field, cpu_name, read_or_empty, usable_cores
 from roofcal.results.schema.conditions import Condition, Conditions, detected, unknown
+
+__all__ = ["host_conditions", "usable_cores"]
 
 _LIBRARIES = ("roofcal", "torch", "triton", "numpy", "scipy", "nvidia-ml-py", "uvloop", "httptools")
 
@@ -31,59 +33,18 @@ def host_conditions() -> Conditions:
     }
 
 
-def cpu_name() -> str:
-    return _cpu_field("model name") or platform.machine()
-
-
-def usable_cores() -> int:
-    """Logical cores that this process may use. A container's quota is often far below what it can see."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    quota = _read("/sys/fs/cgroup/cpu.max").split() or [
-        _read(f"/sys/fs/cgroup/cpu/cpu.cfs_{name}_us") for name in ("quota", "period")
-    ]
-    if len(quota) == 2 and all(number.isdigit() for number in quota):
-        return max(1, min(cores, math.floor(int(quota[0]) / int(quota[1]))))
-    return cores
-
-
-def memory_limit_bytes() -> int | None:
-    """A container's memory limit, which the kernel's own figures do not show."""
-    limit = _read("/sys/fs/cgroup/memory.max") or _read("/sys/fs/cgroup/memory/memory.limit_in_bytes")
-    return int(limit) if limit.isdigit() else None
-
-
-def last_level_cache_bytes() -> int | None:
-    sizes = [_read(str(path)) for path in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")]
-    return max((int(size[:-1]) << 10 for size in sizes if size.endswith("K") and size[:-1].isdigit()), default=None)
-
-
-def _read(path: str) -> str:
-    try:
-        return Path(path).read_text(errors="replace").strip()
-    except OSError:
-        return ""
-
-
 def _from_file(path: str) -> Condition:
-    text = _read(path)
+    text = read_or_empty(path)
     return detected(text) if text else unknown(f"{path} is not readable")
 
 
-def _cpu_field(name: str) -> str:
-    for line in _read("/proc/cpuinfo").partition("\n\n")[0].splitlines():
-        key, _, value = line.partition(":")
-        if key.strip() == name:
-            return value.strip()
-    return ""
-
-
 def _virtualisation() -> Condition:
-    flags = _cpu_field("flags").split()
+    flags = cpu_field("flags").split()
     if not flags:
         return unknown("the processor's flags are not readable")
     if "hypervisor" not in flags:
         return detected("none", "no hypervisor flag")
-    return detected("virtual machine", _read("/sys/class/dmi/id/sys_vendor") or "hypervisor flag")
+    return detected("virtual machine", read_or_empty("/sys/class/dmi/id/sys_vendor") or "hypervisor flag")
 
 
 def _container() -> Condition:

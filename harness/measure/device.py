@@ -16,11 +16,11 @@ from roofcal.calibration.specs.deployment import Gpu, ModelShape
 from roofcal.calibration.specs.dtypes import parse_dtype, parse_kv_dtype
 from roofcal.calibration.specs.gpus import GPUS, gpu_by_device_name
 from roofcal.calibration.specs.models import shape_conditions
-from roofcal.harness.device_choice import choose_device
-from roofcal.harness.device_run import run_cases
 from roofcal.harness.host import host_conditions
 from roofcal.harness.resolve import MOST_TP, resolve_gpu, resolve_model
 from roofcal.harness.terminal import Progress
+from roofcal.kernels.device_choice import choose_device
+from roofcal.kernels.device_run import run_cases
 from roofcal.kernels.nvml import LocalCard, local_cards
 from roofcal.results.errors import InputError, RoofcalError
 from roofcal.results.readers.quantities import parse_count

@@ -6,11 +6,12 @@ import pytest
 from msgspec.structs import replace
 
 from roofcal.calibration.device.plan import planned_cases
-from roofcal.harness import device_choice, terminal
-from roofcal.harness.device_run import DeviceRun
+from roofcal.harness import terminal
 from roofcal.harness.measure import device
 from roofcal.harness.measure.device import DeviceOptions, LocalCard, measure_device, plan_device
 from roofcal.harness.views.device import show_device
+from roofcal.kernels import device_choice
+from roofcal.kernels.device_run import DeviceRun
 from roofcal.kernels.protocol import Response, Survey
 from roofcal.results.errors import InputError, RoofcalError
 from roofcal.results.schema.device import SAMPLES_FILE, CaseSamples

@@ -4,6 +4,7 @@ import numpy
 import pytest
 
 from roofcal.harness import host
+from roofcal.kernels import cpu_info
 
 
 def test_conditions_name_the_software_in_use():
@@ -25,6 +26,6 @@ def test_conditions_name_the_software_in_use():
     ],
 )
 def test_a_container_quota_limits_the_cores(monkeypatch, files, cores):
-    monkeypatch.setattr(host, "_read", lambda path: files.get(path.rpartition("/")[2], ""))
+    monkeypatch.setattr(cpu_info, "read_or_empty", lambda path: files.get(path.rpartition("/")[2], ""))
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
-    assert host.usable_cores() == cores
+    assert cpu_info.usable_cores() == cores

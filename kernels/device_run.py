@@ -11,7 +11,6 @@ from msgspec.structs import replace
 from roofcal.calibration.device.cases import label
 from roofcal.calibration.device.plan import effort_of, planned_cases, rank_cases, why_skip
 from roofcal.calibration.device.setup import Setup
-from roofcal.harness.terminal import Progress
 from roofcal.kernels import processes
 from roofcal.kernels.protocol import Order, Response
 from roofcal.results.schema.device import Case, CaseSamples
@@ -75,7 +74,7 @@ class DeviceRun:
     def elapsed_s(self) -> float:
         return self._clock() - self._start
 
-    def run(self, keep: Keep, progress: Progress) -> None:
+    def run(self, keep: Keep, progress: Callable[[str], None]) -> None:
         cases, stage = planned_cases(self.setup), ""
         for index, case in enumerate(cases):
             if (reason := why_skip(self.setup, case) or self._why_not_now(case)) is not None:
@@ -175,7 +174,7 @@ def _run_ranks(setup: Setup, keep: Keep, elapsed_s: float) -> None:
             note(CaseSamples(case=case, skipped=failure or "no rank reported it"))
 
 
-def run_cases(setup: Setup, keep: Keep, progress: Progress) -> None:
+def run_cases(setup: Setup, keep: Keep, progress: Callable[[str], None]) -> None:
     """`keep` gets each case as it ends. On return no process is left, and the device's memory is free."""
     progress(f"starting torch on the {setup.device.name}")
     if reason := setup.device.lacks.get(setup.dtype):

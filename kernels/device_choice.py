@@ -7,8 +7,7 @@ import psutil
 from msgspec.structs import replace
 
 from roofcal.calibration.device.setup import DeviceInfo
-from roofcal.harness import host
-from roofcal.kernels import nvml, processes
+from roofcal.kernels import cpu_info, nvml, processes
 from roofcal.results.errors import InputError
 from roofcal.results.schema.conditions import detected
 
@@ -78,21 +77,21 @@ def _threads() -> int:
     asked = os.environ.get("OMP_NUM_THREADS", "")
     if asked.isdecimal() and int(asked):
         return int(asked)
-    return min(host.usable_cores(), psutil.cpu_count(logical=False) or host.usable_cores())
+    return min(cpu_info.usable_cores(), psutil.cpu_count(logical=False) or cpu_info.usable_cores())
 
 
 def _cpu(count: int | None) -> tuple[DeviceInfo, tuple[int, ...]]:
     """On a CPU, `count` processes stand in for cards."""
     memory, threads = psutil.virtual_memory(), _threads()
-    if count is not None and count > max(2, host.usable_cores()):
+    if count is not None and count > max(2, cpu_info.usable_cores()):
         raise InputError(f"--cards {count} is more than this CPU has cores. Ask for fewer.")
-    limit = min(host.memory_limit_bytes() or memory.total, memory.total)
+    limit = min(cpu_info.memory_limit_bytes() or memory.total, memory.total)
     device = DeviceInfo(
         kind="cpu",
-        name=host.cpu_name(),
+        name=cpu_info.cpu_name(),
         memory_bytes=limit,
         free_bytes=round(0.8 * min(memory.available, limit)),  # running out here kills a process, maybe not ours
-        cache_bytes=host.last_level_cache_bytes() or _USUAL_CACHE_BYTES,
+        cache_bytes=cpu_info.last_level_cache_bytes() or _USUAL_CACHE_BYTES,
         threads=threads,
         lacks={dtype: f"a CPU has no {dtype} arithmetic" for dtype in ("fp8", "nvfp4")},
         conditions={"device.threads": detected(threads)},
