@@ -1,7 +1,4 @@
-"""Requests off the timed path. Like the load, they connect directly, whatever proxy the environment names.
-
-The standard library's client is enough here, and importing httpx would take a tenth of a second from every start.
-"""
+"""Requests off the timed path, through httpx. Like the load, they use no proxy and follow no redirect."""
 
 import json
 import os
@@ -9,8 +6,9 @@ import ssl
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
 from typing import Any
+
+import httpx
 
 from roofcal.loadgen.client.reply import Reply
 from roofcal.loadgen.server.endpoint import ROUTES, STREAM_HEADERS, Endpoint
@@ -22,30 +20,34 @@ MAX_PAGE_BYTES = 16 << 20
 
 _CONNECT_TIMEOUT_S = 10.0
 _PROXY_VARIABLES = ("HTTPS_PROXY", "HTTP_PROXY", "ALL_PROXY", "https_proxy", "http_proxy", "all_proxy")
-_BROKEN = (OSError, HTTPException, ValueError)
+_PLAIN = ("", "identity")
 
 
 class Session:
     """Each request has a connection of its own, so none meets one that the server has closed."""
 
     def __init__(self, endpoint: Endpoint) -> None:
-        self.endpoint, self._ssl = endpoint, endpoint.ssl_context()
+        self.endpoint = endpoint
+        # A bare transport, as a Client would keep cookies and log each URL with its query, which may hold a key.
+        self._transport = httpx.HTTPTransport(
+            verify=endpoint.ssl_context() or False, limits=httpx.Limits(max_keepalive_connections=0)
+        )
 
     def get(self, route: str, timeout_s: float = 10.0) -> tuple[int, bytes]:
-        """The status and body. InputError if there is none, or if it is too slow or too large."""
+        """Fetches a page's status and body. Raises InputError if there is no reply, or it is too slow or large."""
         body = bytearray()
         try:
             with self._request(route, None, timeout_s) as (status, pieces):
                 for piece in pieces:
                     body += piece
                     if len(body) > MAX_PAGE_BYTES:
-                        raise HTTPException(f"its reply passed the limit of {MAX_PAGE_BYTES >> 20} MiB")
-        except _BROKEN as error:
+                        raise httpx.ReadError(f"its reply passed the limit of {MAX_PAGE_BYTES >> 20} MiB")
+        except httpx.TransportError as error:
             raise _unreachable(self.endpoint, error) from None
         return status, bytes(body)
 
     def text(self, route: str, timeout_s: float = 5.0) -> str | None:
-        """A page that the server may well lack."""
+        """Fetches an optional page, or gives None where the server lacks it."""
         try:
             status, body = self.get(route, timeout_s)
         except InputError:
@@ -56,7 +58,7 @@ class Session:
         return as_object(self.text(route) or "")
 
     def complete(self, dialect: Dialect, body: bytes, output_tokens: int) -> Reply:
-        """One streamed request, read as the load reads it. Its times count from its start."""
+        """Sends one streamed request and reads it as the load does. Its times count from its start."""
         reply, limit_s, start_s = Reply(output_tokens), self.endpoint.timeout_s, time.monotonic()
         try:
             with self._request(ROUTES[dialect.api], body, limit_s) as (status, pieces):
@@ -67,45 +69,37 @@ class Session:
                     if reply.error or reply.done:
                         break
             reply.end()
-        except TimeoutError:
+        except httpx.TimeoutException:
             reply.fail(Outcome.TIMEOUT, f"no whole reply within the --timeout of {limit_s:g} s")
-        except _BROKEN as error:
+        except httpx.TransportError as error:
             reply.fail(Outcome.DISCONNECT, f"the connection broke: {error}")
         return reply
 
     @contextmanager
     def _request(self, route: str, body: bytes | None, timeout_s: float) -> Iterator[tuple[int, Iterator[bytes]]]:
+        """Yields the status and the body's pieces. `timeout_s` bounds the whole exchange, not each read."""
         endpoint, deadline_s = self.endpoint, time.monotonic() + timeout_s
+        method, url = "POST" if body else "GET", endpoint.origin + endpoint.target(route)
         headers = (STREAM_HEADERS if body else {}) | endpoint.request_headers()
-        with closing(self._connect(min(timeout_s, _CONNECT_TIMEOUT_S))) as connection:
-            connection.sock.settimeout(timeout_s)
-            connection.request("POST" if body else "GET", endpoint.target(route), body, headers)
-            with connection.getresponse() as response:
-                if response.status == 200 and response.getheader("content-encoding", "identity").lower() != "identity":
-                    raise InputError(
-                        f"{endpoint.url} compresses its replies though asked not to, which delays tokens. "
-                        "Turn that off in the proxy, or go round it."
-                    )
-                yield response.status, _pieces(response, deadline_s)
-
-    def _connect(self, timeout_s: float) -> HTTPConnection:
-        address = self.endpoint.host, self.endpoint.port
-        if self._ssl:
-            connection: HTTPConnection = HTTPSConnection(*address, timeout=timeout_s, context=self._ssl)
-        else:
-            connection = HTTPConnection(*address, timeout=timeout_s)
+        limits = {"timeout": httpx.Timeout(timeout_s, connect=min(timeout_s, _CONNECT_TIMEOUT_S)).as_dict()}
         try:
-            connection.connect()
-        except OSError as error:
-            connection.close()
-            raise _unreachable(self.endpoint, error) from None
-        return connection
+            request = httpx.Request(method, url, headers=headers, content=body, extensions=limits)
+            response = self._transport.handle_request(request)
+        except (httpx.InvalidURL, httpx.ConnectError, httpx.ConnectTimeout) as error:
+            raise _unreachable(endpoint, error) from None
+        with closing(response):
+            if response.status_code == 200 and response.headers.get("content-encoding", "").lower() not in _PLAIN:
+                raise InputError(
+                    f"{endpoint.url} compresses its replies though asked not to, which delays tokens. "
+                    "Turn compression off in the proxy, or bypass the proxy."
+                )
+            yield response.status_code, _until(deadline_s, response.iter_raw())
 
 
-def _pieces(response: HTTPResponse, deadline_s: float) -> Iterator[bytes]:
-    while piece := response.read1(1 << 16):
+def _until(deadline_s: float, pieces: Iterator[bytes]) -> Iterator[bytes]:
+    for piece in pieces:
         if time.monotonic() > deadline_s:
-            raise TimeoutError("timed out")
+            raise httpx.ReadTimeout("timed out")
         yield piece
 
 
@@ -117,7 +111,9 @@ def as_object(text: str | bytes) -> dict[str, Any]:
     return document if isinstance(document, dict) else {}
 
 
-def _unreachable(endpoint: Endpoint, error: Exception) -> InputError:
+def _unreachable(endpoint: Endpoint, error: BaseException) -> InputError:
+    while error.__context__ and not isinstance(error, OSError):  # httpx wraps the socket's own error
+        error = error.__context__
     if isinstance(error, ssl.SSLCertVerificationError):
         return InputError(
             f"the certificate of {endpoint.url} is not trusted: {error.verify_message.rstrip('.')}. "

@@ -2,6 +2,7 @@ import socket
 
 import pytest
 
+from roofcal.loadgen.server import http
 from roofcal.loadgen.server.endpoint import make_endpoint
 from roofcal.loadgen.server.handshake import probe
 from roofcal.loadgen.server.metrics import parse_reading, scrape
@@ -139,6 +140,21 @@ def test_a_proxy_is_not_used_and_is_named_when_the_server_is_out_of_reach(monkey
         with pytest.raises(InputError, match=r"cannot reach.*HTTPS_PROXY is set"):
             probe(make_endpoint(f"127.0.0.1:{unheard.getsockname()[1]}"))
     assert not proxy.seen
+
+
+def test_a_redirect_is_not_followed_so_the_key_goes_nowhere_else(monkeypatch):
+    monkeypatch.setenv("ROOFCAL_API_KEY", "the-key-1234")
+    with fake_server() as elsewhere:
+        moved = f"location: {elsewhere.url}/v1/models\r\n"
+        with pytest.raises(InputError, match="redirects"):
+            probed(pages={"/v1/models": lambda request: request.respond(307, "", moved)})
+    assert not elsewhere.seen
+
+
+def test_a_page_past_the_limit_is_refused(monkeypatch):
+    monkeypatch.setattr(http, "MAX_PAGE_BYTES", 1 << 20)
+    with pytest.raises(InputError, match="passed the limit of 1 MiB"):
+        probed(pages={"/v1/models": "x" * (2 << 20)})
 
 
 def test_trtllm_is_read_without_touching_the_page_that_reading_consumes():
