@@ -75,9 +75,10 @@ backtest: install ## Score the model on published measurements (needs ../shared)
 bench: $(VENV)/.installed-test ## Measure the load generator beside vLLM's Rust client (needs ../shared/rigs)
 	$(BIN)/python benchmarks/load_client.py $(ARGS)
 
-lint: $(VENV)/.installed-test $(VENV)/.installed-lint ## Run ruff, strict mypy and the import-layer check
+lint: $(VENV)/.installed-test $(VENV)/.installed-lint ## Run ruff, strict mypy, and the checks of imports and warning codes
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/python scripts/check_codes.py
 	@# mypy and import-linter need the package laid out as it installs, with an __init__.py in every folder.
 	@rm -rf $(VENV)/src && mkdir -p $(VENV)/src/roofcal
 	@cp -rs $(addprefix "$(CURDIR)"/,__init__.py $(FOLDERS)) $(VENV)/src/roofcal

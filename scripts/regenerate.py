@@ -1,4 +1,4 @@
-"""Write the files that follow from the code: the JSON Schemas in docs/schemas, and the stored records of the tests.
+"""Write the files that follow from the code: docs/schemas, docs/warnings.md and the stored records of the tests.
 
 usage: python scripts/regenerate.py [--fixtures]
 
@@ -18,12 +18,14 @@ from pathlib import Path
 
 import msgspec
 
+from roofcal.results.schema.codes import CAUSES, WARNINGS
 from roofcal.results.schema.conditions import Condition
 from roofcal.results.schema.record import FORMAT_VERSION
 from roofcal.results.store.manifest import MANIFEST, REPORT, encode, read_record
 
 ROOT = Path(__file__).resolve().parent.parent
 SCHEMAS = ROOT / "docs" / "schemas"
+CODES_PAGE = ROOT / "docs" / "warnings.md"
 FIXTURES = ROOT / "tests" / "fixtures" / "records" / f"v{FORMAT_VERSION}"
 ATTEMPTS = 3
 ROOFCAL = [sys.executable, "-m", "roofcal.harness"]
@@ -61,6 +63,25 @@ def write_schemas():
     SCHEMAS.mkdir(parents=True, exist_ok=True)
     for name in OUTPUTS:
         (SCHEMAS / f"{name}.schema.json").write_text(schema_text(name))
+
+
+def codes_text():
+    def tables(topics):
+        for topic, codes in topics.items():
+            rows = "\n".join(f"| `{code}` | {meaning} |" for code, meaning in codes.items())
+            yield f"### {topic}\n\n| Code | Meaning |\n|---|---|\n{rows}"
+
+    parts = [
+        "<!-- Written by scripts/regenerate.py from results/schema/codes.py. -->\n# Warning and cause codes",
+        "Scripts can rely on a code. The message beside it may change between releases.",
+        "## Warnings",
+        "In JSON a warning is `{code, message, invalidates}`. Those marked Invalid below make the result invalid.",
+        *tables(WARNINGS),
+        "## Causes",
+        "A flagged gap lists its causes as `{code, message, share}`. `share` is the fraction of the gap explained.",
+        *tables(CAUSES),
+    ]
+    return "\n\n".join(parts) + "\n"
 
 
 def make_records(scratch):
@@ -142,5 +163,6 @@ if __name__ == "__main__":
     parser.add_argument("--fixtures", action="store_true")
     wanted = parser.parse_args().fixtures
     write_schemas()
+    CODES_PAGE.write_text(codes_text())
     if wanted:
         write_fixtures()

@@ -1,4 +1,4 @@
-"""What roofcal offers to other programs, as plain data: flags, JSON keys, the API and the simulated server's routes."""
+"""What roofcal offers to other programs, as plain data: flags, JSON keys, codes, the API and the server's routes."""
 
 import inspect
 import json
@@ -8,6 +8,9 @@ from typer.main import get_command
 
 from roofcal.harness import api
 from roofcal.harness.cli import app
+from roofcal.harness.simserver.server import SimulatedServer
+from roofcal.results.schema.codes import CAUSE_MEANINGS, WARNING_MEANINGS
+from tests.harness.simulated_bench import TRUTH, deployment
 from tests.schemas import SCHEMAS
 
 
@@ -54,3 +57,15 @@ def api_names():
         return list(thing.__struct_fields__) if issubclass(thing, msgspec.Struct) else []
 
     return {name: parts(getattr(api, name)) for name in api.__all__}
+
+
+def codes():
+    return {"warnings": list(WARNING_MEANINGS), "causes": list(CAUSE_MEANINGS)}
+
+
+def routes():
+    """The methods of each path of the simulated server."""
+    methods = {}
+    for route in SimulatedServer(deployment(), TRUTH).app().router.routes():
+        methods.setdefault(route.resource.canonical, []).append(route.method)
+    return methods

@@ -24,6 +24,15 @@ def test_every_released_json_key_is_still_given():
     assert lost("json_keys", surface.json_keys()) == {}
 
 
+def test_every_released_code_is_still_declared():
+    """`make lint` checks that each declared code is raised."""
+    assert lost("codes", surface.codes()) == {}
+
+
+def test_the_simulated_server_keeps_its_routes():
+    assert lost("routes", surface.routes()) == {}
+
+
 def test_the_api_keeps_its_names():
     assert lost("api", surface.api_names()).keys() <= {"predict", "load", "read_records", "dataframe"}
 

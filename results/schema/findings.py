@@ -17,11 +17,11 @@ class Estimate(Struct, frozen=True):
 
 
 class Notice(Struct, frozen=True):
-    """A warning: what was seen, the likely cause and the remedy. One that `invalidates` makes the run invalid."""
+    """A warning: what was seen, the likely cause and the remedy. `codes.py` lists the codes."""
 
     code: str
     message: str
-    invalidates: bool = False
+    invalidates: bool = False  # makes the run invalid
 
 
 class Cause(Struct, frozen=True):
