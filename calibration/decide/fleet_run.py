@@ -7,10 +7,10 @@ import numpy as np
 from msgspec import structs
 
 from roofcal.calibration.decide.traffic import Traffic
+from roofcal.calibration.model.limits import limits
 from roofcal.calibration.model.scenario import Scenario
 from roofcal.calibration.model.simulation import simulate
 from roofcal.calibration.model.step import Chunk, step_timer
-from roofcal.calibration.specs.engines import limits
 from roofcal.results.metrics.slo import Slo
 from roofcal.results.metrics.summary import summarize
 from roofcal.results.schema.requests import Samples

@@ -11,9 +11,9 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 
 from roofcal.calibration.model.counts import attended_tokens
+from roofcal.calibration.model.limits import Limits, limits
 from roofcal.calibration.model.step import Factors, Steps, front_end_s
 from roofcal.calibration.specs.deployment import Deployment, Workload
-from roofcal.calibration.specs.engines import Limits, limits
 
 
 class Prediction(Struct, frozen=True, kw_only=True):

@@ -5,11 +5,9 @@ from msgspec import Struct
 from roofcal.calibration.model import counts
 from roofcal.calibration.specs.deployment import Deployment, ModelShape
 from roofcal.calibration.specs.dtypes import DTYPES, bytes_per_weight, supports, unquantised
+from roofcal.calibration.specs.engines import engine_of
 from roofcal.results.errors import InputError
 
-# vLLM fills this share of the card (gpu_memory_utilization). TensorRT-LLM gives its cache this share of what the
-# model leaves free (free_gpu_memory_fraction).
-_USABLE_SHARE = 0.9
 _PROFILED_TOKENS = 8192
 
 
@@ -32,16 +30,17 @@ def _activation_bytes(deployment: Deployment) -> float:
 
 
 def memory(deployment: Deployment) -> Memory:
+    rule = engine_of(deployment.engine).memory
     total = deployment.gpu.memory_bytes * deployment.tp
     weights = counts.stored_weight_bytes(deployment.model, deployment.dtype)
     activations = _activation_bytes(deployment)
     free = max(0.0, total - weights - activations)
     if deployment.kv_tokens is not None:
         kv = deployment.kv_tokens * counts.kv_bytes_per_token(deployment.model, deployment.kv_dtype, deployment.tp)
-    elif deployment.engine == "trtllm":
-        kv = _USABLE_SHARE * free
+    elif rule.of == "free":
+        kv = rule.share * free
     else:
-        kv = max(0.0, free - (1 - _USABLE_SHARE) * total)
+        kv = max(0.0, free - (1 - rule.share) * total)
     return Memory(
         total_bytes=total,
         weight_bytes=weights,

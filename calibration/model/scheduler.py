@@ -8,8 +8,8 @@ A step costs the same whatever the batch, as decoding requests are counted rathe
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
 
+from roofcal.calibration.model.limits import Limits
 from roofcal.calibration.model.step import Chunk
-from roofcal.calibration.specs.engines import Limits
 
 
 @dataclass(slots=True, eq=False)

@@ -11,10 +11,10 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from roofcal.calibration.model.counts import attended_tokens
+from roofcal.calibration.model.limits import Limits, limits
 from roofcal.calibration.model.scheduler import Request, Scheduler
 from roofcal.calibration.model.step import Factors, StepTimer, front_end_s, step_timer
 from roofcal.calibration.specs.deployment import Deployment
-from roofcal.calibration.specs.engines import Limits, limits
 from roofcal.results.errors import InputError
 from roofcal.results.schema.requests import REQUEST, Samples, Schedule
 

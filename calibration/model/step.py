@@ -8,7 +8,7 @@ from msgspec import Struct
 from roofcal.calibration.model import counts
 from roofcal.calibration.specs.deployment import Deployment
 from roofcal.calibration.specs.dtypes import bytes_per_weight, peak_flops_per_s, unquantised
-from roofcal.calibration.specs.engines import graphed_tokens
+from roofcal.calibration.specs.engines import engine_of
 from roofcal.results.schema.factors import EngineFactors
 from roofcal.results.schema.findings import exact
 
@@ -96,7 +96,7 @@ class Steps:
         self._token_s = activation_bytes / gpu.bandwidth_bytes_per_s + wire_token_s
         self._sequence_s = factors.sequence_overhead_s
         self._launch_s = shape.layers * factors.layer_launch_s
-        self._graphed_tokens = graphed_tokens(deployment.engine)
+        self._graphed_tokens = engine_of(deployment.engine).scheduling(gpu).graphed_tokens
 
     def step_s(self, sequences: float, context_tokens: float, chunks: Sequence[Chunk] = ()) -> float:
         """One step, given its decoding sequences, the sum of their cached tokens, and its prefill chunks."""

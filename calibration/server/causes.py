@@ -10,11 +10,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 from msgspec import structs
 
+from roofcal.calibration.model.limits import limits
 from roofcal.calibration.model.simulation import Simulation
 from roofcal.calibration.model.step import front_end_s, step_timer
 from roofcal.calibration.server.forecast import Simulator, metrics_of
 from roofcal.calibration.server.occupancy import client_delays_s, engine_steps, occupancy, served, step_ratio
-from roofcal.calibration.specs.engines import limits
 from roofcal.results.metrics.validity import TAIL_SHARE
 from roofcal.results.schema.findings import Cause, Gap
 from roofcal.results.schema.requests import Samples, Schedule

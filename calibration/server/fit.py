@@ -16,10 +16,10 @@ from scipy.optimize import least_squares
 from scipy.stats import t as student
 
 from roofcal.calibration.model import counts
+from roofcal.calibration.model.limits import limits
 from roofcal.calibration.model.step import FACTOR_NAMES, Chunk, Factors, front_end_s, step_timer
 from roofcal.calibration.specs.deployment import Deployment
 from roofcal.calibration.specs.dtypes import bytes_per_weight, peak_flops_per_s
-from roofcal.calibration.specs.engines import limits
 from roofcal.results.schema.device import KernelFactors
 from roofcal.results.schema.factors import EngineFactors
 from roofcal.results.schema.findings import Estimate

@@ -6,13 +6,13 @@ import numpy as np
 from msgspec.structs import replace
 
 from roofcal.calibration.gaps import relative_gap
+from roofcal.calibration.model.limits import limits
 from roofcal.calibration.model.memory import kv_capacity_tokens
 from roofcal.calibration.model.simulation import Simulation
 from roofcal.calibration.model.step import Factors, central, front_end_s
 from roofcal.calibration.server.fit import probe_timer
 from roofcal.calibration.server.forecast import Simulator, capacity_req_s
 from roofcal.calibration.specs.deployment import Deployment
-from roofcal.calibration.specs.engines import limits
 from roofcal.results.schema.factors import EngineFactors
 from roofcal.results.schema.findings import Notice
 from roofcal.results.schema.requests import Schedule

@@ -14,12 +14,12 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from roofcal.calibration.model.counts import attended_tokens
+from roofcal.calibration.model.limits import limits
 from roofcal.calibration.model.step import Factors, front_end_s, step_timer
 from roofcal.calibration.server.fit import fit_roughly
 from roofcal.calibration.server.occupancy import served
 from roofcal.calibration.server.probe_times import read_probe
 from roofcal.calibration.specs.deployment import Deployment
-from roofcal.calibration.specs.engines import limits
 from roofcal.results.errors import RoofcalError
 from roofcal.results.schema.requests import Outcome, Samples, Schedule
 from roofcal.results.schema.server import Probe, ProbeKind

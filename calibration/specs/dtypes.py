@@ -1,6 +1,7 @@
 """Precisions: what each one stores, and which arithmetic it runs on."""
 
 from roofcal.calibration.specs.deployment import Gpu
+from roofcal.calibration.specs.engines import engine_of
 from roofcal.results.errors import InputError, did_you_mean
 
 # The 4-bit formats carry scales: AWQ and GPTQ 16 bits and a 4-bit zero point for 128 weights, NVFP4 8 bits for 16,
@@ -53,7 +54,7 @@ def unquantised(dtype: str) -> str:
 
 def default_kv_dtype(dtype: str, engine: str | None = None) -> str:
     """TensorRT-LLM's fp8 and nvfp4 checkpoints quantise the cache too. Other engines do so only when told."""
-    return "fp8" if engine == "trtllm" and dtype in ("fp8", "nvfp4") else unquantised(dtype)
+    return "fp8" if engine_of(engine).memory.quantised_kv and dtype in ("fp8", "nvfp4") else unquantised(dtype)
 
 
 def arithmetic(gpu: Gpu, dtype: str) -> str:

@@ -9,6 +9,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from roofcal.calibration.factors.builtin import builtin_factors
+from roofcal.calibration.model.limits import limits
 from roofcal.calibration.model.step import Factors, central, draws, step_timer
 from roofcal.calibration.server import notices as engine_checks
 from roofcal.calibration.server.breakdown import curve, ladder
@@ -19,7 +20,6 @@ from roofcal.calibration.server.occupancy import client_delays_s
 from roofcal.calibration.server.probe_plan import Budget, Prober
 from roofcal.calibration.specs.deployment import Deployment
 from roofcal.calibration.specs.dtypes import peak_flops_per_s
-from roofcal.calibration.specs.engines import limits
 from roofcal.harness.measure.validation import Validation, ValidationLoad
 from roofcal.harness.terminal import Progress
 from roofcal.results.errors import RoofcalError

@@ -5,9 +5,9 @@ import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
+from roofcal.calibration.model.limits import Limits
 from roofcal.calibration.model.scheduler import Request, Scheduler
 from roofcal.calibration.model.step import StepTimer
-from roofcal.calibration.specs.engines import Limits
 
 # The loop's own sleep rounds to a millisecond, so the last stretch is slept by the operating system.
 _COARSE_S = 0.0015

@@ -15,9 +15,9 @@ from typing import Annotated, Any
 import msgspec
 from aiohttp import HttpVersion11, web
 
+from roofcal.calibration.model.limits import limits
 from roofcal.calibration.model.step import Factors, StepTimer, front_end_s, step_timer
 from roofcal.calibration.specs.deployment import Deployment
-from roofcal.calibration.specs.engines import limits
 from roofcal.harness.simserver.engine import PacedEngine
 from roofcal.results.errors import InputError
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from roofcal.calibration.specs.engines import ENGINES
 from roofcal.loadgen.client.reply import Reply, body_message
 from roofcal.loadgen.server.discovery import discover
 from roofcal.loadgen.server.endpoint import Endpoint
@@ -29,7 +30,7 @@ def probe(endpoint: Endpoint, model_hint: str | None = None, *, own_prompts: boo
     wanted = ["usage", "continuous_usage", "ignore_eos"]
     if not own_prompts:
         wanted.append("token_ids")
-    elif server.engine in ("vllm", "sglang"):
+    elif server.engine in ENGINES and ENGINES[server.engine].cache_salt:
         wanted.append("cache_salt")  # the user's prompts repeat from run to run, and must not find each other
     reply = _negotiate(session, server, wanted)
     reply = _secure_length(session, server, reply)

@@ -1,11 +1,13 @@
 """A server's Prometheus metrics, under names common to all engines."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable
 
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
+from roofcal.calibration.specs.engines import ENGINES
 from roofcal.loadgen.server.endpoint import Endpoint
 from roofcal.loadgen.server.http import Session
 from roofcal.loadgen.server.info import ServerInfo
@@ -13,44 +15,20 @@ from roofcal.results.schema.runs import ServerSample
 
 _TIMEOUT_S = 2.0
 
-# The first name that a server has is the one used.
-_NAMES = {
-    "running": (
-        "vllm:num_requests_running",
-        "trtllm_num_requests_running",
-        "sglang:num_running_reqs",
-        "llamacpp:requests_processing",
-    ),
-    "waiting": (
-        "vllm:num_requests_waiting",
-        "trtllm_num_requests_waiting",
-        "sglang:num_queue_reqs",
-        "llamacpp:requests_deferred",
-    ),
-    "kv_usage": (
-        "vllm:kv_cache_usage_perc",
-        "vllm:gpu_cache_usage_perc",
-        "trtllm_kv_cache_utilization",
-        "sglang:kv_cache_usage_perc",
-        "sglang:token_usage",
-    ),
-    "preemptions": ("vllm:num_preemptions_total", "sglang:num_retracted_requests_total"),
-    "cache_hits": ("vllm:prefix_cache_hits_total", "trtllm_prompt_cached_tokens_total", "sglang:cached_tokens_total"),
-    "cache_queries": ("vllm:prefix_cache_queries_total", "trtllm_prompt_tokens_total", "sglang:prompt_tokens_total"),
-    "draft_tokens": ("vllm:spec_decode_num_draft_tokens_total", "trtllm_spec_decode_num_draft_tokens_total"),
-}
-_HISTOGRAMS = {
-    "ttft": (
-        "vllm:time_to_first_token_seconds",
-        "trtllm_time_to_first_token_seconds",
-        "sglang:time_to_first_token_seconds",
-    ),
-    "queue": ("vllm:request_queue_time_seconds", "trtllm_request_queue_time_seconds", "sglang:queue_time_seconds"),
-    "prefill": ("vllm:request_prefill_time_seconds", "trtllm_request_prefill_time_seconds"),
-}
-for _field, _names in _HISTOGRAMS.items():
-    _NAMES[f"{_field}_sum_s"] = tuple(f"{name}_sum" for name in _names)
-    _NAMES[f"{_field}_count"] = tuple(f"{name}_count" for name in _names)
+
+def _names_by_field() -> dict[str, list[str]]:
+    """Every engine's names for each field of `ServerSample`."""
+    names: dict[str, list[str]] = defaultdict(list)
+    for engine in ENGINES.values():
+        for field, own in engine.metrics.values.items():
+            names[field] += own
+        for field, histogram in engine.metrics.histograms.items():
+            names[f"{field}_sum_s"].append(f"{histogram}_sum")
+            names[f"{field}_count"].append(f"{histogram}_count")
+    return names
+
+
+_NAMES = _names_by_field()
 
 
 def read_metrics(text: str, names: Iterable[str]) -> dict[str, list[Sample]]:

@@ -3,43 +3,17 @@
 import ipaddress
 import os
 import socket
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import pairwise
 
 import psutil
 
+from roofcal.calibration.specs.engines import ENGINES
 from roofcal.loadgen.server.endpoint import Endpoint
 
-# Words that mark an engine's command, and its default port.
-_PROGRAMS = {
-    "vllm": ("vllm", 8000),
-    "vllm.entrypoints.openai.api_server": ("vllm", 8000),
-    "vllm-openai": ("vllm", 8000),
-    "trtllm-serve": ("trtllm", 8000),
-    "sglang": ("sglang", 30000),
-    "sglang.launch_server": ("sglang", 30000),
-    "llama-server": ("llamacpp", 8080),
-}
-_FLAGS = {
-    "port": ("--port",),
-    "model": ("--model", "--model-path"),
-    "dtype": ("--dtype",),
-    "quantization": ("--quantization", "-q"),
-    "kv_dtype": ("--kv-cache-dtype",),
-    "tp": ("--tensor-parallel-size", "-tp", "--tp-size", "--tp"),
-    "pipeline": ("--pipeline-parallel-size", "-pp", "--pp-size"),
-    "replicas": ("--data-parallel-size", "-dp", "--dp-size"),
-    "max_batch": ("--max-num-seqs", "--max-batch-size", "--max-running-requests"),
-    "max_step_tokens": ("--max-num-batched-tokens", "--max-num-tokens", "--chunked-prefill-size"),
-    "config": ("--config", "--extra-llm-api-options"),
-}
-_SWITCHES = {
-    "--enable-chunked-prefill": {"chunked_prefill": "yes"},
-    "--no-enable-chunked-prefill": {"chunked_prefill": "no"},
-    "--enable-expert-parallel": {"expert_parallel": "yes"},
-}
+_PROGRAMS = {program: engine for engine in ENGINES.values() for program in engine.command.programs}
 
 
 @dataclass(frozen=True)
@@ -52,25 +26,33 @@ class LocalServer:
 
 def command_facts(words: Sequence[str]) -> dict[str, str]:
     """The settings in an engine's command line. Of any other command, only the port is believed."""
-    names = {flag: name for name, flags in _FLAGS.items() for flag in flags}
     programs = [os.path.basename(word).partition(":")[0] for word in words]  # an image's name has a tag
     start = next((at for at, program in enumerate(programs) if program in _PROGRAMS), None)
-    facts = {}
-    for word, following in zip(words[start:], [*words[start:][1:], ""], strict=False):
-        flag, equals, value = word.partition("=")
-        if name := names.get(flag.replace("_", "-")):
-            facts[name] = value if equals else following
-        facts |= _SWITCHES.get(word.replace("_", "-"), {})
     if start is None:
-        return {name: value for name, value in facts.items() if name == "port"}
-    engine, port = _PROGRAMS[programs[start]]
+        return _settings(words, {}, {})
+    engine = _PROGRAMS[programs[start]]
+    facts = _settings(words[start:], engine.command.flags, engine.command.switches)
     rest = [word for word in words[start + 1 : start + 3] if word != "serve"]
     positional = {"model": rest[0]} if rest and not rest[0].startswith("-") else {}
     # A container's port is published under the one before the colon.
     mapped = [after.split(":") for flag, after in pairwise(words[:start]) if flag in ("-p", "--publish")]
-    inner = facts.get("port", str(port))
+    inner = facts.get("port", str(engine.command.port))
     outer = next((ports[-2] for ports in mapped if ports[1:] and ports[-1] == inner), inner)
-    return {"engine": engine} | positional | facts | {"port": outer}
+    return {"engine": engine.id} | positional | facts | {"port": outer}
+
+
+def _settings(
+    words: Sequence[str], flags: Mapping[str, tuple[str, ...]], switches: Mapping[str, Mapping[str, str]]
+) -> dict[str, str]:
+    names = {"--port": "port"} | {flag.replace("_", "-"): name for name, own in flags.items() for flag in own}
+    switches = {flag.replace("_", "-"): sets for flag, sets in switches.items()}
+    settings: dict[str, str] = {}
+    for word, following in pairwise([*words, ""]):
+        flag, equals, value = word.partition("=")
+        if name := names.get(flag.replace("_", "-")):
+            settings[name] = value if equals else following
+        settings |= switches.get(word.replace("_", "-"), {})
+    return settings
 
 
 def _own_addresses(endpoint: Endpoint) -> set[str]:

@@ -6,11 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from roofcal.calibration.model.limits import Limits
 from roofcal.calibration.model.scheduler import Request, Scheduler
 from roofcal.calibration.model.simulation import simulate
 from roofcal.calibration.model.step import Factors
 from roofcal.calibration.specs.deployment import Deployment
-from roofcal.calibration.specs.engines import Limits
 from roofcal.calibration.specs.gpus import find_gpu
 from roofcal.calibration.specs.models import find_preset
 from roofcal.results.errors import InputError

@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from roofcal.calibration.model import counts, memory
+from roofcal.calibration.model.limits import limits
 from roofcal.calibration.specs.deployment import Deployment
 from roofcal.calibration.specs.dtypes import default_kv_dtype, parse_dtype, parse_kv_dtype, peak_flops_per_s
-from roofcal.calibration.specs.engines import limits, parse_engine
+from roofcal.calibration.specs.engines import parse_engine
 from roofcal.calibration.specs.gpus import GPUS, find_gpu, gpu_by_device_name, pin_rate_bytes_per_s
 from roofcal.calibration.specs.models import (
     PRESETS,

@@ -5,7 +5,7 @@ import socket
 import pytest
 from aiohttp.test_utils import TestClient, TestServer
 
-from roofcal.calibration.specs.engines import limits
+from roofcal.calibration.model.limits import limits
 from roofcal.harness.simserver.engine import PacedEngine
 from roofcal.harness.simserver.server import SimulatedServer
 from tests.harness.simulated_bench import TRUTH, deployment

@@ -1,0 +1,97 @@
+"""What an engine declares. Each module beside this one fills it in for one engine."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
+
+from roofcal.calibration.specs.deployment import Gpu
+
+GIB = 2**30
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scheduling:
+    """How the engine batches requests on one kind of GPU, unless it is told otherwise."""
+
+    max_batch: int
+    max_step_tokens: int
+    chunked_prefill: bool = True
+    preemption: bool = False  # without it, a request is admitted only when its whole reply fits the KV cache
+    graphed_tokens: int = 0  # the largest step with a prefill in it that replays a CUDA graph
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemoryRule:
+    """How the engine sizes its KV cache."""
+
+    share: float
+    of: Literal["total", "free"]  # of the GPU's memory, model included; or of what the model leaves free
+    quantised_kv: bool = False  # an fp8 or nvfp4 checkpoint is taken to have an fp8 cache
+
+
+@dataclass(frozen=True, kw_only=True)
+class CommandLine:
+    """How the server is started. In a flag, `_` and `-` are read alike."""
+
+    programs: tuple[str, ...]  # executables, modules and images that mark the command as this engine's
+    port: int
+    flags: Mapping[str, tuple[str, ...]]  # by setting; the first spelling is the one to show
+    switches: Mapping[str, Mapping[str, str]] = field(default_factory=dict)  # flags with no value, and what they set
+
+
+@dataclass(frozen=True, kw_only=True)
+class Metrics:
+    """The server's Prometheus metrics, by the field of `ServerSample` that each fills. The first name found is used."""
+
+    route: str = "/metrics"
+    prefix: str
+    values: Mapping[str, tuple[str, ...]]
+    histograms: Mapping[str, str] = field(default_factory=dict)  # `ttft` fills `ttft_sum_s` and `ttft_count`
+
+
+class Pages(Protocol):
+    """What a running server publishes. Whatever it lacks reads as empty."""
+
+    @property
+    def metrics(self) -> str: ...
+
+    def document(self, route: str) -> Mapping[str, Any]: ...
+
+    def labels(self, metric: str) -> Mapping[str, str]: ...
+
+    def values(self, metric: str) -> list[float]: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Engine:
+    id: str
+    title: str
+    aliases: tuple[str, ...] = ()  # in lower case, letters and digits only
+    owned_by: str  # as its /v1/models says
+    scheduling: Callable[[Gpu], Scheduling]
+    memory: MemoryRule
+    command: CommandLine
+    metrics: Metrics
+    read_settings: Callable[[Pages], dict[str, Any]]  # by field of `ServerInfo`; the caller checks each value's type
+    cache_salt: bool = False  # it keeps prefix caches apart by this request field
+
+
+def at(document: Any, *path: str) -> Any:
+    """The value at a path of keys in a JSON document, or None."""
+    for key in path:
+        document = document.get(key) if isinstance(document, Mapping) else None
+    return document
+
+
+def gauge(pages: Pages, metric: str) -> float | None:
+    return next(iter(pages.values(metric)), None)
+
+
+def count(value: Any) -> int | None:
+    """A positive whole number, however the server wrote it, or None."""
+    whole = str(value).removesuffix(".0")
+    return int(whole) or None if whole.isdecimal() and len(whole) < 16 else None
+
+
+def cache_tokens(blocks: Any, block_tokens: Any) -> int | None:
+    return (count(blocks) or 0) * (count(block_tokens) or 0) or None

@@ -1,0 +1,76 @@
+"""TensorRT-LLM's `trtllm-serve`. Read in its source, and not run."""
+
+from typing import Any
+
+from roofcal.calibration.specs.engines.engine import (
+    CommandLine,
+    Engine,
+    MemoryRule,
+    Metrics,
+    Pages,
+    Scheduling,
+    cache_tokens,
+    gauge,
+)
+from roofcal.calibration.specs.gpus import gpu_by_device_name
+
+
+def _read_settings(pages: Pages) -> dict[str, Any]:
+    model, cache = pages.labels("trtllm_model_config_info"), pages.labels("trtllm_kv_cache_config_info")
+    quantization, gpu = model.get("quantization", "none"), gpu_by_device_name(model.get("gpu_type", ""))
+    return {
+        "version": pages.document("/version").get("version"),
+        "max_batch": gauge(pages, "trtllm_max_batch_size_runtime"),
+        "max_step_tokens": gauge(pages, "trtllm_max_num_tokens_runtime"),
+        "kv_tokens": cache_tokens(
+            gauge(pages, "trtllm_kv_cache_max_blocks"), gauge(pages, "trtllm_kv_cache_tokens_per_block")
+        ),
+        "kv_dtype": cache.get("cache_dtype"),
+        "prefix_caching": cache.get("enable_block_reuse"),
+        "context_tokens": model.get("max_model_len"),
+        "gpu": gpu and gpu.id,
+        "dtype": model.get("dtype") if quantization.lower() == "none" else quantization,
+        "tp": pages.labels("trtllm_parallel_config_info").get("tensor_parallel_size"),
+        "speculative": pages.labels("trtllm_speculative_config_info").get("spec_enabled"),
+    }
+
+
+TRTLLM = Engine(
+    id="trtllm",
+    title="TensorRT-LLM",
+    aliases=("tensorrtllm",),
+    owned_by="tensorrt_llm",
+    scheduling=lambda gpu: Scheduling(max_batch=2048, max_step_tokens=8192, chunked_prefill=False),
+    memory=MemoryRule(share=0.9, of="free", quantised_kv=True),  # free_gpu_memory_fraction
+    command=CommandLine(
+        programs=("trtllm-serve",),
+        port=8000,
+        flags={
+            "kv_dtype": ("--kv_cache_dtype",),
+            "tp": ("--tp_size", "--tensor_parallel_size"),
+            "pipeline": ("--pp_size", "--pipeline_parallel_size"),
+            "max_batch": ("--max_batch_size",),
+            "max_step_tokens": ("--max_num_tokens",),
+            "config": ("--config", "--extra_llm_api_options"),
+        },
+        switches={"--enable_chunked_prefill": {"chunked_prefill": "yes"}},
+    ),
+    metrics=Metrics(
+        route="/prometheus/metrics",  # its /metrics is JSON, and reading that consumes it
+        prefix="trtllm_",
+        values={
+            "running": ("trtllm_num_requests_running",),
+            "waiting": ("trtllm_num_requests_waiting",),
+            "kv_usage": ("trtllm_kv_cache_utilization",),
+            "cache_hits": ("trtllm_prompt_cached_tokens_total",),
+            "cache_queries": ("trtllm_prompt_tokens_total",),
+            "draft_tokens": ("trtllm_spec_decode_num_draft_tokens_total",),
+        },
+        histograms={
+            "ttft": "trtllm_time_to_first_token_seconds",
+            "queue": "trtllm_request_queue_time_seconds",
+            "prefill": "trtllm_request_prefill_time_seconds",
+        },
+    ),
+    read_settings=_read_settings,
+)

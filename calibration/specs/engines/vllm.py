@@ -1,0 +1,97 @@
+"""vLLM, as of 0.35."""
+
+from typing import Any
+
+from roofcal.calibration.specs.deployment import Gpu
+from roofcal.calibration.specs.engines.engine import (
+    GIB,
+    CommandLine,
+    Engine,
+    MemoryRule,
+    Metrics,
+    Pages,
+    Scheduling,
+    at,
+    cache_tokens,
+    count,
+)
+
+
+def _scheduling(gpu: Gpu) -> Scheduling:
+    """The API server's defaults: `EngineArgs.get_batch_defaults` and `max_cudagraph_capture_size`."""
+    if gpu.memory_bytes >= 160 * GIB:
+        max_batch, max_step_tokens = 1024, 16384
+    elif gpu.memory_bytes >= 70 * GIB and not gpu.id.startswith("a100"):
+        max_batch, max_step_tokens = 1024, 8192
+    else:
+        max_batch, max_step_tokens = 256, 2048
+    return Scheduling(max_batch=max_batch, max_step_tokens=max_step_tokens, preemption=True, graphed_tokens=512)
+
+
+def _read_settings(pages: Pages) -> dict[str, Any]:
+    cache = pages.labels("vllm:cache_config_info")
+    config = pages.document("/server_info?config_format=json").get("vllm_config")  # in dev mode only
+    engines = len(pages.values("vllm:num_requests_running"))
+    return {
+        "version": pages.document("/version").get("version"),
+        "kv_tokens": count(cache.get("kv_cache_size_tokens"))
+        or cache_tokens(cache.get("num_gpu_blocks"), cache.get("block_size")),
+        "kv_dtype": cache.get("cache_dtype"),
+        "prefix_caching": cache.get("enable_prefix_caching"),
+        "speculative": "vllm:spec_decode_" in pages.metrics if engines else None,
+        "replicas": engines if engines > 1 else None,
+        "max_batch": at(config, "scheduler_config", "max_num_seqs"),
+        "max_step_tokens": at(config, "scheduler_config", "max_num_batched_tokens"),
+        "chunked_prefill": at(config, "scheduler_config", "enable_chunked_prefill"),
+        "tp": at(config, "parallel_config", "tensor_parallel_size"),
+        "dtype": at(config, "model_config", "quantization") or at(config, "model_config", "dtype"),
+    }
+
+
+VLLM = Engine(
+    id="vllm",
+    title="vLLM",
+    owned_by="vllm",
+    scheduling=_scheduling,
+    memory=MemoryRule(share=0.9, of="total"),  # gpu_memory_utilization
+    command=CommandLine(
+        programs=("vllm", "vllm.entrypoints.openai.api_server", "vllm-openai"),
+        port=8000,
+        flags={
+            "model": ("--model",),
+            "dtype": ("--dtype",),
+            "quantization": ("--quantization", "-q"),
+            "kv_dtype": ("--kv-cache-dtype",),
+            "tp": ("--tensor-parallel-size", "-tp"),
+            "pipeline": ("--pipeline-parallel-size", "-pp"),
+            "replicas": ("--data-parallel-size", "-dp"),
+            "max_batch": ("--max-num-seqs",),
+            "max_step_tokens": ("--max-num-batched-tokens",),
+            "config": ("--config",),
+        },
+        switches={
+            "--enable-chunked-prefill": {"chunked_prefill": "yes"},
+            "--no-enable-chunked-prefill": {"chunked_prefill": "no"},
+            "--enable-expert-parallel": {"expert_parallel": "yes"},
+        },
+    ),
+    metrics=Metrics(
+        prefix="vllm:",
+        values={
+            "running": ("vllm:num_requests_running",),
+            "waiting": ("vllm:num_requests_waiting",),
+            "kv_usage": ("vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc"),
+            "preemptions": ("vllm:num_preemptions_total",),
+            "cache_hits": ("vllm:prefix_cache_hits_total",),
+            "cache_queries": ("vllm:prefix_cache_queries_total",),
+            "draft_tokens": ("vllm:spec_decode_num_draft_tokens_total",),
+        },
+        histograms={
+            "ttft": "vllm:time_to_first_token_seconds",
+            "queue": "vllm:request_queue_time_seconds",
+            "prefill": "vllm:request_prefill_time_seconds",
+        },
+    ),
+    read_settings=_read_settings,
+    cache_salt=True,
+)
