@@ -3,23 +3,23 @@
 import gc
 import math
 import warnings
-from collections.abc import Callable, Hashable
 from contextlib import nullcontext
 from itertools import pairwise
-from typing import Any, Literal, TypeVar
+from typing import Literal
 
 import torch
 
 from roofcal.calibration.device.cases import layer_ops_case
+from roofcal.calibration.device.operations import operation
 from roofcal.calibration.device.setup import Setup
-from roofcal.kernels import stop_rule, timing, work
-from roofcal.kernels.decoder import Decoder
+from roofcal.calibration.device.trials import WRONG_VALUES
+from roofcal.kernels import stop_rule, timing
 from roofcal.kernels.nvml import Watcher
 from roofcal.kernels.protocol import Order, Response, first_line
 from roofcal.kernels.small_ops import PlainOps
+from roofcal.kernels.workspace import Work, Workspace
 from roofcal.results.schema.device import Case, CaseSamples
 
-_Kept = TypeVar("_Kept")
 _WARM_SHARE = {"steady": 0.1, "burst": 0.0, "sustained": 0.5}  # of a case's seconds
 
 
@@ -28,7 +28,6 @@ class CaseRunner:
         self.setup, self.cuda = setup, setup.device.kind == "cuda"
         self.device = torch.device("cuda", setup.device.index) if self.cuda else torch.device("cpu")
         self.watcher = Watcher(setup.device.uuid) if self.cuda else None
-        self._kept: dict[Hashable, Any] = {}
         self._ops: tuple[PlainOps, str | None] | None = None
         torch.set_grad_enabled(False)
         torch.manual_seed(setup.seed)
@@ -39,6 +38,7 @@ class CaseRunner:
             torch.cuda.set_stream(torch.cuda.Stream())  # type: ignore[no-untyped-call]
         else:
             torch.set_num_threads(setup.device.threads)
+        self.space = Workspace(setup, self.device)
 
     def run(self, order: Order) -> Response:
         """Whatever goes wrong with a case is its reason for a skip."""
@@ -59,7 +59,7 @@ class CaseRunner:
 
     def _recover(self) -> bool:
         try:
-            self._keep(None, lambda: None)
+            self.space.clear()
             gc.collect()  # a traceback's frames hold the case's tensors and its graph
             if self.cuda:
                 torch.cuda.synchronize()
@@ -67,16 +67,6 @@ class CaseRunner:
         except RuntimeError:
             return False
         return True
-
-    def _keep(self, key: Hashable, make: Callable[[], _Kept]) -> _Kept:
-        """Weights outlive a case while the next ones want the same. The old go before the new are made."""
-        if key not in self._kept:
-            self._kept.clear()
-            if self.cuda:
-                torch.cuda.empty_cache()
-            self._kept[key] = make()
-        kept: _Kept = self._kept[key]
-        return kept
 
     def small_ops(self, fused: bool = True) -> tuple[PlainOps, str | None]:
         """The fused operations if they compile and give the right values here. Otherwise the plain ones, and why."""
@@ -93,44 +83,30 @@ class CaseRunner:
         from roofcal.kernels.fused_ops import FusedOps
 
         ops, case = FusedOps(self.device), layer_ops_case(self.setup.shard, 130, self.setup.dtype)
-        error, right = self._check(work.layer_ops_work(self.setup, case, ops, self.device))
+        error, right = self._check(Workspace(self.setup, self.device, ops).build(case))
         if right is False:
             raise ValueError(f"Triton's values are wrong (relative error {error})")
         return ops
 
-    def _check(self, built: work.Work) -> tuple[float | None, bool | None]:
+    def _check(self, built: Work) -> tuple[float | None, bool | None]:
         error = built.error()
         if self.setup.device.simulated:  # a stand-in driver computes nothing
             return None, None
         return error if math.isfinite(error) else None, error <= built.tolerance
 
-    def build(self, case: Case, fused: bool = True) -> tuple[work.Work, str | None]:
+    def build(self, case: Case, fused: bool = True) -> tuple[Work, str | None]:
         """The work, and the reason for any fallback in it."""
-        setup, device = self.setup, self.device
-        if case.op == "gemm":
-            weights = self._keep((case.n, case.k, case.dtype), lambda: work.gemm_weights(setup, case, device))
-            return work.gemm_work(case, weights), None
-        if case.suite == "pass":
-            ops, fallback = self.small_ops(fused)
-            decoder = self._keep(
-                ("decoder", fallback), lambda: Decoder(setup.shard, setup.dtype, setup.kv_dtype, ops, device)
-            )
-            return work.pass_work(case, decoder), fallback
-        self._keep(None, lambda: None)
-        if case.op in ("layer_ops", "token_ops"):
-            ops, fallback = self.small_ops(fused)
-            make = work.layer_ops_work if case.op == "layer_ops" else work.token_ops_work
-            return make(setup, case, ops, device), fallback
-        if case.op in ("read", "copy"):
-            return (work.read_work if case.op == "read" else work.copy_work)(case, device), None
-        return work.attention_work(setup, case, device), None
+        fallback = None
+        if case.suite == "pass" or operation(case).part == "small_ops":
+            self.space.ops, fallback = self.small_ops(fused)
+        return self.space.build(case), fallback
 
     def _measure(self, order: Order) -> CaseSamples:
         case = order.case
         built, fallback = self.build(case, order.fused)
         value_error, values_ok = self._check(built)
         if values_ok is False and case.suite == "backend":  # no figure rests on a trial, so it need not void the run
-            return CaseSamples(case=case, skipped="its values are wrong", value_error=value_error)
+            return CaseSamples(case=case, skipped=WRONG_VALUES, value_error=value_error)
         if self.cuda:
             unit, calls = timing.cuda_unit(built.calls, graph=order.graph)
             sample = timing.steady_sampler(unit)

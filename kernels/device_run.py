@@ -2,13 +2,14 @@
 
 import statistics
 import time
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import closing
 
 from msgspec.structs import replace
 
+from roofcal.calibration.device import trials
 from roofcal.calibration.device.cases import label
+from roofcal.calibration.device.operations import operation
 from roofcal.calibration.device.plan import effort_of, planned_cases, rank_cases, why_skip
 from roofcal.calibration.device.setup import Setup
 from roofcal.kernels import processes
@@ -22,7 +23,6 @@ _STAGES = {
     "decode_gemm": "weight streaming",
     "burst_gemm": "prefill GEMMs in bursts",
     "prefill_gemm": "prefill GEMMs",
-    "backend": "choosing the attention backends",
     "decode_attention": "decode attention",
     "prefill_attention": "prefill attention",
     "layer_ops": "small operations",
@@ -35,21 +35,6 @@ _OVERTIME, _PASS_OVERTIME = 1.0, 1.35  # times the budget, after which each kind
 _PASS_ALLOWANCE = 5.0
 _MOST_CRASHES_IN_A_ROW = 4
 _MOST_FAILED_CAPTURES = 2  # each costs a new process
-
-
-def _phase(case: Case) -> str | None:
-    """Which attention a case needs."""
-    return case.op.partition("_")[0] if case.op.endswith(("attention", "pass")) else None
-
-
-def ranked_backends(samples: Sequence[CaseSamples], phase: str) -> list[str]:
-    """Those that ran the most trials, fastest first. Without a trial, every backend is worth a try."""
-    times_s: dict[str, list[float]] = defaultdict(list)
-    for sample in samples:
-        if sample.case.suite == "backend" and _phase(sample.case) == phase and sample.times_s:
-            times_s[sample.case.backend].append(statistics.median(sample.times_s))
-    ranked = sorted(times_s, key=lambda name: (-len(times_s[name]), statistics.geometric_mean(times_s[name])))
-    return ranked or ["flash", "efficient"]
 
 
 def _least_time_s(case: Case, timed: Sequence[CaseSamples]) -> float:
@@ -82,7 +67,10 @@ class DeviceRun:
                 continue
             if stage != (stage := self._stage(case)):
                 progress(f"{stage} (case {index + 1} of {len(cases)})")
-            self._add(self._measure(case, self._seconds(case) * self._pace(cases[index:])), keep)
+            pace = self._pace(cases[index:])
+            for trial in trials.trials_due(self.setup, self.samples, case):
+                self._add(self._attempt(trial, self.effort.trial_s * pace), keep)
+            self._add(self._measure(case, self._seconds(case) * pace), keep)
         first = next((sample.case for sample in self.samples if sample.times_s), None)
         if first and first.suite == "ceiling" and self._crashes < _MOST_CRASHES_IN_A_ROW:
             self._add(self._measure(replace(first, suite="drift"), self.effort.case_s), keep)
@@ -94,7 +82,7 @@ class DeviceRun:
     def _stage(self, case: Case) -> str:
         if case.suite == "ceiling" and case.pace == "sustained":
             return "heating the card"
-        return _STAGES.get(case.suite) or f"whole {'decode steps' if case.op == 'decode_pass' else 'prefills'}"
+        return _STAGES.get(case.suite) or f"whole {'decode steps' if operation(case).phase == 'decode' else 'prefills'}"
 
     def _seconds(self, case: Case) -> float:
         return self.effort.pass_s if case.suite == "pass" else self.effort.case_s
@@ -110,7 +98,7 @@ class DeviceRun:
             return "the device's process crashed again and again"
         kind = case.suite, case.op, case.name
         alike = [s for s in self.samples if s.times_s and (s.case.suite, s.case.op, s.case.name) == kind]
-        if not alike or case.suite in ("ceiling", "backend"):
+        if not alike or case.suite == "ceiling":
             return None
         if self.elapsed_s > (_PASS_OVERTIME if case.suite == "pass" else _OVERTIME) * self._budget_s:
             return "the run was out of time"
@@ -120,16 +108,15 @@ class DeviceRun:
         return None
 
     def _measure(self, case: Case, seconds: float) -> CaseSamples:
-        phase = _phase(case)
-        if phase is None or case.backend:
-            return self._attempt(case, seconds)
-        backends = ranked_backends(self.samples, phase) if self.setup.device.kind == "cuda" else ["flash"]
+        """On the kernel that won its trial, or on the runner-up where that fails."""
         attempts = []
-        for backend in backends[:2]:
-            attempts.append(self._attempt(replace(case, backend=backend), seconds))
+        for contender in trials.contenders(self.setup, self.samples, case):
+            attempts.append(self._attempt(contender, seconds))
             if attempts[-1].times_s:
                 return attempts[-1]
-        return attempts[0]
+        if attempts:
+            return attempts[0]
+        return CaseSamples(case=case, skipped=trials.why_no_kernel(self.setup, self.samples, case))
 
     def _attempt(self, case: Case, seconds: float) -> CaseSamples:
         """A failed capture is tried again without a graph, and a crash in Triton's operations without them."""
@@ -137,9 +124,7 @@ class DeviceRun:
         order = Order(
             case,
             seconds,
-            heat_s=self.effort.heat_s
-            if case.pace == "sustained" and case.op != "prefill_attention" and not hot
-            else 0.0,
+            heat_s=self.effort.heat_s if case.pace == "sustained" and operation(case).heats and not hot else 0.0,
             graph=case.op not in self._eager_ops and len(self._eager_ops) < _MOST_FAILED_CAPTURES,
             fused=self._fused,
         )
@@ -151,7 +136,7 @@ class DeviceRun:
         self._crashes = self._crashes + 1 if reply.fault == "crash" else 0
         if reply.fault == "capture" and order.graph and case.suite != "backend":
             self._eager_ops.add(case.op)
-        elif reply.fault == "crash" and order.fused and case.op in ("layer_ops", "token_ops"):
+        elif reply.fault == "crash" and order.fused and operation(case).part == "small_ops":
             self._fused = False
         else:
             return reply.samples

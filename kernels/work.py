@@ -1,15 +1,13 @@
 """Turn a case into calls to time, with a check of their values."""
 
-from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from roofcal.calibration.device.cases import cold_bytes, layer_kv_bytes
+from roofcal.calibration.device.cases import cold_bytes, layer_kv_bytes, new_tokens, phase_of
 from roofcal.calibration.device.plan import copies
 from roofcal.calibration.device.setup import Setup
 from roofcal.calibration.specs.deployment import ModelShape
@@ -18,6 +16,7 @@ from roofcal.kernels.decoder import Decoder
 from roofcal.kernels.linear import FLOATS, Operand, linear, random_operand, relative_error, repeated, widened
 from roofcal.kernels.small_ops import PlainOps, rotary_angles
 from roofcal.kernels.timing import Call
+from roofcal.kernels.workspace import Work, Workspace
 from roofcal.results.schema.device import Case
 
 # Rounding stays several times below these. A wrong layout or index gives errors near 1.
@@ -29,14 +28,6 @@ _ROW = 4096
 _MIB_OF_FLOATS = 2**18
 
 
-class Work(NamedTuple):
-    """`calls` is one rotation. `error` makes a call, and compares its result with a float64 reference."""
-
-    calls: Sequence[Call]
-    error: Callable[[], float]
-    tolerance: float
-
-
 def _random_floats(count: int, device: torch.device, *, for_numpy: bool = False) -> Tensor:
     """One MiB of normal values over and over, and then another. Each library reads memory of its own allocating."""
     rows = count // _MIB_OF_FLOATS, _MIB_OF_FLOATS
@@ -45,8 +36,9 @@ def _random_floats(count: int, device: torch.device, *, for_numpy: bool = False)
     return floats.flatten()
 
 
-def read_work(case: Case, device: torch.device) -> Work:
-    source = _random_floats(case.traffic_bytes // 4, device, for_numpy=case.backend == "numpy")
+def read_work(space: Workspace, case: Case) -> Work:
+    space.clear()
+    source = _random_floats(case.traffic_bytes // 4, space.device, for_numpy=case.backend == "numpy")
     call: Call
     if case.backend == "triton":
         from roofcal.kernels.fused_ops import read_sums
@@ -65,9 +57,10 @@ def read_work(case: Case, device: torch.device) -> Work:
     return Work([call], error, _TOLERANCES["fp32"])
 
 
-def copy_work(case: Case, device: torch.device) -> Work:
+def copy_work(space: Workspace, case: Case) -> Work:
     """Half of the bytes are read, and half are written."""
-    source, target = _random_floats(case.traffic_bytes // 4, device).chunk(2)
+    space.clear()
+    source, target = _random_floats(case.traffic_bytes // 4, space.device).chunk(2)
     target.zero_()
     call = partial(target.copy_, source)
     return Work([call], lambda: relative_error(call()[-_ROW:], source[-_ROW:]), 0.0)
@@ -78,7 +71,8 @@ def gemm_weights(setup: Setup, case: Case, device: torch.device) -> list[Operand
     return repeated(weight, copies(setup, cold_bytes(case)))
 
 
-def gemm_work(case: Case, weights: list[Operand]) -> Work:
+def gemm_work(space: Workspace, case: Case) -> Work:
+    weights = space.keep((case.n, case.k, case.dtype), lambda: gemm_weights(space.setup, case, space.device))
     x = random_operand(case.batch, case.k, case.dtype, weights[0].data.device)
     calls: list[Call] = [partial(linear, x, weight) for weight in weights]
     if case.backend == "numpy":
@@ -93,9 +87,11 @@ def gemm_work(case: Case, weights: list[Operand]) -> Work:
     return Work(calls, error, _TOLERANCES[case.dtype])
 
 
-def attention_work(setup: Setup, case: Case, device: torch.device) -> Work:
+def attention_work(space: Workspace, case: Case) -> Work:
     """A decode step finds its cache cold. A prefill has only just written it."""
-    shape, decode = setup.shard, case.op == "decode_attention"
+    space.clear()
+    setup, device = space.setup, space.device
+    shape, decode = setup.shard, phase_of(case) == "decode"
     tokens = 1 if decode else case.context
     count = copies(setup, layer_kv_bytes(shape, case.batch * case.context, case.dtype)) if decode else 1
     random = partial(torch.randn, dtype=FLOATS[case.dtype], device=device)
@@ -134,8 +130,10 @@ def _layer_ops(ops: PlainOps, dtype: str, inputs: list[Tensor]) -> list[Operand]
     return [*results, Operand(residual), Operand(queries), Operand(cache)]
 
 
-def layer_ops_work(setup: Setup, case: Case, ops: PlainOps, device: torch.device) -> Work:
+def layer_ops_work(space: Workspace, case: Case) -> Work:
     """The inputs are not rotated: in a real pass the GEMM before has only just written them."""
+    space.clear()
+    setup, ops, device = space.setup, space.ops, space.device
     like = torch.empty(0, dtype=FLOATS[setup.kv_dtype], device=device)
     call = partial(_layer_ops, ops, case.dtype, _layer_inputs(setup.shard, case.batch, like))
 
@@ -148,8 +146,9 @@ def layer_ops_work(setup: Setup, case: Case, ops: PlainOps, device: torch.device
     return Work([call], error, QUANTISER_TOLERANCES[case.dtype])
 
 
-def token_ops_work(setup: Setup, case: Case, ops: PlainOps, device: torch.device) -> Work:
-    shape = setup.shard
+def token_ops_work(space: Workspace, case: Case) -> Work:
+    space.clear()
+    setup, ops, device, shape = space.setup, space.ops, space.device, space.setup.shard
     random = partial(torch.randn, dtype=FLOATS[setup.kv_dtype], device=device)
     table, weight, logits = random(case.batch, shape.hidden), random(shape.hidden), random(case.batch, shape.vocab)
     tokens = torch.arange(case.batch, device=device)
@@ -165,10 +164,14 @@ def token_ops_work(setup: Setup, case: Case, ops: PlainOps, device: torch.device
     return Work([call], error, _TOLERANCES[setup.kv_dtype])
 
 
-def pass_work(case: Case, decoder: Decoder) -> Work:
+def pass_work(space: Workspace, case: Case) -> Work:
     """A float64 model would not fit beside this one, so the check is that the logits have the size that they must."""
+    setup, ops = space.setup, space.ops
+    decoder = space.keep(
+        ("decoder", type(ops)), lambda: Decoder(setup.shard, setup.dtype, setup.kv_dtype, ops, space.device)
+    )
     cache = decoder.new_cache(case.batch, case.context)
-    count = 1 if case.op == "decode_pass" else case.context
+    count = new_tokens(case) // case.batch
     tokens = torch.randint(decoder.shape.vocab, (case.batch, count), device=cache.angles.device)
     logits = partial(decoder.logits, tokens, cache, case.context - count, case.backend)
     # A normed vector of mean square 1 meets a head of variance 1 / k.

@@ -2,15 +2,13 @@
 
 from typing import Literal, NamedTuple
 
-from msgspec.structs import replace
+from msgspec.structs import asdict
 
+from roofcal.calibration.device.operations import Phase, operation
+from roofcal.calibration.device.setup import Setup
 from roofcal.calibration.specs.deployment import ModelShape
 from roofcal.calibration.specs.dtypes import bytes_per_weight, unquantised
 from roofcal.results.schema.device import Case, Suite
-
-Phase = Literal["decode", "prefill"]
-
-_ALIGNMENT = 64  # engines pad a shard's widths, as tensor cores want aligned rows and nvfp4 requires them
 
 
 class Matrix(NamedTuple):
@@ -20,22 +18,6 @@ class Matrix(NamedTuple):
     n: int
     k: int
     token_share: float = 1.0
-
-
-def padded(width: float) -> int:
-    return -int(-width // _ALIGNMENT) * _ALIGNMENT
-
-
-def shard(shape: ModelShape, tp: int) -> ModelShape:
-    """What one of `tp` cards holds. KV heads are copied once the cards outnumber them."""
-    return replace(
-        shape,
-        heads=shape.heads // tp,
-        kv_heads=max(1, shape.kv_heads // tp),
-        intermediate=padded(shape.intermediate / tp),
-        moe_intermediate=padded(shape.moe_intermediate / tp),
-        vocab=padded(shape.vocab / tp),
-    )
 
 
 def layer_matrices(shape: ModelShape) -> list[Matrix]:
@@ -160,10 +142,27 @@ def pass_case(phase: Phase, shape: ModelShape, batch: int, context: int, dtype: 
         dtype=dtype,
         batch=batch,
         context=context,
-        traffic_bytes=sum(calls * cold_bytes(case) for case, calls in parts if case.op == "gemm")
+        traffic_bytes=sum(calls * cold_bytes(case) for case, calls in parts if operation(case).part == "gemm")
         + shape.layers * layer_kv_bytes(shape, batch * context, kv_dtype),
         flops=sum(calls * case.flops for case, calls in parts),
     )
+
+
+def phase_of(case: Case) -> Phase:
+    phase = operation(case).phase
+    if phase is None:
+        raise ValueError(f"{case.op} belongs to no single phase")
+    return phase
+
+
+def parts_of(setup: Setup, case: Case) -> list[tuple[Case, int]]:
+    """The kernels of a planned whole pass, each with its number of calls."""
+    return pass_parts(phase_of(case), setup.shard, case.batch, case.context, setup.dtype, setup.kv_dtype)
+
+
+def new_tokens(case: Case) -> int:
+    """The tokens that a pass or an attention case computes, over all of its sequences."""
+    return case.batch * (1 if phase_of(case) == "decode" else case.context)
 
 
 def layer_kv_bytes(shape: ModelShape, tokens: int, kv_dtype: str) -> int:
@@ -176,30 +175,16 @@ def layer_weight_bytes(shape: ModelShape, dtype: str) -> int:
 
 def cold_bytes(case: Case) -> int:
     """The bytes that have to come from memory. Activations may stay in the cache from one call to the next."""
-    if case.op == "gemm":
-        return _bytes(case.n * case.k, case.dtype)
-    return case.traffic_bytes if case.op in ("read", "copy", "decode_attention", "decode_pass") else 0
+    return operation(case).cold_bytes(case)
 
 
 def label(case: Case, card: int | None = None) -> str:
     """A case in a few words."""
-    sizes = f"batch {case.batch}, context {case.context}"
-    text = {
-        "read": "read",
-        "copy": "copy",
-        "gemm": f"{case.name} GEMM {case.batch}x{case.n}x{case.k} {case.dtype}",
-        "decode_attention": f"decode attention, {sizes}",
-        "prefill_attention": f"prefill attention, {case.context} tokens",
-        "layer_ops": f"small operations of a layer, {case.batch} tokens",
-        "token_ops": f"embedding and sampling, batch {case.batch}",
-        "decode_pass": f"decode step, {sizes}",
-        "prefill_pass": f"prefill, {case.context} tokens",
-        "all_reduce": f"all-reduce of {case.traffic_bytes >> 10} KiB on {case.batch} ranks",
-    }[case.op]
+    text = operation(case).label.format(**asdict(case), kib=case.traffic_bytes >> 10)
     notes = [
         case.backend if case.suite in ("ceiling", "backend") else "",
         "prefill" if case.suite == "prefill_gemm" else "",
-        case.pace if case.op == "gemm" and case.pace != "steady" else "",
+        case.pace if operation(case).part == "gemm" and case.pace != "steady" else "",
         "again" if case.suite == "drift" else "",
         "" if card is None else f"card {card}",
     ]

@@ -12,23 +12,18 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from roofcal.calibration.device.operations import FIXED_ROWS, operation
 from roofcal.results.schema.device import Case
 from roofcal.results.schema.findings import Estimate
 
 Floats = NDArray[np.float64]
 
-# A GEMM's input is staged before it is multiplied, and every output tile walks all of k however few the rows.
-# That walk costs about as much as this many rows.
-_FIXED_ROWS = 128
-# Decode attention sets up each sequence and KV head apart, which costs about as much as reading one tile of the cache.
-_TILE_ELEMENTS = 2**14
 _TYPICAL_ERROR = 0.05  # of one case. Larger errors count linearly.
 _ENOUGH_FREEDOM = 10  # cases beyond the parameters, to judge their scatter by
 
 _LAUNCH, _BANDWIDTH, _RATE, _SHARPNESS, _INPUT, _BEND = range(6)
 # Priors are log-normal. They settle what the cases leave open, such as the FLOP rate of decode attention.
 _PRIOR_WIDTHS = np.array([1.0, 0.5, 0.5, 0.3, 1.5, 0.3])
-_GEMM_SHARPNESS, _ATTENTION_SHARPNESS = 5.0, 2.2  # 1 is a plain sum, and infinity a hard maximum
 _LOG_LOWEST = np.array([-8.0, -5.0, -5.0, -0.75, -8.0, -0.7])
 _LOG_HIGHEST = np.array([3.0, 5.0, 5.0, 1.0, 2.0, 0.7])
 
@@ -78,14 +73,8 @@ class Roofline:
         return Estimate(value, value * math.exp(-half), value * math.exp(half))
 
 
-def _inputs(case: Case) -> int:
-    if case.op == "decode_attention":
-        return case.batch * case.kv_heads * _TILE_ELEMENTS
-    return (case.batch + _FIXED_ROWS) * case.k
-
-
 def _work(cases: Sequence[Case]) -> Floats:
-    return np.array([(case.traffic_bytes, case.flops, _inputs(case)) for case in cases], float).T
+    return np.array([(case.traffic_bytes, case.flops, operation(case).inputs(case)) for case in cases], float).T
 
 
 def _smooth_max(first: ArrayLike, second: ArrayLike, sharpness: float) -> Floats:
@@ -110,10 +99,9 @@ def fit_roofline(
     work, times = _work(cases), np.asarray(times_s, float)
     bandwidth = max(bytes_per_s, (work[0] / times).max())
     rate = max(flops_per_s, (work[1] / times).max(), 1.0)
-    sharpness = _GEMM_SHARPNESS if cases[0].op == "gemm" else _ATTENTION_SHARPNESS
-    centre = np.log([times.min() / 3, bandwidth, rate, sharpness, 2 / bandwidth, 1.0])
-    # Only a collective may bend: as it changes protocol, middling sizes take more than latency plus transfer.
-    free = np.array([True, True, work[1].any(), work[1].any(), work[2].any(), cases[0].op == "all_reduce"])
+    kind = operation(cases[0])
+    centre = np.log([times.min() / 3, bandwidth, rate, kind.sharpness, 2 / bandwidth, 1.0])
+    free = np.array([True, True, work[1].any(), work[1].any(), work[2].any(), kind.bends])
 
     def complete(offsets: Floats) -> Floats:
         logs: Floats = centre.copy()
@@ -136,7 +124,7 @@ def fit_roofline(
         logs=complete(found.x),
         covariance=covariance,
         quantile=float(stdtrit(max(freedom, 3), 0.975)),
-        fixed_inputs=_FIXED_ROWS * float(np.mean([case.k for case in cases])),
+        fixed_inputs=FIXED_ROWS * float(np.mean([case.k for case in cases])),
         inputs_per_flop=sum(case.batch * case.k for case in cases) / max(work[1].sum(), 1.0),
     )
 

@@ -6,8 +6,9 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from roofcal.calibration.device.cases import Phase, all_reduce_case, pass_parts
+from roofcal.calibration.device.cases import all_reduce_case, new_tokens, parts_of, phase_of
 from roofcal.calibration.device.fit import Roofline
+from roofcal.calibration.device.operations import operation
 from roofcal.calibration.device.setup import Setup
 from roofcal.calibration.gaps import take_gap
 from roofcal.results.schema.device import Case, CaseSummary, DeviceReport, PassSummary
@@ -23,16 +24,8 @@ _NOISY_SPREAD = 0.15
 _CLOCK_CHANGE = 0.05
 
 
-def _phase(case: Case) -> Phase:
-    return "decode" if case.op == "decode_pass" else "prefill"
-
-
-def _kernels(setup: Setup, case: Case) -> list[tuple[Case, int]]:
-    return pass_parts(_phase(case), setup.shard, case.batch, case.context, setup.dtype, setup.kv_dtype)
-
-
 def _part(kernel: Case) -> str:
-    return "gemm" if kernel.op == "gemm" else "attention" if kernel.op.endswith("attention") else "small_ops"
+    return str(operation(kernel).part)
 
 
 def _fitted_s(fits: Fits, kernel: Case) -> float:
@@ -42,7 +35,7 @@ def _fitted_s(fits: Fits, kernel: Case) -> float:
 def predict_pass(setup: Setup, fits: Fits, case: Case) -> tuple[Estimate | None, dict[str, float]]:
     """The sum of the pass's kernels, and that sum by part. None where some kind of kernel could not be fitted."""
     by_fit, parts = defaultdict(list), dict.fromkeys(_PARTS, 0.0)
-    for kernel, calls in _kernels(setup, case):
+    for kernel, calls in parts_of(setup, case):
         if (kernel.suite, kernel.dtype) not in fits:
             return None, {}
         by_fit[kernel.suite, kernel.dtype].append((kernel, calls))
@@ -58,28 +51,24 @@ def predict_pass(setup: Setup, fits: Fits, case: Case) -> tuple[Estimate | None,
 def _whole_model_s(setup: Setup, fits: Fits, measured: CaseSummary, ranks: int | None) -> float:
     """The measured time, with the layers that did not fit and, where it was measured, the TP group's all-reduces."""
     case, time_s, layers = measured.case, measured.time_s.value, setup.model.layers
-    once = [kernel for kernel, _ in _kernels(setup, case) if kernel.name in ("head", "token")]
+    once = [kernel for kernel, _ in parts_of(setup, case) if kernel.name in ("head", "token")]
     once_s = sum(_fitted_s(fits, kernel) for kernel in once if (kernel.suite, kernel.dtype) in fits)
     time_s += max(time_s - once_s, 0.0) / setup.layers_run * (layers - setup.layers_run)
     if ranks == setup.tp:
         fit = next(fit for (suite, _), fit in fits.items() if suite == "all_reduce")
-        message = all_reduce_case(setup.tp, _new_tokens(case) * setup.model.hidden, setup.kv_dtype)
+        message = all_reduce_case(setup.tp, new_tokens(case) * setup.model.hidden, setup.kv_dtype)
         time_s += 2 * layers * float(fit.times_s([message])[0])
     return time_s
-
-
-def _new_tokens(case: Case) -> int:
-    return case.batch * (1 if case.op == "decode_pass" else case.context)
 
 
 def summarise_pass(setup: Setup, fits: Fits, measured: CaseSummary, report: DeviceReport) -> PassSummary:
     case, peak_bytes_per_s, peak_flops_per_s = measured.case, report.peak_bytes_per_s, report.peak_flops_per_s
     ranks = report.all_reduce.ranks if report.all_reduce else None
     predicted, parts = predict_pass(setup, fits, case)
-    tok_s = _new_tokens(case) / _whole_model_s(setup, fits, measured, ranks)
+    tok_s = new_tokens(case) / _whole_model_s(setup, fits, measured, ranks)
     power_w = measured.telemetry.power_w if measured.telemetry else None
     return PassSummary(
-        phase=_phase(case),
+        phase=phase_of(case),
         case=measured.label,
         batch=case.batch,
         context=case.context,
@@ -103,7 +92,7 @@ def pass_gap(setup: Setup, fits: Fits, measured: CaseSummary, report: DeviceRepo
     predicted, _ = predict_pass(setup, fits, measured.case)
     if predicted is None:
         return None
-    kernels = _kernels(setup, measured.case)
+    kernels = parts_of(setup, measured.case)
     timed = {replace(summary.case, backend="", pace="steady"): summary for summary in report.cases}
     alone = {kernel: timed[kernel] for kernel, _ in kernels if kernel in timed}
     waited = max(summary.waited_share or 0.0 for summary in (measured, *alone.values()))
@@ -113,7 +102,7 @@ def pass_gap(setup: Setup, fits: Fits, measured: CaseSummary, report: DeviceRepo
     gap = take_gap(
         "kernel",
         measured.label,
-        "step_ms" if measured.case.op == "decode_pass" else "prefill_ms",
+        "step_ms" if phase_of(measured.case) == "decode" else "prefill_ms",
         predicted=_milliseconds(predicted),
         measured=_milliseconds(Estimate(time_s.value, time_s.low / noise, time_s.high * noise)),
         threshold=threshold,

@@ -9,7 +9,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from roofcal.calibration.device import cases
-from roofcal.calibration.device.cases import Matrix, Phase
+from roofcal.calibration.device.cases import Matrix
+from roofcal.calibration.device.operations import Phase, operation
 from roofcal.calibration.device.setup import DeviceInfo, Setup
 from roofcal.calibration.specs.dtypes import bytes_per_weight
 from roofcal.results.schema.device import Case, Suite
@@ -28,6 +29,7 @@ class Effort(Struct, frozen=True, kw_only=True):
     budget_s: float  # for all cases on one device
     case_s: float
     pass_s: float
+    trial_s: float = 0.05  # of each candidate kernel
     heat_s: float = 0.0
     longest_call_s: float  # of a kernel; a whole pass may take five times as long
     square: int
@@ -138,12 +140,10 @@ def _needed_bytes(setup: Setup, case: Case) -> int:
     if case.suite == "pass":
         tokens = case.batch * case.context
         layer = cases.layer_weight_bytes(shape, case.dtype) + cases.layer_kv_bytes(shape, tokens, setup.kv_dtype)
-        new_tokens = case.batch if case.op == "decode_pass" else tokens
-        return shape.layers * layer + _head_bytes(setup) + _workspace_bytes(setup, new_tokens)
-    if case.op in ("gemm", "decode_attention"):
-        cold = cases.cold_bytes(case)
-        return (copies(setup, cold) + 1) * cold + 3 * (case.traffic_bytes - cold)
-    return case.traffic_bytes * (1 if case.op in ("read", "copy") else 3)
+        return shape.layers * layer + _head_bytes(setup) + _workspace_bytes(setup, cases.new_tokens(case))
+    cold = cases.cold_bytes(case)
+    held = copies(setup, cold) + 1 if operation(case).rotates else 1
+    return held * cold + 3 * (case.traffic_bytes - cold)
 
 
 def why_skip(setup: Setup, case: Case) -> str | None:
@@ -152,9 +152,9 @@ def why_skip(setup: Setup, case: Case) -> str | None:
         return reason
     if case.suite == "pass" and not setup.layers_run:
         return cases.why_no_pass(setup.model) or "not even one layer fits in memory"
-    if case.op in ("decode_attention", "prefill_attention") and setup.model.kv_lora_rank:
+    if operation(case).part == "attention" and setup.model.kv_lora_rank:
         return "torch has no kernel for latent attention"
-    if case.op in ("gemm", "decode_attention") and copies(setup, cases.cold_bytes(case)) > _MOST_COPIES:
+    if operation(case).rotates and copies(setup, cases.cold_bytes(case)) > _MOST_COPIES:
         return "too small to be kept out of the cache"
     needed, free = _needed_bytes(setup, case), setup.device.free_bytes
     if needed > _USABLE_SHARE * free:
@@ -203,13 +203,6 @@ def _attention(setup: Setup, phase: Phase, batch: int, context: int) -> Case:
     return cases.attention_case(phase, setup.shard, batch, context, setup.kv_dtype)
 
 
-def _backend_trials(setup: Setup) -> Iterator[Case]:
-    """Decode is tried at two batches, as a backend that cannot split the context starves a card at small ones."""
-    trials = [_attention(setup, "decode", 1, 4096), _attention(setup, "decode", 32, 1024)]
-    for trial in (*trials, _attention(setup, "prefill", 1, 2048)):
-        yield from (replace(trial, suite="backend", backend=name) for name in ("flash", "cudnn", "efficient"))
-
-
 def _small_ops(setup: Setup) -> Iterator[Case]:
     effort, shape = effort_of(setup), setup.shard
     batches = sorted({batch for batch, _ in effort.decode_passes})
@@ -236,7 +229,6 @@ def planned_cases(setup: Setup) -> list[Case]:
         *_ceilings(setup),
         *(replace(case, pace="burst") for case in bursts),
         *_decode_gemms(setup),
-        *(_backend_trials(setup) if cuda else ()),
         *(_attention(setup, "decode", *size) for size in attention_sizes if math.prod(size) <= _MOST_CACHED_TOKENS),
         *(() if cases.why_no_pass(setup.model) else _small_ops(setup)),
         *(replace(case, pace="sustained") if cuda else case for case in heated),

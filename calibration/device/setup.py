@@ -5,11 +5,27 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from roofcal.calibration.device.cases import shard
 from roofcal.calibration.specs.deployment import Gpu, ModelShape
 from roofcal.results.schema.conditions import Conditions
 
 MEASURED_DTYPES = ("fp32", "bf16", "fp16", "fp8", "nvfp4")
+_ALIGNMENT = 64  # engines pad a shard's widths, as tensor cores want aligned rows and nvfp4 requires them
+
+
+def padded(width: float) -> int:
+    return -int(-width // _ALIGNMENT) * _ALIGNMENT
+
+
+def shard(shape: ModelShape, tp: int) -> ModelShape:
+    """What one of `tp` GPUs holds. KV heads are copied once the GPUs outnumber them."""
+    return replace(
+        shape,
+        heads=shape.heads // tp,
+        kv_heads=max(1, shape.kv_heads // tp),
+        intermediate=padded(shape.intermediate / tp),
+        moe_intermediate=padded(shape.moe_intermediate / tp),
+        vocab=padded(shape.vocab / tp),
+    )
 
 
 class DeviceInfo(Struct, frozen=True, kw_only=True):

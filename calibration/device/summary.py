@@ -10,10 +10,11 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-from roofcal.calibration.device.cases import label
+from roofcal.calibration.device.cases import label, phase_of
 from roofcal.calibration.device.fit import Roofline, fit_roofline, median_estimate
 from roofcal.calibration.device.health import assess
 from roofcal.calibration.device.notices import device_notices
+from roofcal.calibration.device.operations import operation
 from roofcal.calibration.device.passes import Fits, pass_gap, summarise_pass
 from roofcal.calibration.device.setup import Setup
 from roofcal.calibration.specs.dtypes import bytes_per_weight, peak_flops_per_s, supports
@@ -77,6 +78,12 @@ def _gemm_ceiling(timed: Sequence[CaseSummary], dtype: str) -> float | None:
     return value_of(_fastest(gemms)) if has_square else None
 
 
+def _attention_backends(timed: Sequence[CaseSummary]) -> dict[str, str]:
+    """By phase, the kernel that won the largest case."""
+    cases = (s.case for s in timed if operation(s.case).part == "attention" and s.case.suite != "backend")
+    return {phase_of(case): case.backend for case in sorted(cases, key=lambda case: case.traffic_bytes)}
+
+
 def _ceilings(setup: Setup, timed: Sequence[CaseSummary]) -> DeviceReport:
     """The report as far as it needs no fit."""
     ceilings = [summary for summary in timed if summary.case.suite == "ceiling"]
@@ -108,11 +115,7 @@ def _ceilings(setup: Setup, timed: Sequence[CaseSummary]) -> DeviceReport:
         read_bytes_per_s=read,
         burst_flops_per_s=bursts,
         sustained_flops_per_s=_fastest(summary for summary in squares if summary.case.pace == "sustained"),
-        attention_backends={
-            s.case.suite.removesuffix("_attention"): s.case.backend
-            for s in timed
-            if s.case.suite.endswith("_attention")
-        },
+        attention_backends=_attention_backends(timed),
         drift=again.time_s.value / first.time_s.value - 1 if again and first else None,
     )
 
@@ -148,7 +151,7 @@ def _describe_fit(fit: Roofline, group: Sequence[CaseSummary]) -> KernelFit:
         dtype=case.dtype,
         launch_s=fit.launch_s,
         bytes_per_s=fit.bytes_per_s,
-        flops_per_s=fit.flops_per_s if case.flops and case.op != "decode_attention" else None,
+        flops_per_s=fit.flops_per_s if case.flops and operation(case).reports_flops else None,
         sharpness=fit.sharpness,
         cases=len(group),
         median_error=statistics.median(abs((s.fitted_s or 0) / s.time_s.value - 1) for s in group),

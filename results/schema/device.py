@@ -26,7 +26,7 @@ Suite = Literal[
     "decode_gemm",  # weight streaming by batch
     "burst_gemm",  # prefill GEMMs with rests between samples
     "prefill_gemm",  # the same on a heated card
-    "backend",  # trials that choose the attention backend
+    "backend",  # trials: each candidate kernel of a case, timed briefly
     "decode_attention",
     "prefill_attention",
     "layer_ops",  # one layer's norms, rotary embedding, cache write and activation
@@ -56,7 +56,8 @@ class Case(Struct, frozen=True, kw_only=True, omit_defaults=True):
     n: int = 0  # a GEMM's weights are n x k
     k: int = 0
     kv_heads: int = 0
-    backend: str = ""
+    backend: str = ""  # the kernel that ran it, where there is a choice; for a whole pass, that of its attention
+    kernels: tuple[tuple[str, str], ...] = ()  # of a whole pass: the name and kernel of each part that has a choice
     pace: Literal["steady", "burst", "sustained"] = "steady"
 
 
@@ -209,7 +210,7 @@ class DeviceReport(Struct, kw_only=True):
     burst_flops_per_s: dict[str, Estimate] = {}  # a large square GEMM, by precision
     sustained_flops_per_s: Estimate | None = None  # the same in `dtype`, on a heated card
     compute_bound_batch: float | None = None  # where weight streaming turns compute-bound
-    attention_backends: dict[str, str] = {}  # by phase
+    attention_backends: dict[str, str] = {}  # by phase, the kernel of the largest case
     drift: float | None = None  # change in the first case's time by the end of the run
     fits: list[KernelFit] = []
     passes: list[PassSummary] = []

@@ -184,7 +184,7 @@ def test_on_a_small_card_a_case_is_skipped_rather_than_shrunk(model):
             assert 2**30 <= copies(setup, cold) * cold < 6 * 2**30
 
 
-@pytest.mark.parametrize("count", [1, 2, 7, 25, 80, 104, 128])
+@pytest.mark.parametrize("count", [1, 2, 7, 25, 80, 104, 120])
 def test_any_beginning_of_a_run_can_be_summarised(count):
     report = summarise(SETUP, h100_samples(SETUP)[:count], 0.2).report
     assert len(report.cases) + len(report.skips) == count

@@ -160,7 +160,7 @@ def skipped(samples):
 def test_a_default_run_has_time_for_every_case_in_full_and_ends_with_the_first_again():
     orders, samples, _ = run_session()
     assert not skipped(samples)
-    assert min(order.seconds for order in orders) == 0.5
+    assert min(order.seconds for order in orders if order.case.suite != "backend") == 0.5
     assert orders[-1].case == replace(orders[0].case, suite="drift")
     heated = [index for index, order in enumerate(orders) if order.heat_s]
     assert [orders[index].case.op for index in heated] == ["gemm", "prefill_pass"]

@@ -14,6 +14,7 @@ from roofcal.calibration.specs.models import PRESETS
 from roofcal.kernels import work
 from roofcal.kernels.decoder import Decoder
 from roofcal.kernels.small_ops import PlainOps
+from roofcal.kernels.workspace import Workspace
 from roofcal.results.schema.device import Case
 from tests.kernels.setups import TINY, tiny_setup
 
@@ -54,7 +55,7 @@ def any_backend(monkeypatch):
 @pytest.mark.parametrize("dtype", ["fp32", "bf16", "fp8", "nvfp4"])
 def test_gemm(dtype):
     case = gemm_case("decode_gemm", Matrix("qkv", 6144, 4096), 128, dtype)
-    call = work.gemm_work(case, work.gemm_weights(tiny_setup(dtype), case, META)).calls[0]
+    call = Workspace(tiny_setup(dtype), META).build(case).calls[0]
     assert bytes_of(call) == pytest.approx(case.traffic_bytes, abs=8)  # fp8's two scales
     assert flops_of(call) * (2 if dtype == "nvfp4" else 1) == case.flops  # torch counts packed pairs as one
 
@@ -68,14 +69,14 @@ def test_the_rotation_is_of_distinct_weights_and_fills_its_size():
 @pytest.mark.parametrize("op", ["read", "copy"])
 def test_memory(op):
     case = Case(suite="ceiling", op=op, name=op, dtype="fp32", traffic_bytes=2**22, backend="torch")
-    built = (work.read_work if op == "read" else work.copy_work)(case, CPU)
+    built = Workspace(tiny_setup(), CPU).build(case)
     assert bytes_of(built.calls[0]) == pytest.approx(2**22, rel=1e-3)
 
 
 @pytest.mark.parametrize("phase", ["decode", "prefill"])
 def test_attention_bytes(phase):
     case = replace(attention_case(phase, TINY, 2, 64, "fp32"), backend="flash")
-    call = work.attention_work(tiny_setup(), case, CPU).calls[0]
+    call = Workspace(tiny_setup(), CPU).build(case).calls[0]
     assert bytes_of(call) == pytest.approx(case.traffic_bytes, rel=0.02)  # the kernel also returns its row sums
 
 
@@ -83,14 +84,14 @@ def test_attention_bytes(phase):
 @pytest.mark.parametrize(("phase", "share"), [("decode", 1), ("prefill", 65 / 128)])  # torch ignores the causal mask
 def test_attention_flops(phase, share):
     case = replace(attention_case(phase, TINY, 2, 64, "fp32"), backend="flash")
-    assert flops_of(work.attention_work(tiny_setup(), case, CPU).calls[0]) * share == case.flops
+    assert flops_of(Workspace(tiny_setup(), CPU).build(case).calls[0]) * share == case.flops
 
 
 @pytest.mark.usefixtures("any_backend")
 def test_a_decode_step():
     decoder = Decoder(TINY, "fp32", "fp32", PlainOps(CPU), CPU)
     case = replace(pass_case("decode", TINY, 4, 100, "fp32", "fp32"), backend="flash")
-    assert flops_of(work.pass_work(case, decoder).calls[0]) == case.flops
+    assert flops_of(Workspace(tiny_setup(), CPU).build(case).calls[0]) == case.flops
     cache = decoder.new_cache(4, 100)
     held = [decoder.head.data, *cache.keys, *cache.values, *(w.data for layer in decoder.layers for w in layer[:4])]
     assert sum(tensor.nbytes for tensor in held) == case.traffic_bytes

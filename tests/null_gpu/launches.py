@@ -9,10 +9,10 @@ import torch
 from msgspec.structs import replace
 
 from roofcal.calibration.device.cases import pass_case
+from roofcal.calibration.device.setup import DeviceInfo, Setup
 from roofcal.calibration.specs.models import PRESETS
-from roofcal.kernels.decoder import Decoder
 from roofcal.kernels.fused_ops import FusedOps
-from roofcal.kernels.work import pass_work
+from roofcal.kernels.workspace import Workspace
 
 dtype, backend = sys.argv[1:]
 activations, device = "fp16" if dtype == "fp16" else "bf16", torch.device("cuda")
@@ -22,10 +22,10 @@ log.restype = ctypes.c_char_p
 
 def launched(layers, phase, batch):
     shape = replace(PRESETS["llama-3.1-8b"], layers=layers)
-    decoder = Decoder(shape, dtype, activations, FusedOps(device), device)
-    (call,) = pass_work(
-        replace(pass_case(phase, shape, batch, 2048, dtype, activations), backend=backend), decoder
-    ).calls
+    gpu = DeviceInfo(kind="cuda", name="", memory_bytes=0, free_bytes=0, cache_bytes=0)
+    setup = Setup(device=gpu, model=shape, dtype=dtype, kv_dtype=activations, layers_run=layers, rotation_bytes=1)
+    case = replace(pass_case(phase, shape, batch, 2048, dtype, activations), backend=backend)
+    (call,) = Workspace(setup, device, FusedOps(device)).build(case).calls
     call()
     log()
     call()

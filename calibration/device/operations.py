@@ -1,0 +1,112 @@
+"""The kernel operations. Each is declared here once, with its label, its builder, its candidates and its fit."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from roofcal.calibration.specs.dtypes import bytes_per_weight
+from roofcal.results.schema.device import Case, Op
+
+Phase = Literal["decode", "prefill"]
+Part = Literal["gemm", "attention", "small_ops"]
+
+# A GEMM's input is staged before it is multiplied, and every output tile walks all of k however few the rows.
+# That walk costs about as much as this many rows.
+FIXED_ROWS = 128
+# Decode attention sets up each sequence and KV head apart, which costs about as much as reading one tile of the cache.
+_TILE_ELEMENTS = 2**14
+
+
+def _nothing(case: Case) -> int:
+    return 0
+
+
+def _all_traffic(case: Case) -> int:
+    return case.traffic_bytes
+
+
+def _weight_bytes(case: Case) -> int:
+    return round(case.n * case.k * bytes_per_weight(case.dtype))
+
+
+def _gemm_inputs(case: Case) -> int:
+    return (case.batch + FIXED_ROWS) * case.k
+
+
+def _attention_tiles(case: Case) -> int:
+    return case.batch * case.kv_heads * _TILE_ELEMENTS
+
+
+@dataclass(frozen=True, kw_only=True)
+class Operation:
+    """One kind of case. The builder is given by name, because only `kernels` may import torch."""
+
+    label: str  # formatted with the case's fields, and `kib`
+    builder: str | None  # "module:function" in kernels/, taking a Workspace and a Case. None: it needs several ranks.
+    # By kind of device, the kernels that compete for each case. The first runs where no trial has ranked them.
+    candidates: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    part: Part | None = None  # what it counts towards in a whole pass
+    phase: Phase | None = None  # where it belongs to only one
+    cold_bytes: Callable[[Case], int] = _nothing  # what must come from memory, and not from the cache
+    rotates: bool = False  # through copies of its cold bytes
+    heats: bool = True  # whether its first sustained case heats the GPU first
+    # The fit
+    inputs: Callable[[Case], int] = _nothing  # elements that cost time beyond their bytes and FLOPs
+    sharpness: float = 2.2  # the prior of the roofline's knee: 1 is a plain sum, and infinity a hard maximum
+    bends: bool = False  # whether middling sizes may take more than latency plus transfer
+    reports_flops: bool = True  # False where its cases never reach their FLOP rate
+
+
+OPERATIONS: dict[Op, Operation] = {
+    "read": Operation(label="read", builder="work:read_work", cold_bytes=_all_traffic),
+    "copy": Operation(label="copy", builder="work:copy_work", cold_bytes=_all_traffic),
+    "gemm": Operation(
+        label="{name} GEMM {batch}x{n}x{k} {dtype}",
+        builder="work:gemm_work",
+        part="gemm",
+        cold_bytes=_weight_bytes,
+        rotates=True,
+        inputs=_gemm_inputs,
+        sharpness=5.0,
+    ),
+    "decode_attention": Operation(
+        label="decode attention, batch {batch}, context {context}",
+        builder="work:attention_work",
+        candidates={"cuda": ("flash", "cudnn", "efficient"), "cpu": ("flash",)},
+        part="attention",
+        phase="decode",
+        cold_bytes=_all_traffic,
+        rotates=True,
+        inputs=_attention_tiles,
+        reports_flops=False,
+    ),
+    "prefill_attention": Operation(
+        label="prefill attention, {context} tokens",
+        builder="work:attention_work",
+        candidates={"cuda": ("flash", "cudnn", "efficient"), "cpu": ("flash",)},
+        part="attention",
+        phase="prefill",
+        heats=False,  # it follows the prefill GEMMs
+    ),
+    "layer_ops": Operation(
+        label="small operations of a layer, {batch} tokens", builder="work:layer_ops_work", part="small_ops"
+    ),
+    "token_ops": Operation(
+        label="embedding and sampling, batch {batch}", builder="work:token_ops_work", part="small_ops"
+    ),
+    "decode_pass": Operation(
+        label="decode step, batch {batch}, context {context}",
+        builder="work:pass_work",
+        phase="decode",
+        cold_bytes=_all_traffic,
+    ),
+    "prefill_pass": Operation(label="prefill, {context} tokens", builder="work:pass_work", phase="prefill"),
+    # A collective changes protocol as messages grow.
+    "all_reduce": Operation(label="all-reduce of {kib} KiB on {batch} ranks", builder=None, bends=True),
+}
+
+
+def operation(case: Case) -> Operation:
+    if case.op not in OPERATIONS:
+        raise ValueError(f"unknown kernel operation {case.op!r}; the known ones are {', '.join(OPERATIONS)}")
+    return OPERATIONS[case.op]

@@ -1,0 +1,52 @@
+"""What a builder is given, and what it returns."""
+
+import pkgutil
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from roofcal.calibration.device.operations import operation
+from roofcal.calibration.device.setup import Setup
+from roofcal.kernels.small_ops import PlainOps
+from roofcal.kernels.timing import Call
+from roofcal.results.schema.device import Case
+
+_Kept = TypeVar("_Kept")
+
+
+class Work(NamedTuple):
+    """`calls` is one rotation. `error` compares a call's result with a float64 reference."""
+
+    calls: Sequence[Call]
+    error: Callable[[], float]
+    tolerance: float
+
+
+class Workspace:
+    """A device, the small operations in use on it, and the tensors that outlive one case."""
+
+    def __init__(self, setup: Setup, device: torch.device, ops: PlainOps | None = None) -> None:
+        self.setup, self.device, self.ops = setup, device, ops or PlainOps(device)
+        self._kept: dict[Hashable, Any] = {}
+
+    def keep(self, key: Hashable, make: Callable[[], _Kept]) -> _Kept:
+        """Make something once for the cases in a row that ask for it. What was kept before is freed first."""
+        if key not in self._kept:
+            self.clear()
+            self._kept[key] = make()
+        kept: _Kept = self._kept[key]
+        return kept
+
+    def clear(self) -> None:
+        self._kept.clear()
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()
+
+    def build(self, case: Case) -> Work:
+        """Call the builder that the case's operation declares."""
+        name = operation(case).builder
+        if name is None:
+            raise ValueError(f"{case.op} does not run on a single device")
+        builder: Callable[[Workspace, Case], Work] = pkgutil.resolve_name(f"roofcal.kernels.{name}")
+        return builder(self, case)
