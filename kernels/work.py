@@ -168,7 +168,7 @@ def pass_work(space: Workspace, case: Case) -> Work:
     """A float64 model would not fit beside this one, so the check is that the logits have the size that they must."""
     setup, ops = space.setup, space.ops
     decoder = space.keep(
-        ("decoder", type(ops)), lambda: Decoder(setup.shard, setup.dtype, setup.kv_dtype, ops, space.device)
+        ("decoder", type(ops).__name__), lambda: Decoder(setup.shard, setup.dtype, setup.kv_dtype, ops, space.device)
     )
     cache = decoder.new_cache(case.batch, case.context)
     count = new_tokens(case) // case.batch

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from roofcal.calibration.device import cases
 from roofcal.calibration.device.cases import Matrix
 from roofcal.calibration.device.operations import Phase, operation
-from roofcal.calibration.device.setup import DeviceInfo, Setup
+from roofcal.calibration.device.setup import DeviceInfo, Setup, padded
 from roofcal.calibration.specs.dtypes import bytes_per_weight
 from roofcal.results.schema.device import Case, Suite
 
@@ -20,6 +20,7 @@ _USABLE_SHARE = 0.9  # of free memory: the allocator rounds up, and libraries ke
 _CPU_LAYER_BYTES = 2 * _GIB  # beyond this a CPU's passes take minutes
 _MOST_COPIES = 2**15
 _MOST_CACHED_TOKENS = 2**19  # about what a card holds of an 8B model
+_ANCHOR_K, _ANCHOR_BATCHES = 16384, (1, 8, 32)
 _RANKS_SHARE = 0.2  # of the budget, where several cards are measured
 
 
@@ -189,8 +190,14 @@ def _ceilings(setup: Setup) -> Iterator[Case]:
 
 def _decode_gemms(setup: Setup) -> Iterator[Case]:
     matrices = [(matrix, setup.dtype) for matrix in cases.layer_matrices(setup.shard)]
-    for matrix, dtype in (*matrices, (cases.head_matrix(setup.shard), setup.kv_dtype)):
+    matrices.append((cases.head_matrix(setup.shard), setup.kv_dtype))
+    for matrix, dtype in matrices:
         yield from (cases.gemm_case("decode_gemm", matrix, batch, dtype) for batch in effort_of(setup).batches)
+    largest = max(matrix.n * matrix.k for matrix, dtype in matrices if dtype == setup.dtype)
+    if setup.device.kind == "cuda" and largest * bytes_per_weight(setup.dtype) < 1e9:
+        # Small matrices are mostly fixed cost, and leave the fit's bandwidth free to pass the pin rate.
+        anchor = Matrix("anchor", padded(_GIB / bytes_per_weight(setup.dtype) / _ANCHOR_K), _ANCHOR_K)
+        yield from (cases.gemm_case("decode_gemm", anchor, batch, setup.dtype) for batch in _ANCHOR_BATCHES)
 
 
 def _prefill_gemms(setup: Setup, suite: Suite, prompts: tuple[int, ...]) -> Iterator[Case]:
