@@ -19,34 +19,14 @@ import numpy as np
 from roofcal.calibration.factors.builtin import Builtins
 from roofcal.calibration.table.fit import SCATTER, Problem, independent_belief, robust_weights, table_effects
 from roofcal.calibration.table.observations import Floats, Observation
-from roofcal.calibration.table.parameters import NAMES
+from roofcal.calibration.table.parameters import NAMES, USUAL_PRIORS
 from roofcal.harness.answer.fit_table import read_measurements
 from roofcal.results.readers.tables import Table
 
 ROOT = Path(__file__).resolve().parent.parent
 PUBLISHED = ROOT.parent / "shared/data/serving.csv"
 
-# Where the fit starts: each parameter's value, and the spread of its logarithm. Efficiencies and all-reduce latency
-# are those of NVIDIA's kernel timings (aiconfigurator-core 0.12.0). The rest are round guesses.
-START = independent_belief(
-    {
-        "bandwidth_efficiency": (0.87, 0.05),
-        "kv_efficiency": (0.85, 0.2),
-        "mfu": (0.6, 0.2),
-        "overlap": (0.75, 1.0),
-        "layer_overhead_s": (40e-6, 0.5),
-        "sequence_overhead_s": (10e-6, 0.8),
-        "request_overhead_s": (15e-3, 0.7),
-        "prompt_token_overhead_s": (2e-6, 0.8),
-        "allreduce_latency_s": (6e-6, 0.5),
-        "activation_traffic": (0.5, 0.5),
-        "routing_skew": (1.0, 1.0),
-        "layer_launch_s": (400e-6, 0.6),
-        "wait_steps": (0.5, 0.6),
-        "kv_room": (1.0, 0.15),
-        "requests_per_client": (10.0, 0.5),
-    }
-)
+START = independent_belief(USUAL_PRIORS)
 # These were chosen by the scores on left-out studies. A row lies this far from factors that its series did not fit.
 POOLED_SCATTER, POOLED_FREEDOM = np.array([0.2, 0.08, 0.08]), 2.0
 COMMON_VARIANCE, EFFECT_VARIANCE = 2.0, 0.5  # of the priors of the common effect and of the others, against START's

@@ -1,7 +1,7 @@
 """Factors for users who have no measurement yet, fitted to published ones by benchmarks/builtin_factors.py.
 
-In the coordinates of `parameters`, they are a sum of effects: one for all, and one each for the engine, the card, the
-width of the weights and a mixture of experts. What the data lacks has no effect.
+In each factor's coordinate they are a sum of effects: a common one, and one each for the engine, the GPU, the weight
+precision and MoE. An engine or GPU that the data lacks adds no effect.
 """
 
 from functools import cache
@@ -10,15 +10,12 @@ from importlib.resources import files
 import msgspec
 from msgspec import Struct
 
-from roofcal.calibration.model.step import FACTOR_NAMES
 from roofcal.calibration.specs.deployment import Gpu, ModelShape
 from roofcal.calibration.specs.dtypes import bytes_per_weight
-from roofcal.calibration.table.parameters import NAMES, to_value
-from roofcal.results.schema.factors import EngineFactors
-from roofcal.results.schema.findings import Estimate
+from roofcal.results.schema.factors import DEFAULTS, FACTORS, EngineFactors
+from roofcal.results.schema.findings import Estimate, exact
 
 Z_95 = 1.96
-_EFFICIENCIES = ("bandwidth_efficiency", "kv_efficiency", "mfu")
 
 
 class Builtins(Struct, frozen=True, kw_only=True):
@@ -30,14 +27,18 @@ class Builtins(Struct, frozen=True, kw_only=True):
 
     def centre(self, effects: tuple[str, ...]) -> dict[str, float]:
         known = [self.effects[effect] for effect in effects if effect in self.effects]
-        return {name: sum(effect[name] for effect in known) for name in NAMES}
+        return {name: sum(effect.get(name, 0) for effect in known) for name in self.spread}
 
 
 @cache
 def builtins() -> Builtins:
-    return msgspec.json.decode(
-        files("roofcal.calibration.factors").joinpath("builtin.json").read_bytes(), type=Builtins
-    )
+    """Read builtin.json. A factor that is newer than the file takes its usual prior."""
+    data = files("roofcal.calibration.factors").joinpath("builtin.json").read_bytes()
+    table = msgspec.json.decode(data, type=Builtins)
+    for name, factor in FACTORS.items():
+        if factor.usual and name not in table.spread:
+            table.effects["all"][name], table.spread[name] = factor.coordinate(factor.usual[0]), factor.usual[1]
+    return table
 
 
 def effects_of(gpu: Gpu, engine: str | None, dtype: str, model: ModelShape | None) -> tuple[str, ...]:
@@ -48,14 +49,14 @@ def effects_of(gpu: Gpu, engine: str | None, dtype: str, model: ModelShape | Non
 
 
 def extrapolation(gpu: Gpu, engine: str | None, dtype: str, model: ModelShape | None, tp: int) -> str | None:
-    """What the published data lacks of this combination."""
+    """Say why the published data does not cover this deployment, or return None if it does."""
     table = builtins()
-    _, engine, card, width, *sparse = effects = effects_of(gpu, engine, dtype, model)
+    _, engine, gpu_id, width, *sparse = effects = effects_of(gpu, engine, dtype, model)
     if missing := [effect for effect in effects if effect not in table.effects]:
         return f"the published data has no {' or '.join(missing)}"
     if effects not in table.seen:
         kind = "mixture of experts" if sparse else "dense model"
-        return f"the published data has no {width} {kind} under {engine} on {card}"
+        return f"the published data has no {width} {kind} under {engine} on {gpu_id}"
     if model and model.kv_lora_rank:
         return "the published data has no model with latent attention"
     if tp > table.largest_tp:
@@ -66,13 +67,16 @@ def extrapolation(gpu: Gpu, engine: str | None, dtype: str, model: ModelShape | 
 def builtin_factors(
     gpu: Gpu, engine: str | None, dtype: str, model: ModelShape | None = None, tp: int = 1
 ) -> tuple[EngineFactors, str | None]:
-    """The factors, with the range that deployments span, and why they are an extrapolation if they are one."""
+    """Return the built-in factors, with the range that deployments span, and the reason if they are extrapolated."""
     table = builtins()
     centre = table.centre(effects_of(gpu, engine, dtype, model))
 
     def estimate(name: str) -> Estimate:
-        values = (to_value(name, centre[name] + z * table.spread[name]) for z in (0, -Z_95, Z_95))
-        return Estimate(*(min(value, 1.0) if name in _EFFICIENCIES else value for value in values))
+        factor = FACTORS[name]
+        if not factor.usual:
+            return exact(DEFAULTS[name])
+        values = (factor.value(centre[name] + z * table.spread[name]) for z in (0, -Z_95, Z_95))
+        return Estimate(*(min(value, 1.0) if factor.kind == "efficiency" else value for value in values))
 
-    factors = EngineFactors(**{name: estimate(name) for name in FACTOR_NAMES})  # type: ignore[arg-type]
+    factors = EngineFactors(**{name: estimate(name) for name in FACTORS})  # type: ignore[arg-type]
     return factors, extrapolation(gpu, engine, dtype, model, tp)

@@ -3,13 +3,12 @@
 import math
 from collections.abc import Callable, Sequence
 
-from msgspec import Struct
-
 from roofcal.calibration.model import counts
 from roofcal.calibration.specs.deployment import Deployment
 from roofcal.calibration.specs.dtypes import bytes_per_weight, peak_flops_per_s, unquantised
 from roofcal.calibration.specs.engines import engine_of
-from roofcal.results.schema.factors import EngineFactors
+from roofcal.results.schema.factors import FACTORS, EngineFactors
+from roofcal.results.schema.factors import Factors as Factors
 from roofcal.results.schema.findings import exact
 
 # Cards without NVLink talk over PCIe 4.0 x16.
@@ -22,28 +21,7 @@ Chunk = tuple[float, float, bool]
 StepTimer = Callable[[float, float, Sequence[Chunk]], float]
 
 
-class Factors(Struct, frozen=True, kw_only=True):
-    """One value for each parameter of `EngineFactors`. The defaults give the bare roofline.
-
-    docs/model.md says what each one means.
-    """
-
-    bandwidth_efficiency: float
-    kv_efficiency: float
-    mfu: float
-    overlap: float = 1.0
-    layer_overhead_s: float = 0.0
-    sequence_overhead_s: float = 0.0
-    request_overhead_s: float = 0.0
-    prompt_token_overhead_s: float = 0.0
-    allreduce_latency_s: float = 0.0
-    activation_traffic: float = 0.0
-    routing_skew: float = 0.0
-    layer_launch_s: float = 0.0
-    wait_steps: float = 0.0
-
-
-FACTOR_NAMES = Factors.__struct_fields__
+FACTOR_NAMES = tuple(FACTORS)
 
 
 def central(fitted: EngineFactors) -> Factors:

@@ -13,9 +13,8 @@ import numpy as np
 from scipy.optimize import least_squares
 
 from roofcal.calibration.factors.builtin import Z_95, Builtins, effects_of
-from roofcal.calibration.model.step import FACTOR_NAMES
 from roofcal.calibration.table.observations import Floats, Observation, RowModel, log_measured
-from roofcal.calibration.table.parameters import NAMES, to_coordinate, to_value
+from roofcal.calibration.table.parameters import FITTED_FACTORS, NAMES, WIDE_PRIORS, to_coordinate, to_value
 from roofcal.results.schema.factors import EngineFactors
 from roofcal.results.schema.findings import Estimate
 
@@ -29,25 +28,6 @@ _SCALES_95 = np.array([6.5, 5.0, 4.0])
 _SCATTER_ROWS = 4
 _BOUND_SIGMAS = 12.0
 
-# The second account: a centre and a spread in log. Fixed costs may be anything from nothing to a hundred times the
-# usual. Small kernels cannot be told from MFU in one series, so they are left to it.
-_ANY_ROOFLINE = {
-    "bandwidth_efficiency": (0.6, 1.5),
-    "kv_efficiency": (0.6, 1.5),
-    "mfu": (0.5, 1.5),
-    "overlap": (0.95, 3.0),
-    "layer_overhead_s": (3e-6, 2.5),
-    "sequence_overhead_s": (3e-6, 2.5),
-    "request_overhead_s": (3e-3, 2.5),
-    "prompt_token_overhead_s": (3e-7, 2.5),
-    "allreduce_latency_s": (2e-6, 1.5),
-    "activation_traffic": (0.01, 0.5),
-    "routing_skew": (0.1, 2.0),
-    "layer_launch_s": (5e-5, 2.0),
-    "wait_steps": (0.2, 1.5),
-    "kv_room": (1.0, 1.0),
-    "requests_per_client": (20.0, 2.0),
-}
 # Every decode step reads the same weights, so only the cache's slope shows the bandwidth. In NVIDIA's published
 # kernel timings the two efficiencies are within 5% of each other. Twice that is allowed.
 _TIE = 0.1
@@ -84,7 +64,7 @@ def independent_belief(priors: dict[str, tuple[float, float]]) -> Belief:
 
 
 def _any_roofline() -> Belief:
-    belief = independent_belief(_ANY_ROOFLINE)
+    belief = independent_belief(WIDE_PRIORS)
     weights, cache = NAMES.index("bandwidth_efficiency"), NAMES.index("kv_efficiency")
     belief.covariance[weights, cache] = belief.covariance[cache, weights] = (
         belief.covariance[cache, cache] - _TIE**2 / 2
@@ -214,12 +194,12 @@ def engine_factors(belief: Belief, measured: Sequence[Observation], seed: int = 
     margins = Z_95 * np.sqrt(np.diag(belief.covariance))
     estimates = {
         name: Estimate(*(to_value(name, centre + side * margin) for side in (0, -1, 1)))
-        for name, centre, margin in zip(FACTOR_NAMES, belief.centre.tolist(), margins.tolist(), strict=False)
+        for name, centre, margin in zip(FITTED_FACTORS, belief.centre.tolist(), margins.tolist(), strict=False)
     }
     points = Problem(measured).draw(belief, seed).T.tolist() if measured else []
     draws = {
         name: [float(f"{to_value(name, coordinate):.4g}") for coordinate in column]
-        for name, column in zip(FACTOR_NAMES, points, strict=False)
+        for name, column in zip(FITTED_FACTORS, points, strict=False)
     }
     return EngineFactors(**estimates, draws=draws)  # type: ignore[arg-type]
 

@@ -14,7 +14,8 @@ from roofcal.calibration.model.memory import memory
 from roofcal.calibration.model.step import Factors, Steps
 from roofcal.calibration.specs.deployment import Deployment, Workload
 from roofcal.calibration.specs.dtypes import peak_flops_per_s
-from roofcal.calibration.table.parameters import NAMES, factors_at, to_value
+from roofcal.calibration.table.parameters import NAMES, PARAMETERS, factors_at, to_value
+from roofcal.results.schema.factors import features
 
 Floats = NDArray[np.float64]
 
@@ -85,14 +86,13 @@ def plain_ratios(row: Observation, factors: Factors) -> tuple[float, float]:
 def relevant(rows: Sequence[Observation]) -> NDArray[np.bool_]:
     """Which of NAMES these rows depend on."""
     loads = {row.workload.load for row in rows}
+    present = {one for row in rows for one in features(tp=row.deployment.tp, experts=row.deployment.model.experts)}
     only_if = {
-        "allreduce_latency_s": any(row.deployment.tp > 1 for row in rows),
-        "routing_skew": any(row.deployment.model.experts for row in rows),
         "wait_steps": bool(loads & {"open", "closed"}),
         "kv_room": any(row.deployment.kv_tokens is None for row in rows),
         "requests_per_client": "closed" in loads,
     }
-    return np.array([only_if.get(name, True) for name in NAMES])
+    return np.array([only_if.get(name, factor.applies(present)) for name, factor in PARAMETERS.items()])
 
 
 class RowModel:

@@ -1,28 +1,28 @@
-"""What a fit of a table solves for, and the coordinates that it solves in.
+"""The parameters that a fit of a table solves for: the factors, and two facts that benchmark tables leave out."""
 
-A coordinate is the logarithm of a parameter, or the log-odds of `overlap`, so every point is a possible engine.
-"""
-
-import math
 from collections.abc import Mapping
 
-from roofcal.calibration.model.step import FACTOR_NAMES, Factors
+from roofcal.results.schema.factors import FACTORS, Factor, Factors
 
-Point = Mapping[str, float]
+Point = Mapping[str, float]  # a coordinate for each parameter
 
-# Beside the engine's factors, two facts of a benchmark that tables leave out: the size of the KV cache against our
-# estimate of it, and the requests that each client of a closed loop sent.
-NAMES = (*FACTOR_NAMES, "kv_room", "requests_per_client")
+FITTED_FACTORS = {name: factor for name, factor in FACTORS.items() if factor.usual}
+PARAMETERS = FITTED_FACTORS | {
+    "kv_room": Factor("KV cache size over our estimate of it", usual=(1, 0.15), wide=(1, 1)),
+    "requests_per_client": Factor("requests sent by each closed-loop client", usual=(10, 0.5), wide=(20, 2)),
+}
+NAMES = tuple(PARAMETERS)
+USUAL_PRIORS = {name: factor.usual for name, factor in PARAMETERS.items() if factor.usual}
+WIDE_PRIORS = {name: factor.wide or USUAL_PRIORS[name] for name, factor in PARAMETERS.items()}
 
 
 def to_coordinate(name: str, value: float) -> float:
-    return math.log(value / (1 - value) if name == "overlap" else value)
+    return PARAMETERS[name].coordinate(value)
 
 
 def to_value(name: str, coordinate: float) -> float:
-    value = math.exp(max(-60.0, min(coordinate, 60.0)))
-    return value / (1 + value) if name == "overlap" else value
+    return PARAMETERS[name].value(coordinate)
 
 
 def factors_at(point: Point) -> Factors:
-    return Factors(**{name: to_value(name, point[name]) for name in FACTOR_NAMES})
+    return Factors(**{name: factor.value(point[name]) for name, factor in FITTED_FACTORS.items()})
