@@ -103,7 +103,7 @@ def _unit_s(table: Table, moments: NDArray[np.float64]) -> float:
             f"{table.path}: {table.title('timestamp')} {first:.6f} may be seconds, or a spreadsheet's date in days. "
             "Name the column time_s or time_days."
         )
-    like_mooncake = table.is_json and whole and (title, fold(table.title("prompt_tokens"))) == _MOONCAKE
+    like_mooncake = not table.is_csv and whole and (title, fold(table.title("prompt_tokens"))) == _MOONCAKE
     return 1e-3 if "hash_ids" in table or like_mooncake else 1.0
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from roofcal.results.errors import InputError
 from roofcal.results.importers import mlperf
-from roofcal.results.readers.documents import parse_json, read_text
+from roofcal.results.readers.documents import REMARKS, parse_json, read_text
 from roofcal.results.schema.conditions import Scalar
 from roofcal.results.schema.findings import Notice
 from roofcal.results.schema.runs import Latency
@@ -101,9 +101,13 @@ def read_results(path: Path) -> list[PeerResult]:
     text = read_text(path, MAX_RESULT_BYTES)
     if "MLPerf Results Summary" in text[:10_000] and not text.lstrip().startswith(("{", "[")):
         return [_mlperf(mlperf.parse_summary(text, path), str(path))]
-    if text.strip() and not text.lstrip().startswith(("{", "[", "/", "#")):
+    if text.strip() and not text.lstrip().startswith(("{", "[", "/", *REMARKS)):
         raise _unrecognised(path)
-    lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+    lines = [
+        (number, line)
+        for number, line in enumerate(text.split("\n"), 1)
+        if line.strip() and not line.startswith(REMARKS)
+    ]
     if len(lines) > 1 and all(line[0] == "{" and line.rstrip()[-1] == "}" for _, line in lines[:2]):
         documents = [parse_json(line, path, number) for number, line in lines]  # vLLM's --append-result
     else:

@@ -1,46 +1,53 @@
-"""The one reader of CSV, TSV and JSONL tables, however a person or a spreadsheet saved them. Rows are streamed."""
+"""Read a user's table a row at a time: CSV and its kin, JSONL or a JSON array (all plain or gzipped), or Parquet."""
 
 import csv
 import io
-import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import cache, cached_property
 from itertools import islice
 from pathlib import Path
-from typing import Any, BinaryIO, TextIO
+from typing import Any, TextIO
 
 from roofcal.results.errors import InputError
 from roofcal.results.readers import cells
-from roofcal.results.readers.documents import encoding_of, parse_json, read_bytes, read_text, unreadable
+from roofcal.results.readers.documents import REMARKS, encoding_of, opened, parse_json, read_bytes
 
 MAX_ROWS = 20_000_000
 MAX_LINE_CHARS = 8 * 2**20
+MAX_COLUMNS = 1_000
 MAX_TITLE_LINES = 50
 MAX_UNSTREAMED_BYTES = 256 * 2**20  # a pipe or a JSON array is held in memory
 
-_DELIMITERS = ",;\t| "
+_CHUNK_ROWS = 10_000
+_INT64 = range(-(2**63), 2**63)
+_SPARE_COLUMNS = 8  # read past the header's last, where a row may have empty cells but no others
 _EMPTY = frozenset({"", "-", "--", "\u2013", "\u2014", "na", "n/a", "#n/a", "nan", "null", "none", "\\n"})
 _PADDING = " \t\r\n\u00a0\u202f\u200b\ufeff\x1a\0"
+_FILLER = re.compile(r"|[-=:+| ]{3,}|(# |//|```).*", re.DOTALL)
 _SHEET_ERROR = re.compile(r"#+|#[A-Z/0_]+[!?]|#N/A")
-_RULE = re.compile(r"[-=:+| ]{3,}")
+_NOT_A_NUMBER = re.compile(r"[:/]|\d-|[A-DF-Za-df-z]|\.\d+\.\d{4}$")
+_OPEN_QUOTE = "a quote is not closed. Close or remove it."
+_QUOTE_IT = "Put quotes around any cell that holds the delimiter."
 
 
 def fold(name: str) -> str:
-    """A column's name without case or punctuation: `TTFT (ms)` is `ttft_ms`."""
+    """Strip case and punctuation from a column's name, so that `TTFT (ms)` matches `ttft_ms`."""
     return re.sub(r"[\W_]", "", name.casefold())
 
 
+@dataclass(slots=True)
 class Row:
     """One row. Columns go by the names given to `Table`; an empty or absent one reads as None."""
 
-    __slots__ = ("cells", "line", "table")
-
-    def __init__(self, table: "Table", line: int, values: list[Any]) -> None:
-        self.table, self.line, self.cells = table, line, values
+    table: "Table"
+    line: int
+    cells: list[Any]
 
     def value(self, name: str) -> Any:
-        """The cell as stored: text in a CSV, any JSON value in a JSONL."""
+        """The cell as stored: text in a CSV, any value in JSON or Parquet."""
         place = self.table.places.get(name)
         return None if place is None else self.cells[place]
 
@@ -54,13 +61,14 @@ class Row:
 
     def number(self, name: str, whole: bool = False) -> float | None:
         value = self.value(name)
-        if type(value) is str and len(value) < 16 and value.isdecimal():
+        if (type(value) is str and len(value) < 16 and value.isdecimal()) or (type(value) is int and value in _INT64):
             return float(value)
-        text = self.text(name)
-        if text is None:
+        if (text := self.text(name)) is None:
             return None
         try:
-            return cells.to_number(text, self.table.decimal_mark if type(value) is str else lambda: ".", whole)
+            return cells.to_number(
+                text, lambda: self.table.decimal_mark(name, text, whole) if type(value) is str else ".", whole
+            )
         except ValueError as error:
             raise self.error(f"{self.table.title(name)} {text[:40]!r} {error}.") from None
 
@@ -70,10 +78,9 @@ class Row:
 
     def instant(self, name: str) -> tuple[float, bool] | None:
         """A time, and whether it was a date or a clock time (then it is in seconds) or a bare number."""
-        text = self.text(name)
-        if text is None:
+        if (text := self.text(name)) is None:
             return None
-        if not re.search(r"[:/]|\d-|[A-DF-Za-df-z]|\.\d+\.\d{4}$", text):
+        if text.isdecimal() or not _NOT_A_NUMBER.search(text):
             return self.number(name) or 0.0, False
         try:
             return cells.to_instant_s(text, lambda: self.table.day_comes_first(name)), True
@@ -81,7 +88,7 @@ class Row:
             raise self.error(f"{self.table.title(name)} {text[:40]!r} {error}.") from None
 
     def error(self, message: str) -> InputError:
-        return InputError(f"{self.table.path}, line {self.line}: {message}")
+        return self.table.error(self.line, message)
 
 
 class Table:
@@ -94,173 +101,176 @@ class Table:
         self, path: Path, columns: Mapping[str, Sequence[str]], required: Sequence[str] = (), max_rows: int = MAX_ROWS
     ) -> None:
         self.path, self._columns, self._max_rows = path, columns, max_rows
-        self._held = None if path.is_file() else read_bytes(path, MAX_UNSTREAMED_BYTES)
-        self._day_first: dict[str, bool | None] = {}
-        with self._open_bytes() as file:
-            self._encoding = encoding_of(file.read(2**20), path)
-        head = list(islice(self._lines(), MAX_TITLE_LINES))
-        first = next((text for line in head if (text := line.strip(_PADDING)) and not text.startswith(("#", "//"))), "")
-        if not first:
-            raise InputError(f"{path} is empty. It needs a header and at least one row.")
-        self.is_json = bool(re.match(r"\{|\[\s*(\{|$)", first))
-        self._is_array = self.is_json and first.startswith("[")
-        self._delimiter, self._header_line = ",", 0
-        self.header = self._json_header() if self.is_json else self._find_header(head)
+        self._piped = None if path.is_file() else read_bytes(path, MAX_UNSTREAMED_BYTES)
+        self.day_comes_first = cache(lambda name: cells.day_comes_first(row.text(name) or "" for row in self))
+        self._form, self._delimiter, self._header_line = "csv", ",", 0
+        self._form = "parquet" if path.suffix.lower() in (".parquet", ".pq") else self._text_form()
+        self.is_csv = self._form == "csv"
+        self.header = self._csv_header() if self.is_csv else self._keys()
         self.places = self._match(self.header)
-        self._check_header(required)
+        if missing := [name for name in required if name not in self.places]:
+            found = ", ".join(title[:30] for title in self.header[:20] if title) or "none"
+            fix = "Add or rename it" if self.places else "Save the sheet as CSV, with a header row"
+            raise InputError(f"{path} has no column named {' or '.join(missing)} (found: {found}). {fix}.")
+        for title in map(self.title, self.places):
+            if [fold(other) for other in self.header].count(fold(title)) > 1:
+                raise self.error(self._header_line, f"two columns are named {title}. Remove one.")
 
     def __contains__(self, name: str) -> bool:
         return name in self.places
 
     def __iter__(self) -> Iterator[Row]:
-        rows = self._json_rows() if self.is_json else self._csv_rows()
-        for count, (line, values) in enumerate(rows):
-            if count == self._max_rows:
-                raise InputError(f"{self.path} has over {self._max_rows:,} rows, which is the limit. Split it.")
-            yield Row(self, line, values)
+        return self._limited(self._csv_rows() if self.is_csv else self._object_rows())
 
     def title(self, name: str) -> str:
         """The column's name as the file spells it."""
         return self.header[self.places[name]] if name in self.places else name
 
-    def decimal_mark(self) -> str | None:
-        return self._decimal_mark
+    def error(self, line: int, message: str) -> InputError:
+        return InputError(f"{self.path}, {'row' if self._form in ('array', 'parquet') else 'line'} {line}: {message}")
 
-    def day_comes_first(self, name: str) -> bool | None:
-        if name not in self._day_first:
-            self._day_first[name] = cells.day_comes_first(row.text(name) or "" for row in self)
-        return self._day_first[name]
+    def decimal_mark(self, name: str, text: str, whole: bool) -> str | None:
+        """Find the decimal mark for a cell such as 1,024 or 1.024. None where nothing in the file settles it."""
+        is_count = whole or name.endswith("_tokens")
+        is_usual = (self._delimiter == "," and not whole) or (is_count and "," in text and self._delimiter != ";")
+        return self._seen_mark or ("." if is_usual else None)
 
     @cached_property
-    def _decimal_mark(self) -> str | None:
+    def _seen_mark(self) -> str | None:
         # Versions such as 0.11 are text, and say nothing of how numbers are written.
         names = [name for name in self.places if "version" not in name]
         rows = islice(self, 100_000)
-        seen = cells.decimal_mark(cell for row in rows for name in names if isinstance(cell := row.value(name), str))
-        return seen or ("." if self._delimiter != ";" else None)
+        return cells.decimal_mark(cell for row in rows for name in names if isinstance(cell := row.value(name), str))
 
-    def _open_bytes(self) -> BinaryIO:
-        try:
-            return self.path.open("rb") if self._held is None else io.BytesIO(self._held)
-        except OSError as error:
-            raise unreadable(self.path, error) from None
-
-    def _lines(self) -> Iterator[str]:
-        file: TextIO
-        with io.TextIOWrapper(self._open_bytes(), self._encoding, errors="replace") as file:
-            for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARS + 1), ""), 1):
-                if len(line) > MAX_LINE_CHARS:
-                    limit = f"{MAX_LINE_CHARS:,} characters"
-                    raise InputError(f"{self.path}, line {number}: over the limit of {limit}. Put one row on a line.")
-                yield "\n" if line.startswith("```") else line  # pasted from Markdown
+    def _limited(self, rows: Iterator[Any]) -> Iterator[Any]:
+        yield from islice(rows, self._max_rows)
+        if next(rows, None):
+            raise InputError(f"{self.path} has over {self._max_rows:,} rows, which is the limit. Split it.")
 
     def _match(self, header: Sequence[str]) -> dict[str, int]:
-        """Where a file has several spellings of one column, the earliest in `columns` wins."""
+        """Find the known columns. Where a file has several spellings of one, the earliest in `columns` wins."""
         folded = {fold(title): place for place, title in reversed(list(enumerate(header)))}
-        places = {}
-        for name, spellings in self._columns.items():
-            found = [folded[key] for key in map(fold, (name, *spellings)) if key in folded]
-            if found:
-                places[name] = found[0]
-        return places
+        found = {
+            name: [key for key in map(fold, (name, *more)) if key in folded] for name, more in self._columns.items()
+        }
+        return {name: folded[keys[0]] for name, keys in found.items() if keys}
 
-    def _find_header(self, head: list[str]) -> list[str]:
-        """The line and delimiter that show the most known columns. Titles may stand above it."""
+    @contextmanager
+    def _text(self) -> Iterator[TextIO]:
+        with opened(self.path) if self._piped is None else nullcontext(io.BytesIO(self._piped)) as file:
+            sample, line_end = file.read(2**20), file.readline(MAX_LINE_CHARS)
+            encoding = encoding_of(sample + line_end + b" " * (len(line_end) % 2), self.path)  # whole characters
+            file.seek(0)
+            yield io.TextIOWrapper(file, encoding, errors="surrogateescape")
+
+    def _lines(self) -> Iterator[tuple[int, str]]:
+        with self._text() as file:
+            for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARS + 1), ""), 1):
+                if len(line) > MAX_LINE_CHARS:
+                    raise self.error(number, f"over the limit of {MAX_LINE_CHARS:,} characters. Put one row on a line.")
+                yield number, line
+
+    def _text_form(self) -> str:
+        self._head = [line.strip(_PADDING.replace("\t", "")) for _, line in islice(self._lines(), MAX_TITLE_LINES)]
+        if not (first := "".join(line.strip()[:80] for line in self._head if not line.startswith(REMARKS))):
+            raise InputError(f"{self.path} is empty. It needs a header and at least one row.")
+        return "jsonl" if first[0] == "{" else "array" if re.match(r"\[\s*(\{|$)", first) else "csv"
+
+    def _csv_header(self) -> list[str]:
+        """Choose the line and the delimiter that show the most known columns, since titles may stand above."""
         best: list[str] = []
-        most = -1
-        for number, line in enumerate(head, 1):
-            for delimiter in _DELIMITERS if line.strip(_PADDING) else "":
-                try:
-                    fields = next(csv.reader([line[:65536].rstrip()], delimiter=delimiter, skipinitialspace=True))
-                except csv.Error:
-                    continue
-                titles = [field.strip(_PADDING) for field in fields]
-                known = len(self._match(titles))
-                if delimiter == " " and known * 2 < len(titles):  # a sentence that mentions some columns
-                    continue
-                if known > most:
-                    best, most, self._delimiter, self._header_line = titles, known, delimiter, number
+        for number, line in enumerate(self._head, 1):
+            for delimiter in ",;\t| " if line else "":
+                fields = next(csv.reader([line[:65536]], delimiter=delimiter, skipinitialspace=True))
+                known = len(self._match(titles := [field.strip(_PADDING) for field in fields]))
+                is_sentence = delimiter == " " and known * 2 < len(titles)
+                if not best or (known > len(self._match(best)) and not is_sentence):
+                    best, self._delimiter, self._header_line = titles, delimiter, number
         return best
 
-    def _check_header(self, required: Sequence[str]) -> None:
-        if missing := [name for name in required if name not in self.places]:
-            found = ", ".join(title[:30] for title in self.header[:20] if title) or "none"
-            raise InputError(
-                f"{self.path} has no column named {' or '.join(missing)} (found: {found}). Add or rename it."
-            )
-        folded = [fold(title) for title in self.header]
-        for place in self.places.values():
-            if not self.is_json and folded.count(folded[place]) > 1:
-                raise InputError(
-                    f"{self.path}, line {self._header_line}: two columns are named {self.header[place]}. Remove one."
-                )
+    def _csv_records(self) -> Iterator[list[str]]:
+        import pandas as pd
 
-    def _csv_rows(self) -> Iterator[tuple[int, list[Any]]]:
-        csv.field_size_limit(MAX_LINE_CHARS)
-        lines = islice(self._lines(), self._header_line, None)
-        reader = csv.reader(lines, delimiter=self._delimiter, skipinitialspace=True)
-        width, line = len(self.header), self._header_line + 1
-        while True:
+        with self._text() as file:
+            for _ in range(self._header_line):
+                file.readline()
             try:
-                values = next(reader, None)
-            except csv.Error as error:
-                raise InputError(f"{self.path}, line {line}: {error}. Check the quotes.") from None
-            if values is None:
-                return
-            start, line = line, self._header_line + reader.line_num + 1
-            if line - start > 1 and any(
-                value.count(self._delimiter) >= width - 1 > 0 and "\n" in value for value in values
-            ):
-                raise InputError(f"{self.path}, line {start}: a quote is not closed. Close or remove it.")
-            if not (len(values) == width and values[0][:1].isdigit()) and self._is_filler(values):
+                for chunk in pd.read_csv(
+                    file,
+                    sep=self._delimiter,
+                    names=range(len(self.header) + _SPARE_COLUMNS),
+                    dtype=object,
+                    na_filter=False,
+                    skip_blank_lines=False,
+                    skipinitialspace=True,
+                    encoding_errors="surrogateescape",
+                    chunksize=_CHUNK_ROWS,
+                ):
+                    yield from chunk.to_numpy().tolist()
+            except pd.errors.ParserError as error:
+                at = re.search(r"(row|line) (\d+)", str(error))
+                line = self._header_line + (int(at[2]) + (at[1] == "row") if at else 1)
+                raise self.error(line, _OPEN_QUOTE if "EOF" in str(error) else f"too many cells. {_QUOTE_IT}") from None
+
+    def _csv_rows(self) -> Iterator[Row]:
+        width, next_line = len(self.header), self._header_line + 1
+        for record in self._csv_records():
+            values, joined = record[:width], "".join(record)
+            line, next_line = next_line, next_line + 1 + joined.count("\n")
+            if "\n" in joined and any("\n" in cell and cell.count(self._delimiter) >= width - 1 > 0 for cell in values):
+                raise self.error(line, _OPEN_QUOTE)
+            if not joined[:1].isdigit() and self._is_filler(values, joined):
                 continue
-            if len(values) > width and "".join(values[width:]).strip(_PADDING):
-                raise InputError(
-                    f"{self.path}, line {start}: {len(values)} cells under {width} columns. "
-                    f"Put quotes around any cell that holds a {self._delimiter!r}."
-                )
-            yield start, values if len(values) == width else (values + [""] * width)[:width]
+            if "".join(record[width:]).strip(_PADDING):
+                count = max(place for place, cell in enumerate(record, 1) if cell)
+                raise self.error(line, f"{count} cells under {width} columns. {_QUOTE_IT}")
+            yield Row(self, line, values)
 
-    def _is_filler(self, values: list[str]) -> bool:
-        """A blank row, a comment, a rule, or the header again where two files were joined."""
-        joined = "".join(values).strip(_PADDING)
-        if not joined or _RULE.fullmatch(joined) or values[0].startswith(("# ", "//")):
-            return True
-        commented = values[0].startswith("#") and not _SHEET_ERROR.fullmatch(values[0].strip())
-        if commented and (len(values) != len(self.header) or 0 in self.places.values()):
-            return True
-        return [value.strip(_PADDING) for value in values] == self.header
+    def _is_filler(self, values: list[str], joined: str) -> bool:
+        """Tell a blank row, a rule, a comment, or the header again where two files were joined."""
+        is_comment = values[0].startswith("#") and not _SHEET_ERROR.fullmatch(values[0].strip())
+        return (
+            bool(_FILLER.fullmatch(joined.strip(_PADDING)))
+            or (is_comment and (0 in self.places.values() or not values[-1]))
+            or [value.strip(_PADDING) for value in values] == self.header
+        )
 
-    def _objects(self) -> Iterator[tuple[int, dict[str, Any]]]:
-        """Each row of a JSONL with its line. In a JSON array, a row's position stands for its line."""
-        if self._is_array:
-            text = read_text(self.path, MAX_UNSTREAMED_BYTES) if self._held is None else "".join(self._lines())
-            rows: Iterator[tuple[int, Any]] = enumerate(parse_json(text, self.path), 1)
+    def _objects(self) -> Iterator[tuple[int, Any]]:
+        """Yield each row of JSON or Parquet, with its line or else its position."""
+        if self._form == "parquet":
+            import pyarrow.parquet
+
+            try:
+                batches = pyarrow.parquet.ParquetFile(self.path).iter_batches(_CHUNK_ROWS)
+                yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
+            except (OSError, pyarrow.ArrowException) as error:
+                raise InputError(f"cannot read {self.path} as Parquet: {error}") from None
+        elif self._form == "array":
+            with self._text() as file:
+                if len(text := file.read(MAX_UNSTREAMED_BYTES + 1)) > MAX_UNSTREAMED_BYTES:
+                    raise InputError(f"{self.path} is over the limit of 256 MiB for a JSON array. Save it as JSONL.")
+            yield from enumerate(parse_json(text.strip("\ufeff\x1a\0"), self.path), 1)
         else:
-            lines = ((number, line.strip(_PADDING)) for number, line in enumerate(self._lines(), 1))
-            rows = (
-                (number, parse_json(line.removesuffix(","), self.path, number))
-                for number, line in lines
-                if line and not line.startswith(("#", "//"))
-            )
-        for number, row in rows:
+            for number, line in self._lines():
+                if (line := line.strip(_PADDING)) and not line.startswith(REMARKS):
+                    yield number, parse_json(line.removesuffix(","), self.path, number)
+
+    def _keys(self) -> list[str]:
+        """List the keys of all rows, so that one that appears late in the file is not missed."""
+        keys: dict[str, Any] = {}
+        for number, row in self._limited(self._objects()):
             if not isinstance(row, dict):
-                shown = json.dumps(row)[:40]
-                raise InputError(f"{self.path}, line {number}: {shown} is not a JSON object. Put one on each line.")
-            yield number, row
+                raise self.error(number, f"{str(row)[:40]} is not a JSON object. Put one on each line.")
+            keys |= row
+            if len(keys) > MAX_COLUMNS:
+                raise self.error(number, f"the rows have over {MAX_COLUMNS:,} keys between them, which is the limit.")
+        first = {fold(key): key for key in reversed(keys)}
+        return [key for key in keys if first[fold(key)] == key]
 
-    def _json_header(self) -> list[str]:
-        titles: dict[str, str] = {}
-        for _, row in islice(self._objects(), 1000):
-            for key in row:
-                titles.setdefault(fold(key), key)
-        return list(titles.values())
-
-    def _json_rows(self) -> Iterator[tuple[int, list[Any]]]:
+    def _object_rows(self) -> Iterator[Row]:
         titles = set(self.header)
         for number, row in self._objects():
-            if row.keys() <= titles:
-                yield number, [row.get(title) for title in self.header]
-            else:
+            if not row.keys() <= titles:
                 folded = {fold(key): value for key, value in row.items()}
-                yield number, [folded.get(fold(title)) for title in self.header]
+                row = {title: folded.get(fold(title)) for title in titles}
+            yield Row(self, number, list(map(row.get, self.header)))

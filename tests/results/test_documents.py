@@ -26,7 +26,7 @@ def test_a_config_saved_by_hand(tmp_path, encoding):
         ('{"a": 1, "a": 2}', "'a' appears twice"),
         ('{"a":' + "[" * 64 + "]" * 64 + "}", "64 levels"),
         ("[" * 100_000, "64 levels"),
-        ('{"a": ' + "9" * 5000 + "}", "limit"),
+        ('{"a": ' + "9" * 5000 + "}", "line 1, column 7: not valid JSON"),
         (" " * 2**20 + "{}", "limit of 1 MiB"),
     ],
     ids=range(8),
@@ -36,6 +36,13 @@ def test_refusals(tmp_path, text, message):
     path.write_text(text)
     with pytest.raises(InputError, match=message):
         read_document(path, max_bytes=2**20)
+
+
+def test_what_python_writes_and_a_repeated_key_with_one_value_are_accepted(tmp_path):
+    (path := tmp_path / "config.json").write_text(
+        '{"a": 1,\n// "a": 2,\n# "b"\n"in": {"a": 3}, "b": [Infinity], "a": 1}'
+    )
+    assert read_document(path) == {"a": 1, "in": {"a": 3}, "b": [float("inf")]}
 
 
 def test_a_missing_file_and_a_folder(tmp_path):

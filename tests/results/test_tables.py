@@ -1,5 +1,7 @@
+import gzip
 import json
 
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -75,6 +77,33 @@ def test_every_way_of_saving_reads_the_same(tmp_path, content):
 def test_a_bad_table_is_refused_with_the_line_and_the_cause(tmp_path, content, message):
     with pytest.raises(InputError, match=message):
         read(tmp_path, content)
+
+
+@pytest.mark.parametrize("name", ["t.csv.gz", "t.jsonl.gz", "t.parquet"])
+def test_gzip_and_parquet_read_the_same_and_are_refused_when_cut(tmp_path, name):
+    frame, path = pd.DataFrame(EXPECTED, columns=list(COLUMNS)), tmp_path / name
+    text = CLEAN if "csv" in name else frame.to_json(orient="records", lines=True)
+    path.write_bytes(frame.to_parquet() if "parquet" in name else gzip.compress(text.encode()))
+    assert [(row.text("gpu"), row.count("tokens"), row.number("ttft_ms")) for row in Table(path, COLUMNS)] == EXPECTED
+    path.write_bytes(path.read_bytes()[:-12])
+    with pytest.raises(InputError, match="cannot read"):
+        list(Table(path, COLUMNS))
+
+
+def test_a_key_that_appears_late_is_read(tmp_path):
+    assert read(tmp_path, '{"gpu":"a"}\n' * 1500 + '{"gpu":"b","tokens":7}')[-1] == ("b", 7, None)
+
+
+@pytest.mark.parametrize(("rows", "line"), [(0, 2), (1, 3), (10_000, 10_002)])
+@pytest.mark.parametrize("extra", [1, 9, 30])
+def test_extra_cells_are_refused_wherever_they_fall(tmp_path, rows, line, extra):
+    with pytest.raises(InputError, match=f"line {line}: .*cells"):
+        read(tmp_path, "gpu,tokens\n" + "a,1\n" * rows + "b,2" + ",3" * extra + "\n")
+
+
+def test_lines_are_counted_through_cells_with_line_breaks(tmp_path):
+    with pytest.raises(InputError, match="line 5: tokens 'x'"):
+        read(tmp_path, 'gpu,tokens\n"a\nb",1\n\nc,x\n')
 
 
 def test_the_usual_spellings_of_nothing_are_empty(tmp_path):
