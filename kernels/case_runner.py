@@ -104,8 +104,8 @@ class CaseRunner:
     def _measure(self, order: Order) -> CaseSamples:
         case = order.case
         built, fallback = self.build(case, order.fused)
-        value_error, values_ok = self._check(built)
-        if values_ok is False and case.suite == "backend":  # no figure rests on a trial, so it need not void the run
+        value_error, values_ok = self._check(built) if case.suite == "backend" else (None, None)
+        if values_ok is False:  # no figure rests on a trial, so it need not void the run
             return CaseSamples(case=case, skipped=WRONG_VALUES, value_error=value_error)
         if self.cuda:
             unit, calls = timing.cuda_unit(built.calls, graph=order.graph)
@@ -122,6 +122,8 @@ class CaseRunner:
         with self.watcher.watching() if self.watcher else nullcontext():
             times_s = sample(repeats, count)
         waits_s = [wait_s - before_s[thread] for thread, wait_s in timing.core_waits_s().items() if thread in before_s]
+        if case.suite != "backend":  # after timing, so that a fault that takes heat or a graph replay shows
+            value_error, values_ok = self._check(built)
         return CaseSamples(
             case=case,
             times_s=[max(time_s, 1e-9) / (repeats * calls) for time_s in times_s],

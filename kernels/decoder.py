@@ -1,5 +1,6 @@
 """A dense decoder of Llama's structure with random weights, built as a tuned engine builds it."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from roofcal.calibration.device.cases import layer_matrices
 from roofcal.calibration.specs.deployment import ModelShape
 from roofcal.kernels.attention import attend
-from roofcal.kernels.linear import FLOATS, Operand, linear, random_operand, rolled
+from roofcal.kernels.linear import FLOATS, Operand, Projection, projection, random_operand, rolled
 from roofcal.kernels.small_ops import PlainOps, rotary_angles
 
 
@@ -43,6 +44,15 @@ class Decoder:
         self.layers = [
             self._layer([rolled(w, index) for w in first] if index else first) for index in range(shape.layers)
         ]
+        self._laid_out: dict[tuple[str, str], list[Projection]] = {}
+
+    def _projections(self, name: str, kernels: Mapping[str, str]) -> list[Projection]:
+        """The named matrix of every layer, or the head. Weights are laid out for a kernel on its first use."""
+        key = name, kernels.get(name, "")
+        if key not in self._laid_out:
+            weights = [self.head] if name == "head" else [getattr(layer, name) for layer in self.layers]
+            self._laid_out[key] = [projection(weight, key[1]) for weight in weights]
+        return self._laid_out[key]
 
     def _norm_weight(self) -> Tensor:
         return self.head.data.new_empty(self.shape.hidden).uniform_(0.8, 1.2)
@@ -58,18 +68,24 @@ class Decoder:
         keys, values = ([first.clone() for _ in self.layers] for _ in range(2))
         return Cache(keys, values, rotary_angles(capacity, self.shape.head_dim, first))
 
-    def logits(self, tokens: Tensor, cache: Cache, start: int, backend: str) -> Tensor:
-        """[batch, vocab] after `tokens`: whole prompts from position 0, or one token a sequence at `start`."""
+    def logits(self, tokens: Tensor, cache: Cache, start: int, backend: str, kernels: Mapping[str, str] = {}) -> Tensor:
+        """[batch, vocab] after `tokens`: whole prompts from position 0, or one token a sequence at `start`.
+
+        `backend` is the attention kernel, and `kernels` has that of each matrix which is not on plain torch.
+        """
         ops, dtype = self.ops, self.dtype
         batch, count = tokens.shape
         update = F.embedding(tokens.flatten(), self.head.data)
         residual = torch.zeros_like(update)
-        for layer, keys, values in zip(self.layers, cache.keys, cache.values, strict=True):
+        matrices = (self._projections(name, kernels) for name in ("qkv", "out", "gate_up", "down"))
+        per_layer = zip(self.layers, cache.keys, cache.values, *matrices, strict=True)
+        for layer, keys, values, qkv, out, gate_up, down in per_layer:
             residual, normed = ops.add_norm(update, residual, layer.attention_norm, dtype)
-            queries = ops.rotate_and_cache(linear(normed, layer.qkv), cache.angles, keys, values, start)
+            queries = ops.rotate_and_cache(qkv(normed), cache.angles, keys, values, start)
             mixed = attend(queries, keys[:, :, : start + count], values[:, :, : start + count], backend)
-            update = linear(ops.operand(mixed, dtype), layer.out)
+            update = out(ops.operand(mixed, dtype))
             residual, normed = ops.add_norm(update, residual, layer.mlp_norm, dtype)
-            update = linear(ops.silu_gate(linear(normed, layer.gate_up), dtype), layer.down)
+            update = down(ops.silu_gate(gate_up(normed), dtype))
         update, residual = (rows.view(batch, count, -1)[:, -1].contiguous() for rows in (update, residual))
-        return linear(ops.add_norm(update, residual, self.last_norm, self.activation_dtype)[1], self.head)
+        (head,) = self._projections("head", kernels)
+        return head(ops.add_norm(update, residual, self.last_norm, self.activation_dtype)[1])

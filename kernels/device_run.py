@@ -71,9 +71,15 @@ class DeviceRun:
             for trial in trials.trials_due(self.setup, self.samples, case):
                 self._add(self._attempt(trial, self.effort.trial_s * pace), keep)
             self._add(self._measure(case, self._seconds(case) * pace), keep)
-        first = next((sample.case for sample in self.samples if sample.times_s), None)
-        if first and first.suite == "ceiling" and self._crashes < _MOST_CRASHES_IN_A_ROW:
-            self._add(self._measure(replace(first, suite="drift"), self.effort.case_s), keep)
+        for case in self._drift_cases():
+            if self._crashes < _MOST_CRASHES_IN_A_ROW:
+                self._add(self._measure(case, self.effort.case_s), keep)
+
+    def _drift_cases(self) -> list[Case]:
+        """The first ceiling again and, on a GPU, the first square GEMM, which follows the SM clock."""
+        ceilings = [sample.case for sample in self.samples if sample.times_s and sample.case.suite == "ceiling"]
+        gemms = [case for case in ceilings if case.op == "gemm" and self.setup.device.kind == "cuda"]
+        return [replace(case, suite="drift") for case in dict.fromkeys(ceilings[:1] + gemms[:1])]
 
     def _add(self, sample: CaseSamples, keep: Keep) -> None:
         self.samples.append(replace(sample, ended_s=round(self.elapsed_s, 2)))

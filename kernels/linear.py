@@ -1,10 +1,13 @@
 """Matrix products in each precision, and the storage formats that they take."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from roofcal.kernels.cpu_linear import CPU_KERNELS
 
 FLOATS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 FP8_MAX = 448.0
@@ -93,6 +96,17 @@ def linear(x: Operand, weight: Operand) -> Tensor:
     fp8 = x.data.dtype == torch.float8_e4m3fn
     left, right = (data if fp8 else data.view(torch.float4_e2m1fn_x2) for data in (x.data, weight.data))
     return torch._scaled_mm(left, right.t(), x.scale, weight.scale, out_dtype=torch.bfloat16, use_fast_accum=fp8)
+
+
+Projection = Callable[[Operand], Tensor]
+
+
+def projection(weight: Operand, kernel: str) -> Projection:
+    """x -> x @ weight.T on the named kernel, with the weight laid out for it. With no name, plain torch."""
+    if kernel in ("", "torch"):
+        return lambda x: linear(x, weight)
+    multiply = CPU_KERNELS[kernel](weight.data)
+    return lambda x: multiply(x.data)
 
 
 def widened(operand: Operand, rows: int | None = None) -> Tensor:

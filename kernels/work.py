@@ -13,7 +13,16 @@ from roofcal.calibration.device.setup import Setup
 from roofcal.calibration.specs.deployment import ModelShape
 from roofcal.kernels.attention import attend, attend_one
 from roofcal.kernels.decoder import Decoder
-from roofcal.kernels.linear import FLOATS, Operand, linear, random_operand, relative_error, repeated, widened
+from roofcal.kernels.linear import (
+    FLOATS,
+    Operand,
+    Projection,
+    projection,
+    random_operand,
+    relative_error,
+    repeated,
+    widened,
+)
 from roofcal.kernels.small_ops import PlainOps, rotary_angles
 from roofcal.kernels.timing import Call
 from roofcal.kernels.workspace import Work, Workspace
@@ -28,17 +37,19 @@ _ROW = 4096
 _MIB_OF_FLOATS = 2**18
 
 
-def _random_floats(count: int, device: torch.device, *, for_numpy: bool = False) -> Tensor:
-    """One MiB of normal values over and over, and then another. Each library reads memory of its own allocating."""
-    rows = count // _MIB_OF_FLOATS, _MIB_OF_FLOATS
-    floats = torch.from_numpy(np.empty(rows, np.float32)) if for_numpy else torch.empty(rows, device=device)
+def _random_floats(count: int, device: torch.device) -> Tensor:
+    """One MiB of normal values over and over, and then another."""
+    floats = torch.empty(count // _MIB_OF_FLOATS, _MIB_OF_FLOATS, device=device)
     floats.copy_(torch.randn(_MIB_OF_FLOATS, device=device))[-1].normal_()
     return floats.flatten()
 
 
+def floats_to_read(space: Workspace, size_bytes: int) -> Tensor:
+    return space.keep(("read", size_bytes), lambda: _random_floats(size_bytes // 4, space.device))
+
+
 def read_work(space: Workspace, case: Case) -> Work:
-    space.clear()
-    source = _random_floats(case.traffic_bytes // 4, space.device, for_numpy=case.backend == "numpy")
+    source = floats_to_read(space, case.traffic_bytes)
     call: Call
     if case.backend == "triton":
         from roofcal.kernels.fused_ops import read_sums
@@ -72,11 +83,17 @@ def gemm_weights(setup: Setup, case: Case, device: torch.device) -> list[Operand
 
 
 def gemm_work(space: Workspace, case: Case) -> Work:
-    weights = space.keep((case.n, case.k, case.dtype), lambda: gemm_weights(space.setup, case, space.device))
+    laid_out: dict[str, list[Projection]] = {}  # the same weights, as each kernel wants them
+    key = case.n, case.k, case.dtype
+    weights, laid_out = space.keep(key, lambda: (gemm_weights(space.setup, case, space.device), laid_out))
     x = random_operand(case.batch, case.k, case.dtype, weights[0].data.device)
-    calls: list[Call] = [partial(linear, x, weight) for weight in weights]
+    calls: list[Call]
     if case.backend == "numpy":
         calls = [partial(np.matmul, x.data.numpy(), weight.data.numpy().T) for weight in weights]
+    else:
+        if case.backend not in laid_out:
+            laid_out[case.backend] = [projection(weight, case.backend) for weight in weights]
+        calls = [partial(project, x) for project in laid_out[case.backend]]
 
     def error() -> float:
         # On the host, so that the reference shares no library with what it checks.
@@ -173,6 +190,6 @@ def pass_work(space: Workspace, case: Case) -> Work:
     cache = decoder.new_cache(case.batch, case.context)
     count = new_tokens(case) // case.batch
     tokens = torch.randint(decoder.shape.vocab, (case.batch, count), device=cache.angles.device)
-    logits = partial(decoder.logits, tokens, cache, case.context - count, case.backend)
+    logits = partial(decoder.logits, tokens, cache, case.context - count, case.backend, dict(case.kernels))
     # A normed vector of mean square 1 meets a head of variance 1 / k.
     return Work([lambda: logits().argmax(1)], lambda: abs(float(logits().float().square().mean().sqrt()) - 1), 0.5)

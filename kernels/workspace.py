@@ -31,7 +31,7 @@ class Workspace:
         self._kept: dict[Hashable, Any] = {}
 
     def keep(self, key: Hashable, make: Callable[[], _Kept]) -> _Kept:
-        """Make something once for the cases in a row that ask for it. What was kept before is freed first."""
+        """Make something once for the cases in a row that ask for it. What was kept before is cleared first."""
         if key not in self._kept:
             self.clear()
             self._kept[key] = make()
@@ -39,6 +39,9 @@ class Workspace:
         return kept
 
     def clear(self) -> None:
+        """Free what was kept, unless the cases are interleaved and will come back for it."""
+        if self.setup.interleaved:
+            return
         self._kept.clear()
         if self.device.type == "cuda":
             torch.cuda.empty_cache()

@@ -15,6 +15,7 @@ Part = Literal["gemm", "attention", "small_ops"]
 FIXED_ROWS = 128
 # Decode attention sets up each sequence and KV head apart, which costs about as much as reading one tile of the cache.
 _TILE_ELEMENTS = 2**14
+REPACKING_KERNELS = ("onednn", "transposed")  # each holds a copy of the weights, in a layout of its own
 
 
 def _nothing(case: Case) -> int:
@@ -63,6 +64,7 @@ OPERATIONS: dict[Op, Operation] = {
     "gemm": Operation(
         label="{name} GEMM {batch}x{n}x{k} {dtype}",
         builder="work:gemm_work",
+        candidates={"cpu": ("torch", *REPACKING_KERNELS, "weight_first")},
         part="gemm",
         cold_bytes=_weight_bytes,
         rotates=True,

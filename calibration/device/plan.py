@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from roofcal.calibration.device import cases
 from roofcal.calibration.device.cases import Matrix
-from roofcal.calibration.device.operations import Phase, operation
+from roofcal.calibration.device.operations import REPACKING_KERNELS, Phase, operation
 from roofcal.calibration.device.setup import DeviceInfo, Setup, padded
 from roofcal.calibration.specs.dtypes import bytes_per_weight
 from roofcal.results.schema.device import Case, Suite
@@ -18,6 +18,7 @@ from roofcal.results.schema.device import Case, Suite
 _MIB, _GIB = 2**20, 2**30
 _USABLE_SHARE = 0.9  # of free memory: the allocator rounds up, and libraries keep workspaces
 _CPU_LAYER_BYTES = 2 * _GIB  # beyond this a CPU's passes take minutes
+_TURN_BYTES = 64 * _MIB  # of distinct weights or KV cache, for one sample of an interleaved case
 _MOST_COPIES = 2**15
 _MOST_CACHED_TOKENS = 2**19  # about what a card holds of an 8B model
 _ANCHOR_K, _ANCHOR_BATCHES = 16384, (1, 8, 32)
@@ -57,12 +58,12 @@ _GPU = Effort(
     prefill_passes=(512, 2048, 8192),
 )
 _CPU = Effort(
-    budget_s=52,
+    budget_s=60,
     case_s=0.5,
     pass_s=1.2,
     longest_call_s=0.35,
     square=1024,
-    batches=(1, 2, 4, 16, 64),
+    batches=(1, 2, 4, 8, 16, 64),
     prompts=(128, 256, 512),
     attention_batches=(1, 4, 16),
     contexts=(256, 1024),
@@ -87,15 +88,13 @@ _EFFORTS = {
     ("cpu", False): _CPU,
     ("cpu", True): replace(
         _CPU,
-        budget_s=14,
+        budget_s=22,
         case_s=0.1,
         pass_s=0.4,
         longest_call_s=0.15,
         batches=(1, 4, 16),
         prompts=(64, 256),
-        attention_batches=(1, 16),
-        decode_passes=((1, 256), (16, 256)),
-        prefill_passes=(64,),
+        prefill_passes=(64, 256),
     ),
 }
 
@@ -112,7 +111,10 @@ def rotation_bytes(device: DeviceInfo) -> int:
 
 
 def copies(setup: Setup, bytes_each: int) -> int:
-    return math.ceil(setup.rotation_bytes / bytes_each)
+    """How many copies a case rotates through. An interleaved one needs few, as the cache is flushed between turns."""
+    return math.ceil(
+        (min(_TURN_BYTES, setup.rotation_bytes) if setup.interleaved else setup.rotation_bytes) / bytes_each
+    )
 
 
 def _workspace_bytes(setup: Setup, tokens: int) -> int:
@@ -145,6 +147,36 @@ def _needed_bytes(setup: Setup, case: Case) -> int:
     cold = cases.cold_bytes(case)
     held = copies(setup, cold) + 1 if operation(case).rotates else 1
     return held * cold + 3 * (case.traffic_bytes - cold)
+
+
+def _decoder_bytes(setup: Setup) -> int:
+    return setup.layers_run * cases.layer_weight_bytes(setup.shard, setup.dtype) + _head_bytes(setup)
+
+
+def has_room_to_repack(setup: Setup) -> bool:
+    """Whether the weights fit in memory once more for each kernel that lays them out anew."""
+    largest = max(_decoder_bytes(setup), cases.layer_weight_bytes(setup.shard, setup.dtype), setup.rotation_bytes)
+    tokens = max(effort_of(setup).prefill_passes)
+    needed = (1 + len(REPACKING_KERNELS)) * largest + _workspace_bytes(setup, tokens)
+    return setup.interleaved or needed <= _USABLE_SHARE * setup.device.free_bytes
+
+
+def can_interleave(setup: Setup) -> bool:
+    """Whether this is a CPU with memory for all of its cases at once, each matrix in every kernel's layout."""
+    if setup.device.kind != "cpu":
+        return False
+    setup = replace(setup, interleaved=True)
+    weights, others = {}, _workspace_bytes(setup, max(effort_of(setup).prefill_passes))
+    for case in planned_cases(setup):
+        if case.suite == "pass":
+            others += setup.layers_run * cases.layer_kv_bytes(setup.shard, case.batch * case.context, setup.kv_dtype)
+        elif case.op == "gemm":
+            cold = cases.cold_bytes(case)
+            weights[case.n, case.k] = copies(setup, cold) * cold
+        else:
+            others += _needed_bytes(setup, case)
+    needed = (1 + len(REPACKING_KERNELS)) * (sum(weights.values()) + _decoder_bytes(setup)) + others
+    return needed <= _USABLE_SHARE * setup.device.free_bytes
 
 
 def why_skip(setup: Setup, case: Case) -> str | None:

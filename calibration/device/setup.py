@@ -59,6 +59,7 @@ class Setup(Struct, frozen=True, kw_only=True):
     layers_run: int = 0
     rotation_bytes: int  # of distinct weights, read in turn so that none is still in the cache
     cards: tuple[int, ...] = ()  # loaded at once, where there are several
+    interleaved: bool = False  # all cases stay in memory and take turns, one sample each
     quick: bool = False
     seed: int = 0
 

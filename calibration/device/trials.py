@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from roofcal.calibration.device.cases import parts_of
-from roofcal.calibration.device.operations import operation
+from roofcal.calibration.device.operations import REPACKING_KERNELS, operation
+from roofcal.calibration.device.plan import has_room_to_repack
 from roofcal.calibration.device.setup import Setup
 from roofcal.results.schema.device import Case, CaseSamples
 
@@ -17,7 +18,8 @@ _MOST_FAILURES = 2  # of a candidate that has never run. Each may cost a compila
 
 def candidates(setup: Setup, case: Case) -> tuple[str, ...]:
     """The kernels that may run a case. One that the plan names has no rival."""
-    return (case.backend,) if case.backend else operation(case).candidates.get(setup.device.kind, ())
+    names = (case.backend,) if case.backend else operation(case).candidates.get(setup.device.kind, ())
+    return tuple(name for name in names if name not in REPACKING_KERNELS or has_room_to_repack(setup))
 
 
 def _trial(case: Case, kernel: str) -> Case:

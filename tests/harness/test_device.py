@@ -161,10 +161,10 @@ def test_a_default_run_has_time_for_every_case_in_full_and_ends_with_the_first_a
     orders, samples, _ = run_session()
     assert not skipped(samples)
     assert min(order.seconds for order in orders if order.case.suite != "backend") == 0.5
-    assert orders[-1].case == replace(orders[0].case, suite="drift")
+    assert [order.case for order in orders[-2:]] == [replace(orders[n].case, suite="drift") for n in (0, 2)]
     heated = [index for index, order in enumerate(orders) if order.heat_s]
     assert [orders[index].case.op for index in heated] == ["gemm", "prefill_pass"]
-    assert all(order.case.pace != "burst" for order in orders[heated[0] :])
+    assert all(order.case.pace != "burst" for order in orders[heated[0] : -1])
 
 
 def test_a_slow_machine_shortens_the_cases_to_keep_the_budget():

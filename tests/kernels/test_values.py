@@ -169,14 +169,14 @@ def test_each_kind_of_case_runs_and_checks_its_values(case):
 @pytest.mark.parametrize(
     ("op", "name", "broken"),
     [
-        ("gemm", "linear", lambda x, weight: x.data.flip(1) @ weight.data.T),
-        ("decode_attention", "attend", lambda q, k, v, backend: attend(q, k[:, :, :1], v[:, :, :1], backend)),
-        ("prefill_attention", "attend", lambda q, k, v, backend: attend(q, k.flip(2), v.flip(2), backend)),
-        ("gemm", "linear", lambda x, weight: x.data @ weight.data.T * math.nan),
+        ("gemm", "linear.linear", lambda x, weight: x.data.flip(1) @ weight.data.T),
+        ("decode_attention", "work.attend", lambda q, k, v, backend: attend(q, k[:, :, :1], v[:, :, :1], backend)),
+        ("prefill_attention", "work.attend", lambda q, k, v, backend: attend(q, k.flip(2), v.flip(2), backend)),
+        ("gemm", "linear.linear", lambda x, weight: x.data @ weight.data.T * math.nan),
     ],
 )
 def test_the_check_during_a_run_catches_wrong_values(monkeypatch, op, name, broken):
-    monkeypatch.setattr(work, name, broken)
+    monkeypatch.setattr(f"roofcal.kernels.{name}", broken)
     case = next(case for case in first_cases(tiny_setup(quick=True)) if case.op == op)
     assert CaseRunner(tiny_setup()).run(Order(with_backend(case), 0.002)).samples.values_ok is False
 
