@@ -64,7 +64,7 @@ class _Outcome(NamedTuple):
 
 def _room(deployment: Deployment, caps: Limits, prompt: float, output: float) -> float:
     """An engine that preempts fills its cache with tokens. One that does not sets each whole reply aside."""
-    held = prompt + (output / 2 if caps.preemption else output)
+    held = prompt + (output if caps.admission == "whole" else output / 2)
     return min(caps.max_batch, caps.kv_tokens / attended_tokens(deployment.model, held))
 
 
@@ -163,7 +163,7 @@ class _Replica:
         """Prefill the whole batch, then decode it. One that outgrows the cache runs in waves."""
         room = min(self.caps.max_batch, self.caps.kv_tokens / attended_tokens(self.shape, self.prompt + self.output))
         waves = max(1.0, requests / max(1.0, room))
-        if not self.caps.preemption:
+        if self.caps.admission != "prompt":
             waves = math.ceil(waves)
         size = requests / waves
         prefill_steps = max(1.0, size / self.step_prompts)

@@ -5,16 +5,18 @@ from msgspec import Struct
 from roofcal.calibration.model.memory import kv_capacity_tokens
 from roofcal.calibration.specs.deployment import Deployment
 from roofcal.calibration.specs.engines import engine_of
+from roofcal.calibration.specs.engines.engine import Admission
 
 
 class Limits(Struct, frozen=True, kw_only=True):
-    """Of one replica. Without `preemption`, a request is admitted only when its whole length fits the cache."""
+    """Of one replica. `Scheduling` says what each means."""
 
     max_batch: int
     max_step_tokens: int
     kv_tokens: int
     chunked_prefill: bool
-    preemption: bool
+    mixed_steps: bool
+    admission: Admission
 
 
 def limits(deployment: Deployment) -> Limits:
@@ -25,5 +27,6 @@ def limits(deployment: Deployment) -> Limits:
         max_step_tokens=deployment.max_step_tokens or default.max_step_tokens,
         kv_tokens=kv_capacity_tokens(deployment),
         chunked_prefill=default.chunked_prefill if chunked is None else chunked,
-        preemption=default.preemption,
+        mixed_steps=default.mixed_steps,
+        admission=default.admission,
     )

@@ -1,15 +1,24 @@
 """Continuous batching for one replica. The simulator and the simulated server both drive it.
 
-With preemption it works as vLLM does: admit a request when its prompt fits, and evict the newest when the cache
-runs out. Without, as TensorRT-LLM does by default: admit a request only when its whole reply will fit.
-A step costs the same whatever the batch, as decoding requests are counted rather than visited.
+Engines differ in two rules, both in `Limits`: whether a step that prefills also decodes, and how much KV cache must be
+free to admit a request. Planning a step costs the same whatever the batch: decoding requests are counted, not visited.
 """
 
 from collections import defaultdict, deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from roofcal.calibration.model.limits import Limits
 from roofcal.calibration.model.step import Chunk
+
+
+class Span(NamedTuple):
+    """One stay in the batch: a token from the step that ended the prefill, then one from each of a range of decodes."""
+
+    step: int
+    first_decode: int
+    stop_decode: int
 
 
 @dataclass(slots=True, eq=False)
@@ -18,13 +27,17 @@ class Request:
     output_tokens: int
     computed: int = 0  # tokens in the KV cache while it prefills; a prefix-cache hit starts above 0
     generated: int = 0  # as of the last time that it joined or left the decoding batch
-    joined: int = -1  # the step at whose end it last joined
-    spans: list[tuple[int, int]] = field(default_factory=list)  # half-open ranges of steps that gave it a token
+    joined_step: int = -1
+    first_decode: int = -1
+    spans: list[Span] = field(default_factory=list)
     freed_until: int = 0  # after a preemption: the allocation count at which its last freed block is reused
 
 
 class Scheduler:
-    """Call `plan` and then `finish` for each step, while `busy`."""
+    """Call `plan` and then `finish` for each step, while `busy`.
+
+    `steps` counts all steps, and `decodes` those in which the batch advanced. They differ without mixed steps.
+    """
 
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
@@ -33,10 +46,14 @@ class Scheduler:
         self.decoding: dict[Request, None] = {}  # oldest first
         self.held_tokens = 0
         self.preemptions = 0
-        self.steps = 0
+        self.steps = self.decodes = 0
+        self.decoded = True  # in the step last planned
+        self._reserves = limits.admission == "whole"
+        self._full = False  # nobody can be admitted until somebody leaves
         self._context_sum = 0
         self._allocated = 0
-        self._ending: defaultdict[int, list[Request]] = defaultdict(list)
+        self._joined: list[Request] = []
+        self._ending: defaultdict[int, list[Request]] = defaultdict(list)  # by the count of decodes at their end
 
     @property
     def busy(self) -> bool:
@@ -47,13 +64,15 @@ class Scheduler:
         return len(self.decoding) + len(self.prefilling)
 
     def add(self, request: Request) -> None:
-        """The caller makes sure that the request alone fits the KV cache."""
+        """Queue a request. The caller makes sure that it alone fits the KV cache."""
         self.waiting.append(request)
 
     def cancel(self, request: Request) -> None:
         """Drop a request between steps, wherever it is."""
+        self._full = False
         if request in self.decoding:
-            self._leave_early(request)
+            self._ending[self._last_decode(request)].remove(request)
+            self._leave(request)
         elif request in self.prefilling:
             self.prefilling.remove(request)
             self.held_tokens -= self._holding(request)
@@ -61,46 +80,60 @@ class Scheduler:
             self.waiting.remove(request)
 
     def plan(self) -> tuple[int, int, list[Chunk]]:
-        """The next step: decoding sequences, the sum of their cached tokens, and prefill chunks."""
-        preempted = self.limits.preemption and self._grow()
-        chunks = self._prefill(admit=not preempted) if self.prefilling or self.waiting else []
+        """Plan the next step: its decoding sequences, the sum of their cached tokens, and its prefill chunks."""
+        if self.limits.mixed_steps:
+            preempted = self._grow()
+            budget = self.limits.max_step_tokens - len(self.decoding)
+            chunks = self._prefill(budget, admit=not preempted) if self.prefilling or self.waiting else []
+        else:
+            chunks = self._prefill(self.limits.max_step_tokens, admit=True)
+            self.decoded = not chunks
+            if chunks:
+                return 0, 0, chunks
+            self._grow()
         return len(self.decoding), self._context_sum - len(self.decoding), chunks
 
     def finish(self) -> list[Request]:
-        """End the planned step. Every request in `decoding` got a token in it, and so did those returned: the done."""
-        self._context_sum += len(self.decoding)
+        """End the planned step, and return the requests that it completed."""
+        if self.decoded:
+            self._context_sum += len(self.decoding)
+            self.decodes += 1
         if self.prefilling:
             self._start_decoding()
-        done = self._ending.pop(self.steps, [])
+        done = self._ending.pop(self.decodes, [])
         self.steps += 1
         for request in done:
             self._leave(request)
         return done
 
+    def sampled(self, done: list[Request]) -> Iterable[Request]:
+        """The requests that got a token in the step just finished, given what `finish` returned."""
+        return (*self.decoding, *done) if self.decoded else self._joined
+
     def quiet_steps(self) -> int:
         """The steps ahead in which the batch only decodes, and nobody ends or is preempted."""
-        if self.waiting or self.prefilling or not self.decoding:
+        if (self.waiting and not self._full) or self.prefilling or not self.decoding:
             return 0
-        steps = min(self._ending) - self.steps
-        room = (self.limits.kv_tokens - self.held_tokens) // len(self.decoding)
-        return min(steps, room) if self.limits.preemption else steps
+        steps = min(self._ending) - self.decodes - 1
+        return steps if self._reserves else min(steps, (self.limits.kv_tokens - self.held_tokens) // len(self.decoding))
 
     def coast(self, steps: int) -> None:
         """Plan and finish this many quiet steps at once."""
         tokens = steps * len(self.decoding)
         self._context_sum += tokens
         self.steps += steps
-        if self.limits.preemption:
+        self.decodes += steps
+        if not self._reserves:
             self.held_tokens += tokens
             self._allocated += tokens
 
     def _holding(self, request: Request) -> int:
-        if self.limits.preemption:
-            return request.prompt_tokens + request.generated
-        return request.prompt_tokens + request.output_tokens
+        return request.prompt_tokens + (request.output_tokens if self._reserves else request.generated)
 
     def _grow(self) -> bool:
         """Give every decoding request room for one more token. True if that took a preemption."""
+        if self._reserves:
+            return False
         before = self.preemptions
         while self.held_tokens + len(self.decoding) > self.limits.kv_tokens and self.running > 1:
             self._preempt()
@@ -115,16 +148,15 @@ class Scheduler:
         self.waiting.appendleft(victim)
         self.preemptions += 1
 
-    def _prefill(self, admit: bool) -> list[Chunk]:
-        budget: float = self.limits.max_step_tokens - len(self.decoding)
+    def _prefill(self, budget: float, admit: bool) -> list[Chunk]:
         chunks = []
         for request in self.prefilling:
             chunks.append(self._chunk(request, budget))
             budget -= chunks[-1][1]
-        while admit and budget > 0 and self.waiting and self.running < self.limits.max_batch:
+        while admit and budget > 0 and self.waiting and not self._full:
             request = self.waiting[0]
-            need = self._holding(request)
-            if self.held_tokens + need > self.limits.kv_tokens:
+            if not self._has_room(request):
+                self._full = True
                 break
             if request.freed_until:
                 # The prefix cache gives back those of its blocks that nobody has reused.
@@ -133,11 +165,35 @@ class Scheduler:
             if not self.limits.chunked_prefill and chunks and _to_compute(request) > budget:
                 break
             self.prefilling.append(self.waiting.popleft())
-            self.held_tokens += need
-            self._allocated += need
+            self.held_tokens += self._holding(request)
+            self._allocated += self._holding(request)
             chunks.append(self._chunk(request, budget))
             budget -= chunks[-1][1]
         return chunks
+
+    def _has_room(self, request: Request) -> bool:
+        limits, held = self.limits, self.held_tokens + self._holding(request)
+        if self.running >= limits.max_batch or held > limits.kv_tokens:
+            return False
+        return limits.admission != "peak" or not self.running or self._peak_fits(request, held)
+
+    def _peak_fits(self, candidate: Request, held: int) -> bool:
+        """Whether the KV cache lasts until every reply has ended. It is fullest just before one of them does."""
+        starting = (*self.prefilling, candidate)
+        longest = max(max(self._ending, default=0) - self.decodes, *(one.output_tokens for one in starting))
+        growing = self.running + 1
+        if held + growing * longest <= self.limits.kv_tokens:
+            return True
+        ends = [(one.output_tokens - one.generated - 1, [one]) for one in starting]
+        ends += [(last - self.decodes, group) for last, group in self._ending.items()]
+        grown = 0
+        for left, group in sorted(ends, key=lambda end: end[0]):
+            held += growing * (left - grown)
+            if held > self.limits.kv_tokens:
+                return False
+            grown, growing = left, growing - len(group)
+            held -= sum(one.prompt_tokens + one.output_tokens - 1 for one in group)
+        return True
 
     def _chunk(self, request: Request, budget: float) -> Chunk:
         left = _to_compute(request)
@@ -146,29 +202,27 @@ class Scheduler:
         return request.computed - new, new, new == left
 
     def _start_decoding(self) -> None:
-        ready = [request for request in self.prefilling if not _to_compute(request)]
+        self._joined = [request for request in self.prefilling if not _to_compute(request)]
         self.prefilling = [request for request in self.prefilling if _to_compute(request)]
-        for request in ready:
-            request.joined = self.steps
+        for request in self._joined:
+            request.joined_step, request.first_decode = self.steps, self.decodes
+            request.generated += 1
             self.decoding[request] = None
-            self._context_sum += request.prompt_tokens + request.generated + 1
-            self._ending[self._last_step(request)].append(request)
+            self._context_sum += request.prompt_tokens + request.generated
+            self._ending[self._last_decode(request)].append(request)
 
-    def _last_step(self, request: Request) -> int:
-        return request.joined + request.output_tokens - request.generated - 1
-
-    def _leave_early(self, request: Request) -> None:
-        self._ending[self._last_step(request)].remove(request)
-        self._leave(request)
+    def _last_decode(self, request: Request) -> int:
+        return request.first_decode + request.output_tokens - request.generated
 
     def _leave(self, request: Request) -> None:
         del self.decoding[request]
-        request.spans.append((request.joined, self.steps))
-        request.generated += self.steps - request.joined
+        self._full = False
+        request.spans.append(Span(request.joined_step, request.first_decode, self.decodes))
+        request.generated += self.decodes - request.first_decode
         context = request.prompt_tokens + request.generated
         request.computed = context - 1  # its newest token has no KV entry yet
         self._context_sum -= context
-        self.held_tokens -= request.computed if self.limits.preemption else self._holding(request)
+        self.held_tokens -= self._holding(request) if self._reserves else request.computed
 
 
 def _to_compute(request: Request) -> int:

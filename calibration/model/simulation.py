@@ -3,7 +3,7 @@
 import heapq
 import math
 from bisect import bisect_left
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
 
 import numpy as np
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from roofcal.calibration.model.counts import attended_tokens
 from roofcal.calibration.model.limits import Limits, limits
-from roofcal.calibration.model.scheduler import Request, Scheduler
+from roofcal.calibration.model.scheduler import Request, Scheduler, Span
 from roofcal.calibration.model.step import Factors, StepTimer, front_end_s, step_timer
 from roofcal.calibration.specs.deployment import Deployment
 from roofcal.results.errors import InputError
@@ -40,7 +40,8 @@ class _Replica:
 
     requests: list[Request]
     scheduled_s: list[float]
-    step_ends_s: list[float]
+    step_ends_s: list[float] = field(default_factory=list)
+    stalls: list[int] = field(default_factory=list)  # steps in which the batch did not decode
     preemptions: int = 0
     peak_batch: int = 0
     peak_waiting: int = 0
@@ -83,7 +84,7 @@ def simulate(
         mine = slice(number, None, used)
         lengths = (schedule.prompt_tokens[mine], schedule.output_tokens[mine], cached[mine])
         requests = [Request(*row) for row in zip(*(column.tolist() for column in lengths), strict=True)]
-        replica = _Replica(requests, schedule.arrival_s[mine].tolist(), [])
+        replica = _Replica(requests, schedule.arrival_s[mine].tolist())
         clients = len(range(number, schedule.concurrency, used)) if schedule.concurrency else None
         _run(replica, caps, timer, held_up_s[mine].tolist(), clients, factors.wait_steps)
         replicas.append(replica)
@@ -129,6 +130,8 @@ def _run(
         now += step_s
         planned_s = now - wait_steps * step_s  # an engine may plan the next step while this one runs
         replica.step_ends_s.append(now)
+        if not scheduler.decoded:
+            replica.stalls.append(scheduler.steps)
         if chunks:
             replica.prefill_s += step_s
             replica.peak_batch = max(replica.peak_batch, scheduler.running)
@@ -178,13 +181,12 @@ def _samples(schedule: Schedule, cached: NDArray[np.int32], replicas: list[_Repl
     rows = np.zeros(len(schedule), REQUEST)
     gaps: list[NDArray[np.float64]] = [np.empty(0)] * len(schedule)
     for number, replica in enumerate(replicas):
-        mine = slice(number, None, len(replicas))
-        ends_s = np.array(replica.step_ends_s)
-        steps_s = np.diff(ends_s)
+        mine, tokens = slice(number, None, len(replicas)), _TokenTimes(replica)
+        spans = [request.spans for request in replica.requests]
         rows["scheduled_s"][mine] = replica.scheduled_s
-        rows["first_s"][mine] = ends_s[[request.spans[0][0] for request in replica.requests]]
-        rows["last_s"][mine] = ends_s[[request.spans[-1][1] - 1 for request in replica.requests]]
-        gaps[mine] = [_gaps(request.spans, ends_s, steps_s) for request in replica.requests]
+        rows["first_s"][mine] = tokens.step_ends_s[[stays[0].step for stays in spans]]
+        rows["last_s"][mine] = [tokens.last_s(stays[-1]) for stays in spans]
+        gaps[mine] = [tokens.gaps_s(stays) for stays in spans]
     rows["index"] = np.arange(len(schedule))
     rows["sent_s"] = rows["scheduled_s"]
     rows["prompt_tokens"] = rows["asked_prompt_tokens"] = schedule.prompt_tokens
@@ -196,9 +198,21 @@ def _samples(schedule: Schedule, cached: NDArray[np.int32], replicas: list[_Repl
     return Samples(rows, gap_s, np.ones(len(gap_s), np.uint16))
 
 
-def _gaps(
-    spans: list[tuple[int, int]], ends_s: NDArray[np.float64], steps_s: NDArray[np.float64]
-) -> NDArray[np.float64]:
-    if len(spans) == 1:
-        return steps_s[spans[0][0] : spans[0][1] - 1]
-    return np.diff(np.concatenate([ends_s[start:stop] for start, stop in spans]))
+class _TokenTimes:
+    """When one replica's requests got their tokens."""
+
+    def __init__(self, replica: _Replica) -> None:
+        self.step_ends_s = np.array(replica.step_ends_s)
+        self._decode_ends_s = np.delete(self.step_ends_s, replica.stalls)
+        self._steps_s = None if replica.stalls else np.diff(self.step_ends_s)
+
+    def last_s(self, span: Span) -> float:
+        step, first, stop = span
+        return float(self._decode_ends_s[stop - 1] if stop > first else self.step_ends_s[step])
+
+    def gaps_s(self, spans: list[Span]) -> NDArray[np.float64]:
+        if self._steps_s is not None and len(spans) == 1:  # consecutive steps, which need no copy
+            return self._steps_s[spans[0].step : spans[0].stop_decode - 1]
+        pieces = ((self.step_ends_s[step : step + 1], self._decode_ends_s[first:stop]) for step, first, stop in spans)
+        times_s = np.concatenate([piece for pair in pieces for piece in pair])
+        return np.diff(times_s)

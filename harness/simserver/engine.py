@@ -69,7 +69,7 @@ class PacedEngine:
             self._deliver(self.scheduler.finish())
 
     def _deliver(self, done: list[Request]) -> None:
-        for request in (*self.scheduler.decoding, *done):
+        for request in self.scheduler.sampled(done):
             if stream := self._streams.get(request):
                 stream.on_token()
         for request in done:

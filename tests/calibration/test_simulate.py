@@ -62,6 +62,28 @@ def times_ms(rows, concurrency=None, extra=None, **settings):
             [(20, 70), (90, 140)],
             id="trtllm-reserves-the-reply",
         ),
+        pytest.param(
+            [(0, 100, 4), (115, 50, 2)], {"engine": "sglang"}, [(110, 200), (180, 190)], id="sglang-does-not-mix"
+        ),
+        pytest.param(
+            [(0, 10, 3), (15, 80, 1)],
+            {"engine": "sglang", "max_step_tokens": 40},
+            [(20, 140), (120, 120)],
+            id="sglang-decodes-after-the-last-chunk",
+        ),
+        pytest.param(
+            [(0, 10, 6), (0, 10, 6)],
+            {"kv_tokens": 25, "engine": "sglang"},
+            [(20, 70), (90, 140)],
+            id="sglang-waits-until-the-reply-will-fit",
+        ),
+        # They would end on 11 and 19 tokens, but the first is gone by then: the peak is 11 + 11.
+        pytest.param(
+            [(0, 10, 2), (0, 10, 10)],
+            {"kv_tokens": 25, "engine": "sglang"},
+            [(30, 40), (30, 120)],
+            id="sglang-counts-what-will-be-freed",
+        ),
         pytest.param([(0, 100, 2), (0, 100, 2)], {"replicas": 2}, [(110, 120), (110, 120)], id="two-replicas"),
     ],
 )
@@ -122,7 +144,8 @@ def test_a_request_larger_than_the_cache_is_refused():
         max_step_tokens=st.integers(12, 64),
         kv_tokens=st.integers(60, 200),
         chunked_prefill=st.booleans(),
-        preemption=st.booleans(),
+        mixed_steps=st.booleans(),
+        admission=st.sampled_from(["prompt", "peak", "whole"]),
     ),
     cancelled=st.dictionaries(st.integers(0, 30), st.integers(0, 19), max_size=4),
 )
@@ -134,12 +157,13 @@ def test_the_scheduler_keeps_its_limits_and_loses_no_token(lengths, limits, canc
         scheduler.add(request)
     while scheduler.busy:
         sequences, cached, chunks = scheduler.plan()
-        assert cached == sum(request.prompt_tokens + tokens[request] - 1 for request in scheduler.decoding)
+        decoding = scheduler.decoding if limits.mixed_steps or not chunks else ()
+        assert cached == sum(request.prompt_tokens + tokens[request] - 1 for request in decoding)
         assert 0 < scheduler.running <= limits.max_batch
         assert scheduler.held_tokens <= limits.kv_tokens
         if limits.chunked_prefill:
             assert sequences + sum(new for _, new, _ in chunks) <= limits.max_step_tokens
-        for request in (*scheduler.finish(), *scheduler.decoding):
+        for request in scheduler.sampled(scheduler.finish()):
             tokens[request] += 1
         if scheduler.steps in cancelled:
             request = requests[cancelled[scheduler.steps] % len(requests)]
@@ -147,10 +171,15 @@ def test_the_scheduler_keeps_its_limits_and_loses_no_token(lengths, limits, canc
             request.output_tokens = tokens[request]
     assert all(count == request.output_tokens for request, count in tokens.items())
     assert scheduler.held_tokens == 0
-    assert limits.preemption or not scheduler.preemptions
+    if limits.admission == "whole" or (limits.admission == "peak" and not limits.mixed_steps):
+        assert not scheduler.preemptions
 
 
-@pytest.mark.parametrize("settings", [{}, {"kv_tokens": 3000}, {"engine": "trtllm"}, {"model": "gpt-oss-20b"}], ids=str)
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"kv_tokens": 3000}, {"engine": "trtllm"}, {"engine": "sglang", "kv_tokens": 3000}, {"model": "gpt-oss-20b"}],
+    ids=str,
+)
 @pytest.mark.parametrize("concurrency", [None, 3])
 def test_skipping_quiet_steps_changes_no_time(monkeypatch, settings, concurrency):
     rng = np.random.default_rng(2)

@@ -211,12 +211,13 @@ def test_what_cannot_run_is_refused(check, message):
 
 
 def test_engines_have_their_own_defaults():
-    vllm, trtllm = (limits(deployment(engine=engine)) for engine in ("vllm", "trtllm"))
-    assert (vllm.chunked_prefill, vllm.preemption, trtllm.chunked_prefill, trtllm.preemption) == (
-        True,
-        True,
-        False,
-        False,
-    )
+    rules = [limits(deployment(engine=engine)) for engine in ("vllm", "trtllm", "sglang")]
+    assert [(one.chunked_prefill, one.mixed_steps, one.admission) for one in rules] == [
+        (True, True, "prompt"),
+        (False, True, "whole"),
+        (True, False, "peak"),
+    ]
+    chunks = {"t4": 2048, "l40s": 4096, "a100-sxm-80": 8192, "h200-sxm": 8192, "b200": 16384}
+    assert {gpu: limits(deployment(gpu=gpu, engine="sglang")).max_step_tokens for gpu in chunks} == chunks
     assert limits(deployment(engine="trtllm", chunked_prefill=True, max_batch=7)).max_batch == 7
     assert limits(deployment(gpu="l40s")).max_step_tokens == 2048

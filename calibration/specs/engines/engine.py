@@ -8,6 +8,12 @@ from roofcal.calibration.specs.deployment import Gpu
 
 GIB = 2**30
 
+# What the KV cache must have room for before a request is admitted:
+#   prompt  its prompt. When the cache runs out, the newest request is preempted.
+#   peak    the most that the batch will ever hold, counting what each request frees as it ends.
+#   whole   its prompt and its whole reply, which are set aside at once.
+Admission = Literal["prompt", "peak", "whole"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Scheduling:
@@ -16,7 +22,8 @@ class Scheduling:
     max_batch: int
     max_step_tokens: int
     chunked_prefill: bool = True
-    preemption: bool = False  # without it, a request is admitted only when its whole reply fits the KV cache
+    mixed_steps: bool = True  # a step that prefills also decodes
+    admission: Admission = "whole"
     graphed_tokens: int = 0  # the largest step with a prefill in it that replays a CUDA graph
 
 

@@ -16,11 +16,14 @@ from roofcal.calibration.specs.engines.engine import (
 
 
 def _scheduling(gpu: Gpu) -> Scheduling:
-    if gpu.memory_bytes >= 160 * GIB:
-        return Scheduling(max_batch=1024, max_step_tokens=16384, preemption=True)
-    if gpu.memory_bytes >= 70 * GIB and not gpu.id.startswith("a100"):
-        return Scheduling(max_batch=1024, max_step_tokens=8192, preemption=True)
-    return Scheduling(max_batch=256, max_step_tokens=2048, preemption=True)
+    """The defaults of `arg_groups/memory_hook.py`, and the admission of requests that set `ignore_eos`.
+
+    The batch limit is 2,048, or up to twice that where the KV cache holds over four full contexts.
+    """
+    chunk = next(
+        (tokens for gib, tokens in ((20, 2048), (60, 4096), (160, 8192)) if gpu.memory_bytes < gib * GIB), 16384
+    )
+    return Scheduling(max_batch=2048, max_step_tokens=chunk, mixed_steps=False, admission="peak", graphed_tokens=chunk)
 
 
 def _read_settings(pages: Pages) -> dict[str, Any]:

@@ -25,7 +25,7 @@ def _scheduling(gpu: Gpu) -> Scheduling:
         max_batch, max_step_tokens = 1024, 8192
     else:
         max_batch, max_step_tokens = 256, 2048
-    return Scheduling(max_batch=max_batch, max_step_tokens=max_step_tokens, preemption=True, graphed_tokens=512)
+    return Scheduling(max_batch=max_batch, max_step_tokens=max_step_tokens, admission="prompt", graphed_tokens=512)
 
 
 def _read_settings(pages: Pages) -> dict[str, Any]:
