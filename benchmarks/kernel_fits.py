@@ -57,10 +57,15 @@ def held_out_errors(groups, draws=DRAWS):
     return np.array(errors)
 
 
-def main():
+def data_folder():
     folder = Path(sys.argv[1]) if sys.argv[1:] else Path(__file__).resolve().parents[2] / "shared" / "data"
     if not (folder / "gemm.csv").is_file():
         sys.exit(f"no gemm.csv in {folder}. Name the folder that holds the published kernel times.")
+    return folder
+
+
+def main():
+    folder = data_folder()
     print(f"{'family':18} groups  median error  target  within 20%")
     missed = False
     for family, groups in read_groups(folder).items():
