@@ -1,11 +1,12 @@
-"""Read-only questions to NVML. Each field is asked for on its own, as containers and MIG refuse some of them."""
+"""Read-only NVML queries. Each field is queried on its own, as containers and MIG refuse some of them."""
 
 import statistics
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
+from itertools import product
 from typing import Any
 
 import pynvml
@@ -16,6 +17,10 @@ from roofcal.results.schema.device import Telemetry
 
 _POLL_S = 0.025
 _INSTANT_POWER_FIELD = 186  # plain power usage is a one-second average on Hopper
+_MEMORY_TEMPERATURE_FIELD = 82
+# Per link. Up to Hopper: replays and recoveries. From Blackwell: link integrity errors and recovery events.
+_NVLINK_ERROR_FIELDS = (161, 162, 211, 215)
+_FIELD_TYPES = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")  # in the order of nvmlValueType_t
 _MOST_NVLINKS = 18
 _IDLE_BYTES = 2 * 2**30  # a driver's reserve and a desktop stay below this
 _THROTTLE_BITS = {
@@ -58,7 +63,7 @@ def _start() -> str | None:
 
 
 def _ask(handle: Any, *questions: Question) -> Condition:
-    """The first answer. Later questions are older names of the same thing."""
+    """Return the first answer. Later questions are older names for the same query."""
     reason = ""
     for question in questions:
         try:
@@ -77,7 +82,7 @@ def _pids(handle: Any) -> tuple[int, ...]:
 
 
 def local_cards() -> list[LocalCard]:
-    """Every card that the driver shows, found without making a CUDA context."""
+    """List every GPU that the driver shows, without making a CUDA context."""
     count = 0 if _start() else _answer(None, lambda _: pynvml.nvmlDeviceGetCount()) or 0
     cards = []
     for handle in (_answer(index, pynvml.nvmlDeviceGetHandleByIndex) for index in range(count)):
@@ -94,7 +99,7 @@ def local_cards() -> list[LocalCard]:
 
 
 def _find(uuid: str) -> Condition:
-    """By UUID, since NVML and CUDA number the cards differently."""
+    """Get a GPU's handle by UUID, since NVML and CUDA number GPUs differently."""
     if reason := _start():
         return unknown(reason)
     as_slice = uuid.replace("GPU-", "MIG-", 1)
@@ -104,7 +109,7 @@ def _find(uuid: str) -> Condition:
 def _nvlinks(handle: Any) -> str:
     """Active links by what is at their other end, such as `18 to switch`."""
     ends: Counter[str] = Counter()
-    pynvml.nvmlDeviceGetNvLinkState(handle, 0)  # a card without NVLink refuses this
+    pynvml.nvmlDeviceGetNvLinkState(handle, 0)  # a GPU without NVLink refuses this
     for link in range(_MOST_NVLINKS):
         with suppress(*_REFUSALS):
             if pynvml.nvmlDeviceGetNvLinkState(handle, link):
@@ -124,6 +129,9 @@ _FACTS: dict[str, Question] = {
     "uncorrected_ecc_errors": lambda h: pynvml.nvmlDeviceGetTotalEccErrors(
         h, pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC
     ),
+    "max_memory_temperature_c": lambda h: pynvml.nvmlDeviceGetTemperatureThreshold(
+        h, pynvml.NVML_TEMPERATURE_THRESHOLD_MEM_MAX
+    ),
     "mig": lambda h: bool(pynvml.nvmlDeviceGetMigMode(h)[0]),
     "persistence": lambda h: bool(pynvml.nvmlDeviceGetPersistenceMode(h)),
     "virtualisation": lambda h: {0: "none", 1: "pass-through", 2: "vGPU"}.get(
@@ -139,17 +147,38 @@ def card_conditions(uuid: str) -> Conditions:
     return {f"device.{name}": found if found.value is None else _ask(found.value, ask) for name, ask in _FACTS.items()}
 
 
-def _instant_power_w(handle: Any) -> float:
-    field = pynvml.nvmlDeviceGetFieldValues(handle, [_INSTANT_POWER_FIELD])[0]
-    if field.nvmlReturn:
-        raise pynvml.NVMLError(field.nvmlReturn)
-    return float(field.value.uiVal / 1e3)
+def _field_sum(handle: Any, fields: Sequence[int | tuple[int, int]]) -> float:
+    """Sum those of the fields that the GPU supports, in one call. Each is an id, or an id and a link."""
+    values = pynvml.nvmlDeviceGetFieldValues(handle, fields)
+    if all(field.nvmlReturn for field in values):
+        raise pynvml.NVMLError(values[0].nvmlReturn)
+    return float(sum(getattr(field.value, _FIELD_TYPES[field.valueType]) for field in values if not field.nvmlReturn))
+
+
+_ERROR_COUNTERS: dict[str, Question] = {
+    "uncorrected_ecc_errors": _FACTS["uncorrected_ecc_errors"],
+    "remapped_rows": lambda h: sum(pynvml.nvmlDeviceGetRemappedRows(h)[:2]),  # for correctable errors, and the others
+    "row_remap_pending": lambda h: pynvml.nvmlDeviceGetRemappedRows(h)[2],
+    "row_remap_failed": lambda h: pynvml.nvmlDeviceGetRemappedRows(h)[3],
+    "pcie_replays": lambda h: pynvml.nvmlDeviceGetPcieReplayCounter(h),
+    "nvlink_errors": lambda h: _field_sum(h, list(product(_NVLINK_ERROR_FIELDS, range(_MOST_NVLINKS)))),
+}
+
+
+def error_counts(uuid: str) -> dict[str, int]:
+    """Read a GPU's error counters. Those that NVML refuses are left out."""
+    handle = _find(uuid).value
+    counts = {} if handle is None else {name: _answer(handle, ask) for name, ask in _ERROR_COUNTERS.items()}
+    return {name: int(count) for name, count in counts.items() if count is not None}
 
 
 _READINGS: dict[str, tuple[Question, ...]] = {
     "sm_clock_hz": (lambda h: pynvml.nvmlDeviceGetClockInfo(h, pynvml.NVML_CLOCK_SM) * 1e6,),
     "memory_clock_hz": (lambda h: pynvml.nvmlDeviceGetClockInfo(h, pynvml.NVML_CLOCK_MEM) * 1e6,),
-    "power_w": (_instant_power_w, lambda h: pynvml.nvmlDeviceGetPowerUsage(h) / 1e3),
+    "power_w": (
+        lambda h: _field_sum(h, [_INSTANT_POWER_FIELD]) / 1e3,
+        lambda h: pynvml.nvmlDeviceGetPowerUsage(h) / 1e3,
+    ),
     "temperature_c": (
         lambda h: float(pynvml.nvmlDeviceGetTemperatureV(h, pynvml.NVML_TEMPERATURE_GPU)),
         lambda h: float(pynvml.nvmlDeviceGetTemperature(h, pynvml.NVML_TEMPERATURE_GPU)),
@@ -162,7 +191,7 @@ _READINGS: dict[str, tuple[Question, ...]] = {
 
 
 class Watcher:
-    """Polls one card from a thread while this process keeps it busy."""
+    """Polls one GPU from a thread while this process keeps it busy."""
 
     def __init__(self, uuid: str) -> None:
         self._found = _find(uuid)
@@ -193,13 +222,16 @@ class Watcher:
             thread.join()
 
     def telemetry(self) -> Telemetry:
-        """Of the last `watching`."""
+        """Summarise the polls of the last `watching`."""
         # One of the processes is this one, under a number that a container does not know it by.
         others = self._read(lambda h: max(0, len(set(_pids(h))) - 1))
+        memory = self._read(lambda h: _field_sum(h, [_MEMORY_TEMPERATURE_FIELD]))  # it changes too slowly to poll
         answers: dict[str, list[Any]] = {
             name: [poll[name].value for poll in self._polls if poll[name].value is not None] for name in _READINGS
         }
         refused = {name: self._polls[0][name].note for name, values in answers.items() if not values}
+        once = {"other_processes": others, "memory_temperature_c": memory}
+        refused |= {name: answer.note for name, answer in once.items() if answer.value is None}
         reasons = Counter(name for bits in answers["throttle"] for name, bit in _THROTTLE_BITS.items() if bits & bit)
 
         def over(name: str, reduce: Callable[[list[float]], float]) -> float | None:
@@ -211,7 +243,8 @@ class Watcher:
             memory_clock_hz=over("memory_clock_hz", statistics.median),
             power_w=over("power_w", statistics.fmean),
             temperature_c=over("temperature_c", max),
+            memory_temperature_c=float(memory.value) if memory.value else None,  # GDDR has no sensor, and gives 0
             throttle={name: count / len(answers["throttle"]) for name, count in reasons.items()},
             other_processes=None if others.value is None else int(others.value),
-            unknown=refused | ({"other_processes": others.note} if others.value is None else {}),
+            unknown=refused,
         )

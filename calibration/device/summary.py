@@ -1,4 +1,4 @@
-"""From a device's raw samples to its report, factors, gaps and warnings. Running this again gives the same."""
+"""Derive a device's report, factors, gaps and warnings from its raw samples. The result is repeatable."""
 
 import statistics
 from collections import defaultdict
@@ -13,15 +13,15 @@ from msgspec.structs import replace
 from roofcal.calibration.device.cases import label, phase_of
 from roofcal.calibration.device.fit import Roofline, fit_roofline, median_estimate
 from roofcal.calibration.device.health import assess
-from roofcal.calibration.device.notices import device_notices
+from roofcal.calibration.device.multi_gpu import all_reduce_summary, gpu_summaries
+from roofcal.calibration.device.notices import device_notices, factor_notices, largest_decode_attention
 from roofcal.calibration.device.operations import operation
 from roofcal.calibration.device.passes import Fits, pass_gap, summarise_pass
 from roofcal.calibration.device.setup import Setup
+from roofcal.calibration.device.side_cases import without_wrong_ceiling
 from roofcal.calibration.specs.dtypes import bytes_per_weight, peak_flops_per_s, supports
 from roofcal.results.errors import InputError
 from roofcal.results.schema.device import (
-    AllReduce,
-    CardSummary,
     CaseSamples,
     CaseSummary,
     DeviceReport,
@@ -33,7 +33,6 @@ from roofcal.results.schema.device import (
 from roofcal.results.schema.findings import Estimate, Gap, Notice
 
 _UNFITTED = ("ceiling", "backend", "pass", "drift", "cards")
-_SLOW_CARD = 0.93  # of the other cards' median. Healthy cards differ by a few percent under the power cap.
 
 
 class DeviceFindings(Struct, frozen=True):
@@ -84,6 +83,13 @@ def _attention_backends(timed: Sequence[CaseSummary]) -> dict[str, str]:
     return {phase_of(case): case.backend for case in sorted(cases, key=lambda case: case.traffic_bytes)}
 
 
+def _drift(timed: Sequence[CaseSummary], *, gemm: bool) -> float | None:
+    """The change in the time of a memory or GEMM ceiling that was repeated at the end of the run."""
+    again = next((s for s in timed if s.case.suite == "drift" and bool(s.case.flops) == gemm), None)
+    first = next((s for s in timed if again and s.case == replace(again.case, suite="ceiling")), None)
+    return again.time_s.value / first.time_s.value - 1 if again and first else None
+
+
 def _ceilings(setup: Setup, timed: Sequence[CaseSummary]) -> DeviceReport:
     """The report as far as it needs no fit."""
     ceilings = [summary for summary in timed if summary.case.suite == "ceiling"]
@@ -96,8 +102,6 @@ def _ceilings(setup: Setup, timed: Sequence[CaseSummary]) -> DeviceReport:
     }
     sheet = setup.sheet if setup.sheet and supports(setup.sheet, setup.dtype) else None
     basis: Literal["published", "declared", "measured"] = "declared" if setup.sheet_declared else "published"
-    again = next((summary for summary in timed if summary.case.suite == "drift"), None)
-    first = next((s for s in ceilings if again and s.case == replace(again.case, suite="ceiling")), None)
     return DeviceReport(
         name=setup.device.name,
         kind=setup.device.kind,
@@ -116,7 +120,8 @@ def _ceilings(setup: Setup, timed: Sequence[CaseSummary]) -> DeviceReport:
         burst_flops_per_s=bursts,
         sustained_flops_per_s=_fastest(summary for summary in squares if summary.case.pace == "sustained"),
         attention_backends=_attention_backends(timed),
-        drift=again.time_s.value / first.time_s.value - 1 if again and first else None,
+        drift=_drift(timed, gemm=False),
+        gemm_drift=_drift(timed, gemm=True),
     )
 
 
@@ -158,35 +163,13 @@ def _describe_fit(fit: Roofline, group: Sequence[CaseSummary]) -> KernelFit:
     )
 
 
-def _cards(samples: Sequence[CaseSamples]) -> list[CardSummary]:
-    rates: dict[int, dict[str, float]] = defaultdict(dict)
-    for sample in samples:
-        if sample.card is not None and sample.times_s:
-            summary = summarise_case(sample)
-            rates[sample.card][sample.case.op] = summary.flops_per_s or summary.bytes_per_s
-
-    def lags(card: int, op: str) -> bool:
-        others = [theirs[op] for other, theirs in rates.items() if other != card and op in theirs]
-        return bool(others) and rates[card][op] < _SLOW_CARD * statistics.median(others)
-
-    return [
-        CardSummary(
-            card=card,
-            read_bytes_per_s=own.get("copy"),
-            sustained_flops_per_s=own.get("gemm"),
-            slow=any(lags(card, op) for op in own),
-        )
-        for card, own in sorted(rates.items())
-    ]
-
-
-def _all_reduce(fits: Fits, timed: Sequence[CaseSummary]) -> AllReduce | None:
-    case = next((summary.case for summary in timed if summary.case.op == "all_reduce"), None)
-    if case is None:
+def _kv_share_of_ceiling(report: DeviceReport, fit: Roofline | None) -> float | None:
+    """The fixed cost is left out, as it would make a good kernel look slow on a small shard's cache."""
+    largest, ceiling = largest_decode_attention(report), report.read_bytes_per_s
+    if not (report.kind == "cuda" and largest and fit and ceiling):
         return None
-    fit, ranks = fits[case.suite, case.dtype], case.batch
-    bus_rate = fit.bytes_per_s.value * 2 * (ranks - 1) / ranks
-    return AllReduce(ranks=ranks, latency_s=fit.launch_s, bytes_per_s=fit.bytes_per_s, bus_bytes_per_s=bus_rate)
+    busy_s = max(largest.time_s.value - fit.launch_s.value, largest.time_s.value / 2)
+    return largest.case.traffic_bytes / busy_s / ceiling.value
 
 
 def _factors(setup: Setup, report: DeviceReport, fits: Fits) -> KernelFactors | None:
@@ -210,11 +193,13 @@ def _factors(setup: Setup, report: DeviceReport, fits: Fits) -> KernelFactors | 
         attention_mfu=_scaled(attention.flops_per_s, 1 / attention_peak) if attention else None,
         plain_mbu=steps[0].plain_mbu if steps else None,
         plain_mfu=prefills[-1].plain_mfu if prefills else None,
+        kv_share_of_ceiling=_kv_share_of_ceiling(report, kv),
     )
 
 
 def summarise(setup: Setup, samples: Sequence[CaseSamples], threshold: float) -> DeviceFindings:
-    """Any part of a run's samples will do, so an interrupted one keeps what it has."""
+    """Summarise a run's samples. Any part of them will do, so an interrupted run keeps what it has."""
+    samples = [without_wrong_ceiling(setup, sample) for sample in samples]
     timed = [summarise_case(sample) for sample in samples if sample.times_s]
     report = _ceilings(setup, timed)
     fits = _fit_suites(report, timed)
@@ -225,25 +210,24 @@ def summarise(setup: Setup, samples: Sequence[CaseSamples], threshold: float) ->
     if decode := fits.get(("decode_gemm", setup.dtype)):
         flops_per_byte = decode.flops_per_s.value / decode.bytes_per_s.value
         report.compute_bound_batch = flops_per_byte * bytes_per_weight(setup.dtype) / 2
-    report.cards, report.all_reduce = _cards(samples), _all_reduce(fits, timed)
+    report.all_reduce = all_reduce_summary(fits, timed)
 
     passes = sorted((summary for summary in timed if summary.case.suite == "pass"), key=lambda s: s.case.op)
     report.passes = [summarise_pass(setup, fits, summary, report) for summary in passes]
     predicted = {summary.case: summary.predicted_s.value for summary in report.passes if summary.predicted_s}
     report.cases = [replace(s, fitted_s=predicted[s.label]) if s.label in predicted else s for s in timed]
     report.skips = [Skip(label(sample.case, sample.card), sample.skipped) for sample in samples if sample.skipped]
-    report.health = assess(setup, report) if setup.device.kind == "cuda" else None
+    report.cards = gpu_summaries(report, samples)
+    report.health, unhealthy = assess(setup, report, samples) if setup.device.kind == "cuda" else (None, [])
 
     gaps = [gap for summary in passes if (gap := pass_gap(setup, fits, summary, report, threshold))]
-    factors, warnings = _factors(setup, report, fits), device_notices(setup, report, samples)
-    if factors is None:
-        message = "No factors were fitted: that takes the ceilings, and both decode and prefill GEMMs."
-        warnings.append(Notice("no_kernel_factors", message, invalidates=True))
+    factors = _factors(setup, report, fits)
+    warnings = [*unhealthy, *device_notices(setup, report, samples), *factor_notices(report, factors)]
     return DeviceFindings(report, factors, gaps, warnings)
 
 
 def rederive(setup: bytes, samples: bytes, threshold: float) -> DeviceFindings:
-    """From the contents of a record's SETUP_FILE and SAMPLES_FILE. A last line that a kill cut short is left out."""
+    """Summarise the contents of a record's SETUP_FILE and SAMPLES_FILE, less a last line that a kill cut short."""
     try:
         whole_lines = samples[: samples.rfind(b"\n") + 1]
         cases = msgspec.json.Decoder(CaseSamples).decode_lines(whole_lines)

@@ -67,6 +67,7 @@ class Steps:
         self._head_s = 2 * counts.vocab_params(shape) * wide_flop_s
         self._decode_pair_s = counts.flops_per_pair(shape, decode=True) * wide_flop_s
         self._prefill_pair_s = counts.flops_per_pair(shape, decode=False) * wide_flop_s
+        self._prefill_pair_s *= factors.mfu / (factors.attention_mfu or factors.mfu)
 
         latency_s, wire_token_s = _allreduce_costs(deployment, factors)
         activation_bytes = factors.activation_traffic * counts.activation_bytes_per_token(shape, dtype, tp)

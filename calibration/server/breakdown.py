@@ -8,7 +8,7 @@ from roofcal.calibration.model import closed_form
 from roofcal.calibration.model.step import Factors
 from roofcal.calibration.server.forecast import Simulator, metrics_of
 from roofcal.calibration.specs.deployment import Workload
-from roofcal.results.schema.device import KernelFactors
+from roofcal.results.schema.device import KernelFactors, value_of
 from roofcal.results.schema.record import CurvePoint, Rung
 from roofcal.results.schema.requests import Samples, Schedule
 
@@ -37,7 +37,8 @@ def ladder(
     if kernels:
         efficiency, mfu = kernels.bandwidth_efficiency, kernels.mfu.value
         kv = (kernels.kv_efficiency or efficiency).value
-        factors = Factors(bandwidth_efficiency=efficiency.value, kv_efficiency=kv, mfu=mfu)
+        attention = value_of(kernels.attention_mfu) or 0.0
+        factors = Factors(bandwidth_efficiency=efficiency.value, kv_efficiency=kv, mfu=mfu, attention_mfu=attention)
         rungs.append(rung("kernels", factors, "the efficiencies that the kernels reach"))
     rungs.append(rung("engine", simulator.factors, "the engine's efficiencies and fixed costs"))
     if tok_s := metrics_of(samples).get("output_tok_s"):

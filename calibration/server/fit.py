@@ -110,7 +110,7 @@ class _Problem:
         self.sigmas = np.hypot(self.noise, _SCATTER)
         self.plain_mbu, mfu = plain_ratios(deployment, probes)
         self.ratio = 1.0
-        if kernels and kernels.kv_efficiency:
+        if kernels and kernels.kv_efficiency and not kernels.attention_is_slow:  # the engine has a better kernel
             self.ratio = kernels.bandwidth_efficiency.value / kernels.kv_efficiency.value
         step_s = self.step_s = min(probe.time_s.value for probe in probes if probe.kind == "decode")
         prefills = [probe for probe in probes if probe.kind == "prefill"]

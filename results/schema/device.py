@@ -32,7 +32,7 @@ Suite = Literal[
     "layer_ops",  # one layer's norms, rotary embedding, cache write and activation
     "token_ops",  # embedding look-up, last norm and sampling
     "pass",
-    "drift",  # the first case again
+    "drift",  # the first case again, and on a GPU the first GEMM
     "cards",  # every card at once
     "all_reduce",
 ]
@@ -69,6 +69,7 @@ class Telemetry(Struct, frozen=True, kw_only=True, omit_defaults=True):
     memory_clock_hz: float | None = None
     power_w: float | None = None  # mean
     temperature_c: float | None = None  # highest
+    memory_temperature_c: float | None = None  # at the end
     throttle: dict[str, float] = {}  # each reason's share of the polls
     other_processes: int | None = None
     unknown: dict[str, str] = {}
@@ -87,6 +88,7 @@ class CaseSamples(Struct, frozen=True, kw_only=True, omit_defaults=True):
     values_ok: bool | None = None
     telemetry: Telemetry | None = None
     waited_share: float | None = None  # on a CPU: the part of its time that a thread spent waiting for a core
+    error_counts: dict[int, dict[str, int]] = {}  # NVML's counters by GPU, read after a few cases
     card: int | None = None  # where several were measured at once
     ended_s: float = 0.0  # since the first case began
 
@@ -142,7 +144,9 @@ class PassSummary(Struct, frozen=True, kw_only=True):
     tok_s_basis: Literal["measured", "extrapolated"]  # extrapolated: to all layers, or with all-reduce added
     plain_mbu: float | None
     plain_mfu: float | None
-    joules_per_token: float | None  # of all the cards of the TP group
+    joules_per_token: float | None  # of all the GPUs of the TP group
+    # Where all-reduce was added: `tok_s` if it cost only its transfer time. An engine's own kernel lies in between.
+    tok_s_without_allreduce_latency: float | None = None
 
 
 class CardSummary(Struct, frozen=True, kw_only=True):
@@ -151,7 +155,8 @@ class CardSummary(Struct, frozen=True, kw_only=True):
     card: int
     read_bytes_per_s: float | None
     sustained_flops_per_s: float | None
-    slow: bool
+    slow: bool  # beside the others
+    share_of_solo: float | None = None  # the lower of its two rates, over that of one GPU loaded alone
 
 
 class AllReduce(Struct, frozen=True, kw_only=True):
@@ -187,6 +192,13 @@ class KernelFactors(Struct, frozen=True, kw_only=True):
     attention_mfu: Estimate | None = None  # prefill attention, of the 16-bit peak
     plain_mbu: float | None = None  # the decode step of the smallest batch
     plain_mfu: float | None = None  # the longest prefill
+    # On a GPU: the rate of the largest decode attention, net of its fixed cost, over the read ceiling.
+    kv_share_of_ceiling: float | None = None
+
+    @property
+    def attention_is_slow(self) -> bool:
+        """Whether `kv_efficiency` tells of a poor kernel, and not of the GPU: engines' kernels reach about 90%."""
+        return self.kv_share_of_ceiling is not None and self.kv_share_of_ceiling < 0.8
 
 
 class DeviceReport(Struct, kw_only=True):
@@ -212,6 +224,7 @@ class DeviceReport(Struct, kw_only=True):
     compute_bound_batch: float | None = None  # where weight streaming turns compute-bound
     attention_backends: dict[str, str] = {}  # by phase, the kernel of the largest case
     drift: float | None = None  # change in the first case's time by the end of the run
+    gemm_drift: float | None = None  # the same for the first GEMM, on a GPU
     fits: list[KernelFit] = []
     passes: list[PassSummary] = []
     cards: list[CardSummary] = []

@@ -76,6 +76,7 @@ class Factors(Struct, frozen=True, kw_only=True):
         float, Factor("per-layer launch time (eager prefill)", "µs", usual=(400e-6, 0.6), wide=(5e-5, 2))
     ] = 0.0
     wait_steps: Annotated[float, Factor("scheduling delay in steps", usual=(0.5, 0.6), wide=(0.2, 1.5))] = 0.0
+    attention_mfu: float = 0.0  # of prefill attention, where kernels were timed. 0: the same as `mfu`.
 
 
 # A field with no `Factor` is an input of a prediction only: it is neither fitted nor stored.

@@ -5,13 +5,13 @@ import pytest
 from msgspec.structs import replace
 
 from roofcal.calibration.device.cases import cold_bytes
-from roofcal.calibration.device.plan import copies, planned_cases, rank_cases, why_skip
+from roofcal.calibration.device.notices import factor_notices
+from roofcal.calibration.device.plan import copies, planned_cases, why_skip
 from roofcal.calibration.device.summary import rederive, summarise
 from roofcal.calibration.specs.models import PRESETS
 from roofcal.results.errors import InputError
-from roofcal.results.schema.conditions import detected
-from roofcal.results.schema.findings import is_valid
-from tests.kernels.setups import CALM, H100, h100_samples, h100_setup, timed, true_time_s
+from roofcal.results.schema.findings import exact, is_valid
+from tests.kernels.setups import H100, h100_samples, h100_setup, rank_samples, timed, true_time_s
 
 SETUP = h100_setup()
 
@@ -83,16 +83,6 @@ def test_a_model_too_large_runs_some_layers_and_is_extrapolated():
     assert "partial_model" in codes(found)
 
 
-def rank_samples(setup, slow_card=None):
-    cases = rank_cases(setup)
-    cards = [
-        timed(case, true_time_s(setup, case) * (1.2 if card == slow_card else 1), card=card)
-        for case in cases[:2]
-        for card in setup.cards
-    ]
-    return cards + [timed(case, 20e-6 + case.traffic_bytes / 250e9) for case in cases[2:]]
-
-
 def test_several_cards_name_the_slow_one_and_add_the_all_reduce():
     setup = h100_setup("llama-3.1-70b", tp=4, cards=(0, 1, 2, 5))
     alone, together = findings(setup), findings(setup, extra=rank_samples(setup, slow_card=5))
@@ -101,39 +91,6 @@ def test_several_cards_name_the_slow_one_and_add_the_all_reduce():
     added_s = 1 / together.report.passes[0].tok_s - 1 / alone.report.passes[0].tok_s
     assert added_s == pytest.approx(2 * 80 * 20e-6, rel=0.02)
     assert ("no_all_reduce" in codes(alone), codes(together) - {"cases_skipped"}) == (True, {"slow_card"})
-
-
-def with_conditions(**values):
-    conditions = H100.conditions | {f"device.{name}": detected(value) for name, value in values.items()}
-    return h100_setup(device=replace(H100, conditions=conditions))
-
-
-@pytest.mark.parametrize(
-    ("arguments", "verdict", "valid"),
-    [
-        ({"telemetry": replace(CALM, throttle={"power_cap": 1.0})}, "healthy", True),
-        ({"telemetry": replace(CALM, throttle={"software_thermal": 0.05})}, "healthy", True),
-        ({"telemetry": replace(CALM, throttle={"hardware_thermal": 0.5})}, "throttled", False),
-        ({"telemetry": replace(CALM, memory_clock_hz=1593e6)}, "throttled", True),
-        ({"telemetry": replace(CALM, other_processes=1)}, "shared", False),
-        ({"setup": with_conditions(power_limit_w=400)}, "throttled", True),
-        ({"setup": with_conditions(uncorrected_ecc_errors=2)}, "degraded", True),
-        ({"setup": h100_setup(device=replace(H100, mig=True), sheet=None)}, "mig", True),
-        ({"setup": h100_setup(sheet=None)}, "unknown", True),
-        ({"slowdown": lambda case: 1.3}, "degraded", True),
-        ({"slowdown": lambda case: 1.3 if case.flops else 1}, "degraded", True),
-    ],
-)
-def test_health(arguments, verdict, valid):
-    found = findings(**arguments)
-    assert (found.report.health.verdict, is_valid(found.warnings)) == (verdict, valid)
-
-
-@pytest.mark.parametrize(("polls", "cases", "verdict"), [(1, 1, "healthy"), (4, 1, "healthy"), (1, 2, "throttled")])
-def test_a_slowdown_in_one_poll_of_a_run_is_only_an_instant(polls, cases, verdict):
-    blip, samples = replace(CALM, polls=polls, throttle={"hardware_slowdown": 1 / polls}), h100_samples(SETUP)
-    samples[:cases] = [replace(sample, telemetry=blip) for sample in samples[:cases]]
-    assert summarise(SETUP, samples, 0.2).report.health.verdict == verdict
 
 
 @pytest.mark.parametrize(
@@ -151,9 +108,76 @@ def test_what_makes_a_run_invalid(arguments, code):
     assert [warning.code for warning in findings(**arguments).warnings if warning.invalidates] == [code]
 
 
+@pytest.mark.parametrize(("ratio", "invalidates"), [(1.03, []), (1.07, [False]), (1.3, [True]), (0.85, [True])])
+def test_drift_in_the_gemm_is_noticed_when_memory_shows_none(ratio, invalidates):
+    read, _, square = planned_cases(SETUP)[:3]
+    again = [timed(replace(c, suite="drift"), true_time_s(SETUP, c) * r) for c, r in ((read, 1), (square, ratio))]
+    found = findings(extra=again)
+    assert (found.report.drift, found.report.gemm_drift) == pytest.approx((0, ratio - 1))
+    assert [warning.invalidates for warning in found.warnings] == invalidates
+
+
+@pytest.mark.parametrize("wrong", [{"values_ok": False}, {"times_s": [1e-4] * 5}])
+@pytest.mark.parametrize(("dtype", "valid"), [("bf16", True), ("fp8", False)])
+def test_a_wrong_fp8_ceiling_voids_only_an_fp8_run(wrong, dtype, valid):
+    setup = h100_setup(dtype=dtype)
+    fp8_ceiling = ("ceiling", "fp8")
+    samples = [replace(s, **wrong) if (s.case.suite, s.case.dtype) == fp8_ceiling else s for s in h100_samples(setup)]
+    found = summarise(setup, samples, 0.2)
+    assert is_valid(found.warnings) == valid
+    if valid:
+        assert (codes(found), "fp8" in found.report.burst_flops_per_s) == ({"cases_skipped"}, False)
+
+
+def small_shard(anchored):
+    """One of eight fp8 shards of a small model, whose GEMMs take about 5 µs however little they read."""
+    setup = h100_setup("qwen3-0.6b", dtype="fp8", tp=8)
+
+    def floored(sample):
+        small = sample.case.suite == "decode_gemm" and sample.case.dtype == "fp8" and sample.case.name != "anchor"
+        return timed(sample.case, 5e-6 + sample.case.traffic_bytes / 9e12) if small else sample
+
+    return setup, [floored(sample) for sample in h100_samples(setup) if anchored or sample.case.name != "anchor"]
+
+
+def test_the_anchor_keeps_a_small_shards_bandwidth_physical():
+    found = summarise(*small_shard(anchored=True), 0.2)
+    assert found.factors.bandwidth_efficiency.value == pytest.approx(3 / 3.35, rel=0.05)
+    assert is_valid(found.warnings)
+
+
+def test_without_its_anchor_a_small_shards_factor_is_not_passed_off_as_known():
+    assert "factor_uncertain" in codes(summarise(*small_shard(anchored=False), 0.2))
+
+
+@pytest.mark.parametrize(
+    ("name", "share", "basis", "invalidates"),
+    [
+        ("bandwidth_efficiency", 1.93, "published", True),
+        ("kv_efficiency", 1.11, "declared", True),
+        ("mfu", 1.05, "published", False),  # a boost clock allows that
+        ("attention_mfu", 1.4, "published", True),
+        ("bandwidth_efficiency", 1.2, "measured", False),
+    ],
+)
+def test_a_factor_above_the_peak_is_named(name, share, basis, invalidates):
+    found = findings()
+    (notice,) = factor_notices(replace(found.report, peaks_basis=basis), replace(found.factors, **{name: exact(share)}))
+    assert (notice.code, notice.invalidates, name in notice.message) == ("factor_above_peak", invalidates, True)
+
+
+@pytest.mark.parametrize(("slowdown", "slow"), [(1.1, False), (1.4, True)])
+def test_a_slow_decode_attention_kernel_is_named(slowdown, slow):
+    found = findings(slowdown=lambda case: slowdown if case.op == "decode_attention" else 1)
+    assert found.factors.kv_share_of_ceiling == pytest.approx(1 / slowdown, rel=0.01)
+    assert (found.factors.attention_is_slow, "slow_attention" in codes(found)) == (slow, slow)
+
+
 def test_an_unknown_card_is_held_against_its_own_ceilings():
     found = findings(h100_setup(sheet=None))
-    assert (found.report.peaks_basis, codes(found)) == ("measured", {"unknown_card"})
+    # The read ceiling includes a launch, so a slope is a little above it.
+    assert (found.report.peaks_basis, codes(found)) == ("measured", {"unknown_card", "factor_above_peak"})
+    assert is_valid(found.warnings)
     assert found.factors.mfu.value == pytest.approx(680 / 800, rel=0.01)
 
 

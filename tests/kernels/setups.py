@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from roofcal.calibration.device.cases import pass_parts
-from roofcal.calibration.device.plan import layers_that_fit, planned_cases, why_skip
+from roofcal.calibration.device.plan import layers_that_fit, planned_cases, rank_cases, why_skip
 from roofcal.calibration.device.setup import DeviceInfo, Setup
 from roofcal.calibration.specs.deployment import ModelShape
 from roofcal.calibration.specs.gpus import GPUS
@@ -29,6 +29,7 @@ H100 = DeviceInfo(
     conditions={
         "device.power_limit_w": detected(700.0),
         "device.default_power_limit_w": detected(700.0),
+        "device.max_sm_clock_hz": detected(1980e6),
         "device.max_memory_clock_hz": detected(2619e6),
         "device.uncorrected_ecc_errors": detected(0),
     },
@@ -73,3 +74,14 @@ def h100_samples(setup, slowdown=lambda case: 1.0, **fields):
         else timed(case, true_time_s(setup, case) * slowdown(case), **fields)
         for case in planned_cases(setup)
     ]
+
+
+def rank_samples(setup, slow_card=None):
+    """Several GPUs at once, and an all-reduce of 20 µs and 250 GB/s."""
+    cases = rank_cases(setup)
+    cards = [
+        timed(case, true_time_s(setup, case) * (1.2 if card == slow_card else 1), card=card)
+        for case in cases[:2]
+        for card in setup.cards
+    ]
+    return cards + [timed(case, 20e-6 + case.traffic_bytes / 250e9) for case in cases[2:]]
