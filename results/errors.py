@@ -5,9 +5,12 @@ from difflib import get_close_matches
 
 
 class RoofcalError(Exception):
-    """The run failed, or no request succeeded."""
+    """The run failed, or no request succeeded. A second argument is shown to the user, but kept out of records."""
 
     exit_status = 1
+
+    def __str__(self) -> str:
+        return " ".join(map(str, self.args))
 
 
 class InputError(RoofcalError):

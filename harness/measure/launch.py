@@ -3,27 +3,24 @@
 import os
 import re
 import shlex
-import signal
+import shutil
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import IO
 
-import psutil
-
+from roofcal.harness.measure import supervisor
 from roofcal.harness.terminal import Progress
 from roofcal.loadgen.server.endpoint import Endpoint
-from roofcal.loadgen.server.http import Session
+from roofcal.loadgen.server.http import Session, as_object
 from roofcal.results.errors import InputError, RoofcalError
-from roofcal.results.store.redact import redact_command
+from roofcal.results.store.redact import REDACTED, withheld
 
-GRACE_S = 20
-
-# Our end of its input closes however we die, kill -9 included. It then ends the server's process group.
-_WATCHDOG = f'read _; kill -TERM -"$0" && sleep {GRACE_S} && kill -KILL -"$0"'
+_SHORTEST_SECRET = 7  # striking shorter words would leave an error unreadable
 _ASSIGNMENT = re.compile(r"\w+=")
 _ERROR_LINE = re.compile(r"error|exception|fatal|not found", re.IGNORECASE)
 
@@ -36,7 +33,7 @@ def words_of(command: str) -> list[str]:
 
 
 def check_launch(command: str, endpoint: Endpoint) -> None:
-    """What can be known to fail before the kernels are measured."""
+    """Refuses a command that is bound to fail, before any time is spent on the kernels."""
     program = next((word for word in words_of(command) if not _ASSIGNMENT.match(word)), "")
     sets_path = any(word.startswith("PATH=") for word in words_of(command))
     if not sets_path and not re.search(r"[$`({]", program):
@@ -51,56 +48,56 @@ def check_launch(command: str, endpoint: Endpoint) -> None:
 
 @contextmanager
 def launched(command: str, endpoint: Endpoint, timeout_s: float, progress: Progress) -> Iterator[None]:
-    """The server's log may hold secrets, so it stays out of the record. It is kept only if the server fails."""
-    with tempfile.NamedTemporaryFile(prefix="roofcal-server-", suffix=".log", delete=False) as log:
+    """Runs the server for the length of the block. Its log may hold secrets, so it is saved only on a failure."""
+    with tempfile.TemporaryFile() as log:
         server = subprocess.Popen(
-            command, shell=True, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
-        )
-        watchdog = subprocess.Popen(
-            ["sh", "-c", _WATCHDOG, str(server.pid)],
+            [sys.executable, "-P", supervisor.__file__, command],
             stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
             start_new_session=True,
         )
-        keep_log = False
         try:
             _wait_until_ready(server, endpoint, timeout_s, progress)
             yield
         except RoofcalError as error:
-            keep_log = True
             said = _last_words(log, command, endpoint) if server.poll() is not None else ""
-            raise type(error)(f"{error}{said} The server's log is {log.name}.") from None
+            raise type(error)(str(error), f"{said}The server's log is {_save(log)}.") from None
         finally:
-            progress("stopping the server")
-            _stop(server)
-            watchdog.kill()
-            watchdog.communicate()
-            if not keep_log:
-                os.unlink(log.name)
+            _stop(server, progress)
 
 
 def _wait_until_ready(
     server: subprocess.Popen[bytes], endpoint: Endpoint, timeout_s: float, progress: Progress
 ) -> None:
-    start = time.monotonic()
+    start_s = tell_at_s = time.monotonic()
     session = Session(endpoint)
-    for attempt in range(10**9):
-        if server.poll() is not None:
-            advice = "" if server.returncode else " It must stay in the foreground."
-            raise RoofcalError(f"the launched server exited with status {server.returncode} as it started.{advice}")
-        # A server that is loading answers 503 or not at all. Any other answer is for the probe to judge.
-        with suppress(InputError):
-            if all(session.get(route, 5)[0] < 500 for route in ("/health", "/v1/models")):
-                return
-        if time.monotonic() - start > timeout_s:
+    while server.poll() is None:
+        if not (state := _not_ready(session)):
+            return
+        if time.monotonic() - start_s > timeout_s:
             raise RoofcalError(
-                f"the launched server did not answer at {endpoint.url} within {timeout_s:g} s. "
+                f"after {timeout_s:g} s the launched server at {endpoint.url} {state}. "
                 "Check --url, or raise --launch-timeout."
             )
-        if attempt % 60 == 0:
-            progress(f"waiting for the server at {endpoint.url}")
+        if time.monotonic() >= tell_at_s:
+            tell_at_s += 15
+            progress(f"waiting for the server at {endpoint.url}: it {state}")
         time.sleep(0.25)
+    advice = "" if server.returncode else " It must stay in the foreground."
+    raise RoofcalError(f"the launched server exited with status {server.returncode} as it started.{advice}")
+
+
+def _not_ready(session: Session) -> str | None:
+    """Says what the server still lacks. Any other fault, such as a wrong key, is for the handshake to explain."""
+    try:
+        status, body = session.get("/v1/models", 5)
+        if status >= 500 or session.get("/health", 5)[0] >= 500:
+            return "is still loading"
+    except InputError:
+        return "does not answer"
+    # Dynamo and the routers answer before any worker has loaded.
+    return "lists no model" if status == 200 and as_object(body).get("data") == [] else None
 
 
 def _last_words(log: IO[bytes], command: str, endpoint: Endpoint) -> str:
@@ -109,40 +106,24 @@ def _last_words(log: IO[bytes], command: str, endpoint: Endpoint) -> str:
     if not lines:
         return ""
     line = next((line for line in reversed(lines) if _ERROR_LINE.search(line)), lines[-1])
-    words = words_of(command)
-    for word, shown in zip(words, redact_command(words), strict=True):
-        if word != shown and (secret := word.partition("=")[2] or word):
-            line = line.replace(secret, "REDACTED")
-    return f' It said: "{endpoint.scrub(line)}".'
+    for secret in sorted(withheld(command), key=len, reverse=True):
+        if len(secret) >= _SHORTEST_SECRET:
+            line = line.replace(secret, REDACTED)
+    return f'It said: "{endpoint.scrub(line)}". '
 
 
-def _stop(server: subprocess.Popen[bytes]) -> None:
-    """Its process group, and any descendant that has left the group, as engines' workers do."""
-    family: list[psutil.Process] = []
-    if server.poll() is None:
-        with suppress(psutil.Error):
-            family = psutil.Process(server.pid).children(recursive=True)
+def _save(log: IO[bytes]) -> str:
+    with tempfile.NamedTemporaryFile(prefix="roofcal-server-", suffix=".log", delete=False) as copy:
+        log.seek(0)
+        shutil.copyfileobj(log, copy)
+    return copy.name
+
+
+def _stop(server: subprocess.Popen[bytes], progress: Progress) -> None:
     try:
-        _signal_group(server, signal.SIGTERM)
-        deadline = time.monotonic() + GRACE_S
-        while time.monotonic() < deadline and (server.poll() is None or any(map(_in_group, family))):
-            time.sleep(0.05)
+        with suppress(OSError):  # the terminal may have hung up
+            progress("stopping the server")
+        server.communicate()  # closes the supervisor's input
     finally:  # a second Ctrl-C cuts the grace short
-        _signal_group(server, signal.SIGKILL)
-        for process in family:
-            with suppress(psutil.Error):
-                process.kill()
+        server.terminate()
         server.wait()
-
-
-def _in_group(process: psutil.Process) -> bool:
-    """Whether it is alive and got our signal. One that leads a group of its own did not."""
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE and os.getpgid(process.pid) != process.pid
-    except (psutil.Error, OSError):
-        return False
-
-
-def _signal_group(server: subprocess.Popen[bytes], number: signal.Signals) -> None:
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(server.pid, number)

@@ -1,0 +1,62 @@
+"""A launched server is waited for, and none of its processes outlives roofcal."""
+
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+from roofcal.harness.measure.launch import launched
+from roofcal.harness.terminal import silent
+from roofcal.loadgen.server.endpoint import make_endpoint
+from tests.fake_server import fake_server
+
+SERVER = "sh -c 'echo $$ > pid.new; mv pid.new pid; exec sleep 60'"
+OWNER = """
+import sys, time
+from roofcal.harness.measure.launch import launched
+from roofcal.loadgen.server.endpoint import make_endpoint
+with launched(sys.argv[1], make_endpoint(sys.argv[2]), 60, str):
+    time.sleep(60)
+"""
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 30
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return condition()
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs timeout and setsid")
+@pytest.mark.parametrize(
+    ("command", "number"),
+    [
+        pytest.param(f"timeout 100 {SERVER} | tee log", signal.SIGKILL, id="own-group-kill"),
+        pytest.param(f"(setsid {SERVER} &); sleep 60", signal.SIGHUP, id="daemon-hang-up"),
+    ],
+)
+def test_the_server_is_stopped_however_it_hides_and_however_we_end(tmp_path, command, number):
+    with fake_server() as fake, subprocess.Popen([sys.executable, "-c", OWNER, command, fake.url], cwd=tmp_path) as us:
+        assert eventually((tmp_path / "pid").exists)
+        server = psutil.Process(int((tmp_path / "pid").read_text()))
+        us.send_signal(number)
+        time.sleep(0.1)
+        us.kill()  # under nohup, a hang-up is ignored
+    assert eventually(lambda: is_gone(server))
+
+
+def test_a_front_end_that_lists_no_model_yet_is_waited_for():
+    listings = [[{"id": "m"}], [], []]
+    pages = {"/v1/models": lambda request: request.respond(200, {"data": listings.pop()})}
+    with fake_server(pages=pages) as fake, launched("sleep 60", make_endpoint(fake.url), 30, silent):
+        assert listings == []
