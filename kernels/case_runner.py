@@ -2,6 +2,7 @@
 
 import gc
 import math
+import time
 import warnings
 from contextlib import nullcontext
 from itertools import pairwise
@@ -13,10 +14,11 @@ from roofcal.calibration.device.cases import layer_ops_case
 from roofcal.calibration.device.operations import operation
 from roofcal.calibration.device.setup import Setup
 from roofcal.calibration.device.trials import WRONG_VALUES
-from roofcal.kernels import stop_rule, timing
+from roofcal.kernels import stop_rule, timing, work
 from roofcal.kernels.nvml import Watcher
 from roofcal.kernels.protocol import Order, Response, first_line
 from roofcal.kernels.small_ops import PlainOps
+from roofcal.kernels.turns import Turns
 from roofcal.kernels.workspace import Work, Workspace
 from roofcal.results.schema.device import Case, CaseSamples
 
@@ -39,6 +41,7 @@ class CaseRunner:
         else:
             torch.set_num_threads(setup.device.threads)
         self.space = Workspace(setup, self.device)
+        self._turns = Turns(self._flush_cache)
 
     def run(self, order: Order) -> Response:
         """Whatever goes wrong with a case is its reason for a skip."""
@@ -46,7 +49,7 @@ class CaseRunner:
         with warnings.catch_warnings(record=True) as told:
             warnings.simplefilter("always")
             try:
-                return Response(self._measure(order))
+                return Response(self._take_turn(order) if self.setup.interleaved else self._measure(order))
             except timing.CaptureError as error:
                 reason, fault = first_line(error), "capture"
             except (torch.OutOfMemoryError, MemoryError):
@@ -121,7 +124,7 @@ class CaseRunner:
         before_s = {} if self.cuda else timing.core_waits_s()
         with self.watcher.watching() if self.watcher else nullcontext():
             times_s = sample(repeats, count)
-        waits_s = [wait_s - before_s[thread] for thread, wait_s in timing.core_waits_s().items() if thread in before_s]
+        waited_share = _waited_share(before_s, sum(times_s))
         if case.suite != "backend":  # after timing, so that a fault that takes heat or a graph replay shows
             value_error, values_ok = self._check(built)
         return CaseSamples(
@@ -132,9 +135,35 @@ class CaseRunner:
             fallback=fallback,
             value_error=value_error,
             values_ok=values_ok,
-            waited_share=min(max(waits_s) / sum(times_s), 1.0) if waits_s else None,
+            waited_share=waited_share,
             telemetry=self.watcher.telemetry() if self.watcher else None,
         )
+
+    def _flush_cache(self) -> None:
+        work.floats_to_read(self.space, self.setup.rotation_bytes).sum()
+
+    def _take_turn(self, order: Order) -> CaseSamples:
+        """One sample of an interleaved case. Its first order builds it, checks its values and times a single call."""
+        case = order.case
+        if case in self._turns:
+            before_s, start_s = timing.core_waits_s(), time.perf_counter()
+            time_s, calls = self._turns.take(case, order.seconds)
+            waited_share = _waited_share(before_s, time.perf_counter() - start_s)
+            return CaseSamples(case=case, times_s=[time_s], calls_per_sample=calls, waited_share=waited_share)
+        built, _ = self.build(case)
+        value_error, values_ok = self._check(built)
+        if values_ok is False and case.suite == "backend":
+            return CaseSamples(case=case, skipped=WRONG_VALUES, value_error=value_error)
+        time_s = self._turns.add(case, built.calls)
+        return CaseSamples(
+            case=case, times_s=[time_s], timing="wall", calls_per_sample=1, value_error=value_error, values_ok=values_ok
+        )
+
+
+def _waited_share(before_s: dict[str, float], spent_s: float) -> float | None:
+    """The longest that any thread has waited for a core since `before_s` was read, as a share of the time spent."""
+    waits_s = [wait_s - before_s[thread] for thread, wait_s in timing.core_waits_s().items() if thread in before_s]
+    return min(max(waits_s) / spent_s, 1.0) if waits_s else None
 
 
 def _why_no_backend(told: list[warnings.WarningMessage], backend: str) -> str | None:

@@ -2,18 +2,19 @@
 
 import statistics
 import time
-from collections.abc import Callable, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
 
 from msgspec.structs import replace
 
 from roofcal.calibration.device import trials
-from roofcal.calibration.device.cases import label
+from roofcal.calibration.device.cases import cold_bytes, label
 from roofcal.calibration.device.operations import operation
 from roofcal.calibration.device.plan import effort_of, planned_cases, rank_cases, why_skip
 from roofcal.calibration.device.setup import Setup
 from roofcal.kernels import processes
 from roofcal.kernels.protocol import Order, Response
+from roofcal.kernels.rounds import Rounds
 from roofcal.results.schema.device import Case, CaseSamples
 
 Keep = Callable[[CaseSamples], None]
@@ -34,13 +35,21 @@ _LEAST_PACE = 0.2
 _OVERTIME, _PASS_OVERTIME = 1.0, 1.35  # times the budget, after which each kind of kernel is only timed once
 _PASS_ALLOWANCE = 5.0
 _MOST_CRASHES_IN_A_ROW = 4
+_GAVE_UP = "the device's process crashed again and again"
 _MOST_FAILED_CAPTURES = 2  # each costs a new process
+_LONGEST_TRIAL_CALL = 0.1  # of the longest call. A slower case takes the winner of the nearest size that was tried.
+# Interleaved runs
+_TURN_S, _CEILING_TURN_S = 0.006, 0.03  # the ceilings change library, whose threads take a while to get going
+_TRIAL_ROUNDS, _ROUNDS, _DRIFT_ROUNDS = (2, 7), (3, 50), (5, 5)  # the fewest and the most
+_TRIAL_SHARE = 0.35  # of the budget
 
 
 def _least_time_s(case: Case, timed: Sequence[CaseSamples]) -> float:
-    """At the best FLOP rate seen so far."""
-    rate = max((sample.case.flops / statistics.median(sample.times_s) for sample in timed), default=0.0)
-    return case.flops / rate if rate else 0.0
+    """The time of one call at the best FLOP rate and the best bandwidth seen so far in its precision."""
+    medians = [(s.case, statistics.median(s.times_s)) for s in timed if s.times_s and s.case.dtype == case.dtype]
+    flops_per_s = max((other.flops / time_s for other, time_s in medians), default=0.0)
+    bytes_per_s = max((cold_bytes(other) / time_s for other, time_s in medians), default=0.0)
+    return max(flops_per_s and case.flops / flops_per_s, bytes_per_s and cold_bytes(case) / bytes_per_s)
 
 
 class DeviceRun:
@@ -54,12 +63,21 @@ class DeviceRun:
         self._eager_ops: set[str] = set()
         self._fused, self._crashes = True, 0
         self._budget_s, self._restarting = self.effort.budget_s, False
+        self._rounds = Rounds()
 
     @property
     def elapsed_s(self) -> float:
         return self._clock() - self._start
 
+    @property
+    def _known(self) -> list[CaseSamples]:
+        """The cases that have ended, and those that are still taking turns."""
+        return self.samples + self._rounds.samples()
+
     def run(self, keep: Keep, progress: Callable[[str], None]) -> None:
+        (self._run_interleaved if self.setup.interleaved else self._run_in_order)(keep, progress)
+
+    def _run_in_order(self, keep: Keep, progress: Callable[[str], None]) -> None:
         cases, stage = planned_cases(self.setup), ""
         for index, case in enumerate(cases):
             if (reason := why_skip(self.setup, case) or self._why_not_now(case)) is not None:
@@ -68,12 +86,79 @@ class DeviceRun:
             if stage != (stage := self._stage(case)):
                 progress(f"{stage} (case {index + 1} of {len(cases)})")
             pace = self._pace(cases[index:])
-            for trial in trials.trials_due(self.setup, self.samples, case):
+            for trial in self._trials_due(case):
                 self._add(self._attempt(trial, self.effort.trial_s * pace), keep)
             self._add(self._measure(case, self._seconds(case) * pace), keep)
         for case in self._drift_cases():
-            if self._crashes < _MOST_CRASHES_IN_A_ROW:
+            if not self._gave_up:
                 self._add(self._measure(case, self.effort.case_s), keep)
+
+    def _run_interleaved(self, keep: Keep, progress: Callable[[str], None]) -> None:
+        """All trials take turns, and then all cases do on their winning kernels, the whole passes among them."""
+        cases = planned_cases(self.setup)
+        progress("trying each kernel at each size")
+        with self._taking_turns(keep) as rounds:
+            for case in cases:
+                for trial in () if why_skip(self.setup, case) else self._trials_due(case):
+                    rounds.add(self._attempt(trial, 0.0))
+            for _ in self._take_rounds(_TRIAL_ROUNDS, _TRIAL_SHARE):
+                if rounds.done > 1:
+                    rounds.drop_hopeless()
+        progress("building the cases and checking their values")
+        with self._taking_turns(keep) as rounds:
+            for case in cases:
+                if reason := why_skip(self.setup, case) or self._why_not_now(case):
+                    rounds.add(CaseSamples(case=case, skipped=reason))
+                else:
+                    rounds.add(self._measure(case, 0.0))
+            message = f"timing {len(rounds.active)} kernels and whole passes in turn"
+            for _ in self._take_rounds(_ROUNDS, 1.0):
+                if rounds.done % 10 == 1:
+                    progress(f"{message} ({max(self._budget_s - self.elapsed_s, 0):.0f} s left)")
+        with self._taking_turns(keep) as rounds:
+            for case in () if self._gave_up else self._drift_cases():
+                rounds.add(self._attempt(case, 0.0))
+            list(self._take_rounds(_DRIFT_ROUNDS, 1.0))
+
+    @contextmanager
+    def _taking_turns(self, keep: Keep) -> Iterator[Rounds]:
+        """The samples are kept however the rounds end, so that Ctrl-C loses none."""
+        try:
+            yield self._rounds
+        finally:
+            ended, self._rounds = self._rounds.samples(), Rounds()
+            for sample in ended:
+                self._add(sample, keep)
+
+    def _take_rounds(self, limits: tuple[int, int], budget_share: float) -> Iterator[None]:
+        """Yields after each round, until the next would pass that share of the budget."""
+        rounds, round_s = self._rounds, 0.0
+        while rounds.done < limits[0] or (
+            rounds.done < limits[1] and self.elapsed_s + round_s < budget_share * self._budget_s
+        ):
+            start_s = self.elapsed_s
+            rounds.take_round(self._take_turn)
+            round_s = self.elapsed_s - start_s
+            yield
+
+    def _take_turn(self, case: Case) -> CaseSamples:
+        if self._gave_up:
+            return CaseSamples(case=case, skipped=_GAVE_UP)
+        seconds = _CEILING_TURN_S if case.suite in ("ceiling", "drift") else _TURN_S
+        return replace(self._attempt(case, seconds), ended_s=round(self.elapsed_s, 2))
+
+    @property
+    def _gave_up(self) -> bool:
+        return self._crashes >= _MOST_CRASHES_IN_A_ROW
+
+    def _trials_due(self, case: Case) -> list[Case]:
+        """A case that is slow or late goes without, once its operation has had a trial at another size."""
+        known = self._known
+        tried = any(s.times_s and (s.case.suite, s.case.op) == ("backend", case.op) for s in known)
+        slow = _least_time_s(case, known) > _LONGEST_TRIAL_CALL * self.effort.longest_call_s
+        if self._gave_up or (tried and (slow or self.elapsed_s > _OVERTIME * self._budget_s)):
+            return []
+        return trials.trials_due(self.setup, known, case)
 
     def _drift_cases(self) -> list[Case]:
         """The first ceiling again and, on a GPU, the first square GEMM, which follows the SM clock."""
@@ -82,7 +167,7 @@ class DeviceRun:
         return [replace(case, suite="drift") for case in dict.fromkeys(ceilings[:1] + gemms[:1])]
 
     def _add(self, sample: CaseSamples, keep: Keep) -> None:
-        self.samples.append(replace(sample, ended_s=round(self.elapsed_s, 2)))
+        self.samples.append(replace(sample, ended_s=sample.ended_s or round(self.elapsed_s, 2)))
         keep(self.samples[-1])
 
     def _stage(self, case: Case) -> str:
@@ -100,15 +185,15 @@ class DeviceRun:
 
     def _why_not_now(self, case: Case) -> str | None:
         """A kernel's sizes ascend, and the first always runs, so that each is timed at least once."""
-        if self._crashes >= _MOST_CRASHES_IN_A_ROW:
-            return "the device's process crashed again and again"
+        if self._gave_up:
+            return _GAVE_UP
         kind = case.suite, case.op, case.name
-        alike = [s for s in self.samples if s.times_s and (s.case.suite, s.case.op, s.case.name) == kind]
+        alike = [s for s in self._known if s.times_s and (s.case.suite, s.case.op, s.case.name) == kind]
         if not alike or case.suite == "ceiling":
             return None
         if self.elapsed_s > (_PASS_OVERTIME if case.suite == "pass" else _OVERTIME) * self._budget_s:
             return "the run was out of time"
-        call_s = _least_time_s(case, [s for s in self.samples if s.times_s and s.case.dtype == case.dtype])
+        call_s = _least_time_s(case, self._known)
         if call_s > self.effort.longest_call_s * (_PASS_ALLOWANCE if case.suite == "pass" else 1):
             return f"one call would take at least {call_s:.2f} s"
         return None
@@ -159,7 +244,7 @@ def _run_ranks(setup: Setup, keep: Keep, elapsed_s: float) -> None:
         done.add(label(sample.case))
         keep(replace(sample, ended_s=round(elapsed_s, 2)))
 
-    failure = processes.run_ranks(setup, [Order(case, seconds) for case in cases], note)
+    failure = processes.run_ranks(replace(setup, interleaved=False), [Order(case, seconds) for case in cases], note)
     for case in cases:
         if label(case) not in done:
             note(CaseSamples(case=case, skipped=failure or "no rank reported it"))

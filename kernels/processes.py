@@ -23,6 +23,7 @@ from roofcal.results.schema.device import CaseSamples
 _SURVEY_TIMEOUT_S = 180.0  # a first import of torch from a network disk is slow
 _CASE_TIMEOUT_S = 180.0
 _RANKS_TIMEOUT_S = 240.0
+_MALLOC = "hugetlb=1", f"mmap_threshold={2**25}", f"trim_threshold={2**30}"
 
 
 @contextmanager
@@ -81,9 +82,13 @@ def _tuning(setup: Setup) -> dict[str, str]:
     """Defaults, which the user's environment overrides."""
     if setup.device.kind == "cuda":
         return {}
-    # Huge pages for torch, as NumPy has them. An idle OpenBLAS thread would otherwise spin through torch's next case.
-    threads = str(setup.device.threads)
-    return {"THP_MEM_ALLOC_ENABLE": "1", "OPENBLAS_NUM_THREADS": threads, "OPENBLAS_THREAD_TIMEOUT": "20"}
+    return {
+        "THP_MEM_ALLOC_ENABLE": "1",  # huge pages for torch, as NumPy has them
+        # The same for small tensors. And malloc keeps freed memory, or every activation would fault its pages in anew.
+        "GLIBC_TUNABLES": ":".join(f"glibc.malloc.{setting}" for setting in _MALLOC),
+        "OPENBLAS_NUM_THREADS": str(setup.device.threads),
+        "OPENBLAS_THREAD_TIMEOUT": "20",  # an idle OpenBLAS thread would spin through torch's next case
+    }
 
 
 class DeviceProcess:

@@ -11,7 +11,10 @@ RANKS_JOB = "job.json"  # the Setup and the Orders of a torchrun job
 
 
 class Order(Struct, frozen=True):
-    """Time one case for about `seconds`, after heating the card for at least `heat_s`."""
+    """Time one case for about `seconds`, after heating the GPU for at least `heat_s`.
+
+    Where the Setup is interleaved, an order yields one sample.
+    """
 
     case: Case
     seconds: float

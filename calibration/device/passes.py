@@ -97,7 +97,8 @@ def pass_gap(setup: Setup, fits: Fits, measured: CaseSummary, report: DeviceRepo
     alone = {kernel: timed[kernel] for kernel, _ in kernels if kernel in timed}
     waited = max(summary.waited_share or 0.0 for summary in (measured, *alone.values()))
     # Threads that meet at barriers lose more than their waits: they all stand still while any one of them waits.
-    noise = max(math.exp(abs(math.log1p(report.drift or 0.0))), 1 / max(1 - 2 * waited, 0.1))
+    drift = 0.0 if setup.interleaved else report.drift or 0.0  # interleaved, a pass and its kernels drift together
+    noise = max(math.exp(abs(math.log1p(drift))), 1 / max(1 - 2 * waited, 0.1))
     time_s = measured.time_s
     gap = take_gap(
         "kernel",

@@ -1,7 +1,6 @@
 """Choose the kernel for each case: every candidate runs a short trial, and the fastest with right values wins."""
 
 import math
-import statistics
 from collections.abc import Sequence
 
 from msgspec.structs import replace
@@ -45,6 +44,11 @@ def trials_due(setup: Setup, samples: Sequence[CaseSamples], case: Case) -> list
     return [trial for trial in due if trial not in done] if len(names) > 1 else []
 
 
+def _undisturbed_s(trial: CaseSamples) -> float:
+    """The lower quartile. A trial has few samples, and whatever disturbs one only ever slows it."""
+    return sorted(trial.times_s)[len(trial.times_s) // 4]
+
+
 def ranked(setup: Setup, samples: Sequence[CaseSamples], case: Case) -> list[str]:
     """The candidates that passed their trial, fastest first: at this size, or else at the nearest that was tried."""
     names, trials = candidates(setup, case), _trials_like(samples, case)
@@ -57,7 +61,7 @@ def ranked(setup: Setup, samples: Sequence[CaseSamples], case: Case) -> list[str
         return trial.case.name != case.name, sum(abs(math.log(theirs / ours)) for theirs, ours in sizes)
 
     nearest = min(map(distance, passed), default=None)
-    rivals = sorted((t for t in passed if distance(t) == nearest), key=lambda t: statistics.median(t.times_s))
+    rivals = sorted((t for t in passed if distance(t) == nearest), key=_undisturbed_s)
     return list(dict.fromkeys(trial.case.backend for trial in rivals))
 
 

@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from roofcal.calibration.device.cases import why_no_pass
-from roofcal.calibration.device.plan import layers_that_fit, rotation_bytes
+from roofcal.calibration.device.plan import can_interleave, layers_that_fit, rotation_bytes
 from roofcal.calibration.device.setup import MEASURED_DTYPES, DeviceInfo, Setup
 from roofcal.calibration.device.summary import summarise
 from roofcal.calibration.model.memory import splits
@@ -94,7 +94,8 @@ def plan_device(options: DeviceOptions) -> DevicePlan:
         quick=options.quick,
         seed=options.seed,
     )
-    return DevicePlan(options, replace(setup, layers_run=_layers_to_run(setup)), notices)
+    setup = replace(setup, layers_run=_layers_to_run(setup))
+    return DevicePlan(options, replace(setup, interleaved=can_interleave(setup)), notices)
 
 
 def _check_split(model: ModelShape, tp: int) -> None:
