@@ -1,30 +1,48 @@
-"""Names of loads, metrics and conditions as people read them, the same in the terminal and in the report."""
+"""The names of metrics, factors, loads and verdicts, shared by the terminal and the report."""
 
 from roofcal.results.schema.conditions import Scalar
+from roofcal.results.schema.factors import FACTORS, Factor
+from roofcal.results.schema.findings import Gap
 from roofcal.results.schema.record import Record
 from roofcal.results.schema.runs import Run
 
+LATENCIES = {"ttft": "TTFT", "tpot": "TPOT", "itl": "ITL", "e2e": "E2E", "query": "query", "send_lag": "send lag"}
+
 _METRICS = {
-    "output_tok_s": ("Throughput", "tok/s"),
-    "req_s": ("Requests", "req/s"),
-    "tok_s": ("Speed", "tok/s"),
-    "step_ms": ("Time", "ms"),
-    "prefill_ms": ("Time", "ms"),
+    "output_tok_s": ("Output throughput", "tok/s"),
+    "req_s": ("Request throughput", "req/s"),
+    "tok_s": ("Throughput", "tok/s"),
+    "step_ms": ("Step time", "ms"),
+    "prefill_ms": ("Prefill time", "ms"),
     "time_ms": ("Time", "ms"),
-    "ttft_ms": ("Mean TTFT", "ms"),
-    "tpot_ms": ("Mean TPOT", "ms"),
-    "e2e_ms": ("Mean request time", "ms"),
-    "ttft_p99_ms": ("p99 TTFT", "ms"),
-    "tpot_p99_ms": ("p99 TPOT", "ms"),
-    "bandwidth_efficiency": ("Bandwidth efficiency", ""),
-    "mfu": ("MFU", ""),
+    **{f"{name}_ms": (f"Mean {label}", "ms") for name, label in LATENCIES.items()},
+    **{f"{name}_p99_ms": (f"p99 {label}", "ms") for name, label in LATENCIES.items()},
 }
+# What is shown beside the serving model's factors: those of kernels, and derived ones.
+_OTHER_FACTORS = {
+    "attention_mfu": Factor("prefill attention MFU"),
+    "decode_launch_s": Factor("decode GEMM overhead", "µs"),
+    "prefill_launch_s": Factor("prefill GEMM overhead", "µs"),
+    "step_overhead_s": Factor("per-step overhead", "ms"),
+    "plain_mbu": Factor("plain MBU (bytes / time / peak)"),
+    "plain_mfu": Factor("plain MFU (FLOPs / time / peak)"),
+}
+
+
+def factor_of(name: str) -> Factor:
+    """Look up the label and unit of an engine's or a kernel's factor."""
+    return FACTORS.get(name) or _OTHER_FACTORS.get(name) or Factor(name.replace("_", " "))
+
+
+def sentence(text: str) -> str:
+    """Raise the first letter, and leave acronyms as they are."""
+    return text[:1].upper() + text[1:]
 
 
 def metric_label(metric: str) -> str:
     if metric in _METRICS:
         return _METRICS[metric][0]
-    return metric.removesuffix("_ms").removesuffix("_s").replace("_", " ").capitalize()
+    return sentence(factor_of(metric if metric in FACTORS else metric.removesuffix("_ms").removesuffix("_s")).label)
 
 
 def metric_unit(metric: str) -> str:
@@ -33,16 +51,47 @@ def metric_unit(metric: str) -> str:
     return "ms" if metric.endswith("_ms") else "s" if metric.endswith("_s") else ""
 
 
+def metric_title(metric: str) -> str:
+    """Name a metric with its unit: `Mean TTFT, ms`."""
+    return ", ".join(filter(None, (metric_label(metric), metric_unit(metric))))
+
+
+def offered_label(rate: float | None, concurrency: int | None) -> str:
+    if concurrency is not None:
+        return f"{concurrency} client{'s' * (concurrency != 1)}"
+    return "all at once" if rate is None else f"{rate:,.5g} req/s"
+
+
 def load_label(run: Run) -> str:
-    if run.setup and run.setup.lockstep:
-        return f"queries of {run.concurrency}"
-    if run.concurrency is not None:
-        return f"{run.concurrency} client{'s' * (run.concurrency != 1)}"
-    return "all at once" if run.rate is None else f"{run.rate:,.5g} req/s"
+    lockstep = run.setup and run.setup.lockstep
+    return f"queries of {run.concurrency}" if lockstep else offered_label(run.rate, run.concurrency)
+
+
+def run_status(run: Run) -> list[str]:
+    slo = [f"SLO {'met' if run.slo.met else 'missed'}"] if run.slo else []
+    return slo + ["saturated"] * run.saturated + ["invalid"] * (not run.valid)
+
+
+def gap_status(gap: Gap) -> str:
+    """Say whether a gap above the threshold is beyond noise. A gap within the threshold has no status."""
+    return "" if not gap.flagged else "significant" if gap.conclusive else "inconclusive"
+
+
+def lengths_label(record: Record) -> str:
+    """Describe the requests: `256 input / 24 output tokens`, a trace's name, or nothing if that is unknown."""
+    if told(record, "workload.trace") or told(record, "workload.prompts_sha256"):
+        return str(told(record, "workload.trace") or "your own prompts")
+    prompt, output = told(record, "prompt_tokens"), told(record, "output_tokens")
+    return "the trace's lengths" if prompt == "trace" else token_lengths(prompt, output) if prompt else ""
+
+
+def token_lengths(prompt: object, output: object) -> str:
+    prompt, output = (f"{it:,.0f}" if isinstance(it, int | float) else it or "unknown" for it in (prompt, output))
+    return f"{prompt} input / {output} output tokens"
 
 
 def run_labels(record: Record) -> list[str]:
-    """A calibration's runs go by the names of their cases."""
+    """Name each run by its load or, in a calibration, by its validation case."""
     cases = record.server.cases if record.server else []
     return [cases[place] if place < len(cases) else load_label(run) for place, run in enumerate(record.runs)]
 
@@ -54,22 +103,34 @@ def condition_text(value: Scalar | None) -> str:
 
 
 def told(record: Record, key: str) -> Scalar | None:
-    """A condition's value, or None where it is unknown."""
+    """Return a condition's value, or None if it is unknown."""
     return record.conditions[key].value if key in record.conditions else None
 
 
+def gpu_layout(gpu: str, tp: int, replicas: int) -> str:
+    layout = [f"TP {tp}"] * (tp > 1) + [f"{replicas:,} replicas"] * (replicas > 1)
+    return f"{tp * replicas:,} x {gpu}" + (f" ({', '.join(layout)})" if layout else "")
+
+
 def subject(record: Record) -> str:
-    """`llama-3.1-70b fp8 on 2 x h100-sxm with vllm 0.11`, as far as it is known."""
-    gpu, tp, replicas = (told(record, key) for key in ("gpu", "tp", "replicas"))
-    if record.device and record.device.kind == "cpu" and gpu == "cpu":
-        gpu = record.device.name
-    cards = (tp if isinstance(tp, int) else 1) * (replicas if isinstance(replicas, int) else 1)
+    """Say what was measured, as far as it is known: `llama-3.1-70b fp8 on 2 x h100-sxm (TP 2) with vllm 0.11`."""
+    return _deployment(record) + " (simulated)" * record.simulated
+
+
+def title(record: Record) -> str:
+    """Give the subject as a heading in the terminal, where a simulation is marked first."""
+    return "SIMULATED: " * record.simulated + _deployment(record)
+
+
+def _deployment(record: Record) -> str:
     if len(record.fits) > 1 and not told(record, "model"):
         return f"{len(record.fits):,} series of measurements"
-    words: list[Scalar | None] = [told(record, "model") or "Unknown model"]
-    words += [told(record, "dtype"), gpu and (f"on {cards} x {gpu}" if cards > 1 else f"on {gpu}")]
-    if record.simulated:
-        words.append("(simulated)")
-    elif engine := told(record, "engine"):
+    gpu = told(record, "gpu")
+    if record.device and record.device.kind == "cpu" and gpu == "cpu":
+        gpu = record.device.name
+    tp, replicas = (it if isinstance(it, int) else 1 for it in (told(record, "tp"), told(record, "replicas")))
+    words: list[Scalar | None] = [told(record, "model") or "Unknown model", told(record, "dtype")]
+    words.append(gpu and f"on {gpu_layout(str(gpu), tp, replicas) if tp * replicas > 1 else gpu}")
+    if not record.simulated and (engine := told(record, "engine")):
         words += [f"with {engine}", told(record, "engine_version")]
     return " ".join(str(word) for word in words if word)

@@ -1,4 +1,4 @@
-"""Figures as people read them, the same in the terminal and in the report."""
+"""Formats of numbers, shared by the terminal and the report."""
 
 import math
 
@@ -6,7 +6,7 @@ from roofcal.results.schema.findings import Estimate
 
 
 def figure(value: float | None, digits: int = 3) -> str:
-    """At least `digits` significant digits and thousands separators, or a dash for no value."""
+    """Format with at least `digits` significant digits and thousands separators, or a dash for no value."""
     if value is None or not math.isfinite(value):
         return "-"
     if value == 0:
@@ -22,7 +22,26 @@ def percent(share: float | None, signed: bool = False) -> str:
 
 
 def interval(estimate: Estimate, scale: float = 1.0, decimals: int | None = None) -> str:
-    """`0.712 (0.698 to 0.725)`. Fixed `decimals` suit a value that may be next to zero."""
+    """Format as `0.712 (0.698 to 0.725)`. Fixed `decimals` suit a value that may be next to zero."""
     numbers = (number * scale for number in (estimate.value, estimate.low, estimate.high))
     value, low, high = (figure(number) if decimals is None else f"{number:,.{decimals}f}" for number in numbers)
     return value if estimate.low == estimate.high else f"{value} ({low} to {high})"
+
+
+def gigabytes(size_bytes: float) -> str:
+    return f"{figure(size_bytes / 1e9)} GB"
+
+
+def gibibytes(size_bytes: float) -> str:
+    """Format a size of memory, in the unit that nvidia-smi and the engines' logs use. Traffic is in GB."""
+    return f"{figure(size_bytes / 2**30)} GiB"
+
+
+def dollars(usd: float | None) -> str:
+    if usd is None:
+        return "-"
+    return f"${usd:,.0f}" if usd >= 1000 else f"${usd:,.2f}" if usd >= 1 else f"${figure(usd)}"
+
+
+def counted(count: float, noun: str) -> str:
+    return f"{count:,.0f} {noun}{'' if round(count) == 1 else 's'}"

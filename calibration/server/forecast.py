@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 from roofcal.calibration.gaps import take_gap
 from roofcal.calibration.model.simulation import Simulation, simulate
 from roofcal.calibration.model.step import Chunk, Factors, step_timer
-from roofcal.calibration.server.fit import spanning
 from roofcal.calibration.server.probe_times import mean_estimate
 from roofcal.calibration.specs.deployment import Deployment
 from roofcal.results.metrics.latencies import measured, request_latencies_s
+from roofcal.results.metrics.quantiles import spanning
 from roofcal.results.schema.findings import Estimate, Gap
 from roofcal.results.schema.requests import Samples, Schedule
 

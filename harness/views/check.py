@@ -5,12 +5,14 @@ from collections.abc import Iterator
 from roofcal.calibration.model.ceiling import Ceiling
 from roofcal.harness.answer.check_output import CheckOutput, Claim, Translation
 from roofcal.harness.terminal import say, show_warnings, table
-from roofcal.harness.views.phrases import cards, counted, dollars, facts, gigabytes, show_factors
-from roofcal.results.text import figure
+from roofcal.harness.views.layout import facts
+from roofcal.harness.views.phrases import show_factors
+from roofcal.results.labels import gpu_layout
+from roofcal.results.text import counted, dollars, figure, gigabytes
 
 _STYLES = {"impossible": "bold red", "implausible": "bold yellow", "underspecified": "bold", "plausible": "bold green"}
 _MISSING = {
-    "gpu": "the card",
+    "gpu": "the GPU",
     "tp": "the number of GPUs",
     "model": "the model",
     "dtype": "precision",
@@ -41,8 +43,8 @@ def show_check(answer: CheckOutput) -> None:
 def _grounds(answer: CheckOutput) -> Iterator[tuple[str, str]]:
     claim, limit = answer.claim, answer.ceiling
     if result := answer.mlperf:
-        bounds = f"within {result.slo}" if result.slo else "with no latency bound"
-        yield "Result", f"MLPerf {result.scenario.capitalize()}, {figure(result.req_s)} requests a second {bounds}"
+        bounds = f"under the SLO {result.slo}" if result.slo else "with no SLO"
+        yield "Result", f"MLPerf {result.scenario.capitalize()}, {figure(result.req_s)} req/s {bounds}"
     yield "Claim", _claim(claim, counted_gpus="tp" not in answer.missing)
     if limit and limit.tok_s:
         best = "at best " if answer.missing else ""
@@ -54,7 +56,7 @@ def _grounds(answer: CheckOutput) -> Iterator[tuple[str, str]]:
         else:
             yield "Implies", f"at least {figure(claim.tok_s / limit.tok_s * 100, 2)}% of the ceiling"
     if answer.missing:
-        yield "Left out", ", ".join(f"{_MISSING[name]} (--{name.replace('_', '-')})" for name in answer.missing)
+        yield "Not stated", ", ".join(f"{_MISSING[name]} (--{name.replace('_', '-')})" for name in answer.missing)
     if answer.assumptions:
         yield "Assumed", ", ".join(answer.assumptions)
     if answer.mlperf and answer.mlperf.discounts:
@@ -68,18 +70,18 @@ def _grounds(answer: CheckOutput) -> Iterator[tuple[str, str]]:
 
 def _cost(answer: CheckOutput) -> str:
     busy = "" if answer.utilization == 1 else f" at {answer.utilization * 100:.3g}% utilisation"
-    return f"{dollars(answer.usd_per_mtok)} a million output tokens{busy}"
+    return f"{dollars(answer.usd_per_mtok)}/M output tokens{busy}"
 
 
 def _claim(claim: Claim, counted_gpus: bool) -> str:
-    hardware = claim.gpu and (cards(claim.gpu, claim.tp, claim.replicas) if counted_gpus else claim.gpu)
+    hardware = claim.gpu and (gpu_layout(claim.gpu, claim.tp, claim.replicas) if counted_gpus else claim.gpu)
     subject = {"{:,.15g} tok/s": claim.tok_s, "of {}": claim.model, "in {}": claim.dtype, "on {}": hardware}
     load = {
         "{} KV cache": claim.kv_dtype,
-        "{}": claim.concurrency and counted(claim.concurrency, "stream"),
-        "{:,} tokens in": claim.prompt_tokens,
-        "{:,} out" if claim.prompt_tokens else "{:,} tokens out": claim.output_tokens,
-        "{:g} tokens a step": claim.speculative,
+        "{}": claim.concurrency and f"concurrency {claim.concurrency:,}",
+        "{:,} input tokens": claim.prompt_tokens,
+        "{:,} output tokens": claim.output_tokens,
+        "{:g} tokens per step": claim.speculative,
     }
     first, rest = ([form.format(value) for form, value in part.items() if value] for part in (subject, load))
     return ", ".join([" ".join(first), *rest])
@@ -89,10 +91,10 @@ def _cause(limit: Ceiling) -> str:
     if limit.bound == "compute":
         flops, peak = figure(limit.token_flops / 1e9), figure(limit.flops_per_s / 1e12)
         return f"an output token takes {flops} GFLOP with its prefill, at a dense peak of {peak} TFLOP/s"
-    full = ", all that memory holds" if limit.bound == "capacity" else ""
+    full = ", the most that fits in memory" if limit.bound == "capacity" else ""
     return (
         f"each step reads {gigabytes(limit.step_bytes)} at {figure(limit.bytes_per_s / 1e12)} TB/s "
-        f"for {counted(limit.batch, 'stream')}{full}"
+        f"for a batch of {limit.batch:,.0f}{full}"
     )
 
 
@@ -107,14 +109,14 @@ def _show_translation(answer: CheckOutput, result: Translation) -> None:
     if not result.discounts:
         say("To translate it, add your --prompt-tokens, --output-tokens, --dtype or --slo.")
         return
-    table(["step", "to", "discount", "output tok/s", "a GPU", "best TP"], rows, "ll")
+    table(["change", "to", "ratio", "output tok/s", "per GPU", "best TP"], rows, "ll")
     say()
     if not result.output_tok_s:
-        say(f"No split of {counted(gpus, 'GPU')} fits the model and meets the bounds under your conditions.", "red")
+        say(f"No layout of {counted(gpus, 'GPU')} fits the model and meets the SLO under your conditions.", "red")
         return
     cost = f", for {_cost(answer)}" if answer.usd_per_mtok else ""
     say(f"With the same tuning, your conditions give {figure(result.output_tok_s)} tok/s{cost}.")
     if answer.expected_tok_s:
-        say(f"Predicted from the factors alone, they give {figure(answer.expected_tok_s)} tok/s.")
+        say(f"Ignoring the MLPerf result, the model predicts {figure(answer.expected_tok_s)} tok/s.")
     if any(step.change == "latency" for step in result.discounts):
-        say("Bounds are held at the mean here, which flatters a percentile. `roofcal plan` simulates percentiles.")
+        say("The SLO is applied to mean latencies here, which is optimistic. `roofcal plan` simulates percentiles.")

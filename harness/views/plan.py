@@ -6,22 +6,24 @@ from collections.abc import Iterator
 from roofcal.harness.answer.plan_output import PlannedFleet, PlanOutput, RuledOut
 from roofcal.harness.answer.question import HOURS_A_MONTH
 from roofcal.harness.terminal import heading, say, show_warnings, table
-from roofcal.harness.views.phrases import cards, dollars, engine_name, facts, source_name
-from roofcal.results.text import figure
+from roofcal.harness.views.layout import facts
+from roofcal.harness.views.phrases import engine_name, source_name
+from roofcal.results.labels import gpu_layout, token_lengths
+from roofcal.results.text import dollars, figure
 
 
 def show_plan(answer: PlanOutput) -> None:
-    lengths = f"{answer.prompt_tokens:,.0f} tokens in and {answer.output_tokens:,.0f} out"
+    lengths = token_lengths(answer.prompt_tokens, answer.output_tokens)
     rate = f"{answer.rate:,.0f}" if answer.rate >= 1000 else f"{answer.rate:.4g}"
-    within = f", within {answer.slo}" if answer.slo else ""
-    say(f"{answer.model} at {rate} requests a second, {lengths}{within}")
+    within = f", SLO {answer.slo}" if answer.slo else ""
+    say(f"{answer.model} at {rate} req/s, {lengths}{within}")
     say()
     if answer.plans:
         _show_ranking(answer)
     else:
         untried = any(entry.cause == "untried" for entry in answer.ruled_out)
-        advice = "The search did not finish." if untried else "Relax it, or widen --gpu, --dtype or --tp."
-        say(f"Nothing was found that meets the target. {advice}", "bold red")
+        advice = "The search did not finish." if untried else "Relax the SLO, or widen --gpu, --dtype or --tp."
+        say(f"No layout meets the target. {advice}", "bold red")
     if answer.ruled_out:
         heading("Ruled out")
         facts(_ruled_out(answer.ruled_out))
@@ -32,12 +34,12 @@ def show_plan(answer: PlanOutput) -> None:
         say(f"* An extrapolation: {reason}.", "yellow")
     show_warnings(answer.warnings)
     if answer.verify_command:
-        heading("Verify the winner, with its own URL")
+        heading("To verify the cheapest layout, run this with your server's URL")
         say(answer.verify_command)
 
 
 def _latencies(plan: PlannedFleet) -> dict[str, float | None]:
-    """Every bounded figure, and the p99 of TTFT and TPOT where they have no bound."""
+    """List each latency that the SLO names, and p99 TTFT and TPOT if it does not name them."""
     bounded = {bound.metric for bound in plan.bounds}
     usual = {"ttft": plan.ttft_ms, "tpot": plan.tpot_ms}
     figures = {f"{name.upper()} p99 ms": it.p99 if it else None for name, it in usual.items() if name not in bounded}
@@ -50,9 +52,9 @@ def _show_ranking(answer: PlanOutput) -> None:
     setup = best.deployment
     spare = best.gpus - setup.tp * setup.replicas
     say(
-        f"Cheapest: {cards(setup.gpu, setup.tp, setup.replicas)} in {setup.dtype} with a {setup.kv_dtype} KV cache, "
-        f"{dollars(best.usd_per_hour)} an hour, {dollars(best.usd_per_hour * HOURS_A_MONTH)} a month"
-        + (f", with {spare} idle" if spare else ""),
+        f"Cheapest: {gpu_layout(setup.gpu, setup.tp, setup.replicas)} in {setup.dtype} "
+        f"with a {setup.kv_dtype} KV cache, {dollars(best.usd_per_hour)}/hour, "
+        f"{dollars(best.usd_per_hour * HOURS_A_MONTH)}/month" + (f", with {spare} idle" if spare else ""),
         "bold",
     )
     say()
@@ -68,11 +70,13 @@ def _show_ranking(answer: PlanOutput) -> None:
         ]
         for plan in answer.plans
     ]
-    table(["card", "weights", "TP", "replicas", "GPUs", "$/hour", "$/M out", "load", *_latencies(best)], rows, "ll")
+    table(
+        ["GPU", "weights", "TP", "replicas", "GPUs", "$/hour", "$/M out", "of capacity", *_latencies(best)], rows, "ll"
+    )
 
 
 def _ruled_out(entries: list[RuledOut]) -> Iterator[tuple[str, str]]:
-    """A line for each card and precision."""
+    """A line for each GPU and precision."""
     kinds: defaultdict[str, defaultdict[str, list[RuledOut]]] = defaultdict(lambda: defaultdict(list))
     for entry in entries:
         kinds[f"{entry.gpu} {entry.dtype}"][entry.cause].append(entry)
@@ -81,10 +85,10 @@ def _ruled_out(entries: list[RuledOut]) -> Iterator[tuple[str, str]]:
 
 
 def _grouped(group: list[RuledOut]) -> str:
-    """Sizes that fail for one cause. The largest comes closest, so its figure is the one to show."""
+    """Describe the TP sizes that fail for one cause, by the largest, which comes closest."""
     last, sizes = group[-1], f"TP {', '.join(str(entry.tp) for entry in group)}"
     if costs := [entry.usd_per_hour for entry in group if entry.usd_per_hour]:
-        return f"{sizes}: no cheaper, from {dollars(min(costs))} an hour"
+        return f"{sizes}: no cheaper, from {dollars(min(costs))}/hour"
     if last.cause == "precision":
         return last.reason
     return f"{sizes}: {last.reason}{f' at TP {last.tp}' if group[0].reason != last.reason else ''}"
@@ -93,18 +97,24 @@ def _grouped(group: list[RuledOut]) -> str:
 def _basis(answer: PlanOutput) -> Iterator[tuple[str, str]]:
     for noted in dict.fromkeys(price.sample_of for price in answer.prices.values()):
         prices = ", ".join(f"{gpu} {dollars(it.usd)}" for gpu, it in answer.prices.items() if it.sample_of == noted)
-        whose = f"samples of {noted}; give yours with --price" if noted else "yours"
-        yield "Prices", f"{prices} a GPU-hour ({whose})"
+        whose = f"sample prices of {noted}; give yours with --price" if noted else "yours"
+        yield "Prices", f"{prices} per GPU-hour ({whose})"
     terms = [f"whole nodes of {answer.node_gpus}"] if answer.node_gpus > 1 else []
     terms += [f"traffic averages {answer.utilization * 100:.3g}% of this rate"] if answer.utilization < 1 else []
-    yield "Assumed", ", ".join([*terms, f"load at most {answer.max_load * 100:.3g}%", "round-robin routing"])
+    yield (
+        "Assumed",
+        ", ".join([*terms, f"load at most {answer.max_load * 100:.3g}% of capacity", "round-robin routing"]),
+    )
     engine = engine_name(answer.engine)
     yield (
         "Latencies",
         f"{'simulated' if answer.plans else 'predicted'} under {engine} with {source_name(answer.factors)}",
     )
     if api := answer.api:
-        yield "API", f"{dollars(api.usd_per_hour)} an hour, or {dollars(api.usd_per_mtok)}/M out with the prompts"
+        yield (
+            "API",
+            f"{dollars(api.usd_per_hour)}/hour, or {dollars(api.usd_per_mtok)}/M output tokens, input tokens included",
+        )
         yield "Break-even", _break_even(api.break_even_utilization, answer.rate)
 
 
@@ -112,4 +122,4 @@ def _break_even(utilization: float, rate: float) -> str:
     share = f"{figure(utilization * 100, 2)}% utilisation"
     if utilization > 1:
         return f"never: renting would need {share}, so the API is cheaper"
-    return f"{share}: renting is cheaper above a mean of {figure(utilization * rate)} requests a second"
+    return f"{share}: renting is cheaper above a mean of {figure(utilization * rate)} req/s"

@@ -6,10 +6,12 @@ from roofcal.calibration.model.scenario import IMPROVEMENT
 from roofcal.harness.answer.predict_output import PredictedRow, PredictOutput, SingleStream, WhatIf
 from roofcal.harness.answer.question import HOURS_A_MONTH
 from roofcal.harness.terminal import say, show_warnings, table
-from roofcal.harness.views.phrases import cards, counted, dollars, engine_name, facts, gigabytes, show_factors
-from roofcal.results.text import figure
+from roofcal.harness.views.layout import columns, facts
+from roofcal.harness.views.phrases import engine_name, show_factors
+from roofcal.results.labels import factor_of, gpu_layout, token_lengths
+from roofcal.results.text import counted, dollars, figure, gibibytes
 
-_FACTORS = {"bandwidth_efficiency": "bandwidth efficiency", "mfu": "MFU", "fixed_costs": "fixed costs"}
+_BOUNDS = {"bandwidth": "memory-bandwidth", "compute": "compute", "capacity": "capacity"}
 _WIDE_SPREAD = 0.5  # beyond this, one figure for both sides would mislead
 _CHANGES = {"dtype": "{} weights", "kv_dtype": "{} KV cache", "gpu": "{}", "tp": "TP {}"}
 
@@ -33,38 +35,38 @@ def _show_heading(answer: PredictOutput) -> None:
     cache = "" if setup.kv_dtype == setup.dtype else f" ({setup.kv_dtype} KV cache)"
     engine = "" if answer.factors.first_order else f" under {engine_name(setup.engine)}"
     say(
-        f"{setup.model} in {setup.dtype}{cache} on {cards(setup.gpu, setup.tp, setup.replicas)}{engine}, "
-        f"{answer.prompt_tokens:,} tokens in and {answer.output_tokens:,} out",
+        f"{setup.model} in {setup.dtype}{cache} on {gpu_layout(setup.gpu, setup.tp, setup.replicas)}{engine}, "
+        f"{token_lengths(answer.prompt_tokens, answer.output_tokens)}",
         "bold",
     )
 
 
-def _memory_line(used: Memory) -> str:
-    rest = used.activation_bytes + used.reserve_bytes
-    return (
-        f"{gigabytes(used.total_bytes)}: {figure(used.weight_bytes / 1e9)} weights, {figure(used.kv_bytes / 1e9)} KV "
-        f"cache, {figure(rest / 1e9)} {'activations and reserve' if used.activation_bytes else 'reserve'}"
+def _memory_line(used: Memory, gpus: int) -> str:
+    weights, cache, rest = (
+        figure(size / gpus / 2**30)
+        for size in (used.weight_bytes, used.kv_bytes, used.activation_bytes + used.reserve_bytes)
     )
+    other = "activations and reserve" if used.activation_bytes else "reserve"
+    return f"{gibibytes(used.total_bytes / gpus)} per GPU: {weights} weights, {cache} KV cache, {rest} {other}"
 
 
 def _show_misfit(answer: PredictOutput, used: Memory) -> None:
     say()
+    gpus = answer.deployment.tp
     if used.kv_bytes and used.weight_bytes < used.total_bytes:
         say(f"Does not fit: the KV cache holds {answer.kv_tokens:,} tokens, which is less than one request.", "red")
-        say(f"Memory is {_memory_line(used)}.")
+        say(f"Memory is {_memory_line(used, gpus)}.")
     else:
         room = ", which leaves no room for a KV cache" if used.weight_bytes < used.total_bytes else ""
-        say(
-            f"Does not fit: the weights take {figure(used.weight_bytes / 1e9)} of {gigabytes(used.total_bytes)}{room}.",
-            "red",
-        )
+        weights, total = gibibytes(used.weight_bytes / gpus), gibibytes(used.total_bytes / gpus)
+        say(f"Does not fit: the weights take {weights} per GPU, out of {total}{room}.", "red")
     fitting = [change for change in answer.what_if if change.max_batch]
     if not fitting:
         say("No single change makes it fit. Try a larger --gpu and --tp together with a smaller --dtype.")
         return
     say()
     rows = [[_named(row), f"{row.max_batch:,}", figure(row.stream_tok_s), figure(row.peak_tok_s)] for row in fitting]
-    table(["it fits with", "largest batch", "one stream tok/s", "peak tok/s"], rows)
+    table(["fits with", "max batch", "batch-1 tok/s", "peak tok/s"], rows)
     say()
     show_factors(answer.factors)
     _show_footnote(answer, fitting)
@@ -73,21 +75,24 @@ def _show_misfit(answer: PredictOutput, used: Memory) -> None:
 def _show_serving(answer: PredictOutput, used: Memory, stream: SingleStream) -> None:
     show_factors(answer.factors)
     say()
-    each = " a replica" if answer.deployment.replicas > 1 else ""
-    limit = "the KV cache" if answer.max_batch_by == "memory" else "the engine's cap (--max-batch)"
+    each = " per replica" if answer.deployment.replicas > 1 else ""
+    limit = "the KV cache" if answer.max_batch_by == "memory" else "--max-num-seqs"
     lines = [
-        ("Memory", f"fits in {_memory_line(used)}"),
-        ("KV cache", f"{answer.kv_tokens:,} tokens{each}, at {answer.kv_bytes_per_token:,.0f} bytes a token"),
-        ("Largest batch", f"{answer.max_batch:,}{each}, set by {limit}"),
+        ("Memory", f"fits in {_memory_line(used, answer.deployment.tp)}"),
         (
-            "One stream",
+            "KV cache",
+            f"{answer.kv_tokens:,} tokens{each}, at {answer.kv_bytes_per_token:,.0f} bytes/token",
+        ),
+        ("Max batch", f"{answer.max_batch:,}{each}, limited by {limit}"),
+        (
+            "Batch 1",
             f"{figure(stream.tok_s, 4 if answer.factors.first_order else 3)} tok/s, TTFT {figure(stream.ttft_ms)} ms, "
             f"prefill {figure(stream.prefill_tok_s)} tok/s",
         ),
     ]
     if hourly := answer.usd_per_hour:
-        busy = "" if answer.utilization == 1 else f"; tokens are costed at {answer.utilization * 100:.3g}% utilisation"
-        lines.append(("Cost", f"{dollars(hourly)} an hour, {dollars(hourly * HOURS_A_MONTH)} a month{busy}"))
+        busy = "" if answer.utilization == 1 else f"; $/M tokens assumes {answer.utilization * 100:.3g}% utilisation"
+        lines.append(("Cost", f"{dollars(hourly)}/hour, {dollars(hourly * HOURS_A_MONTH)}/month{busy}"))
     facts(lines)
     say()
     _show_curve(answer)
@@ -110,44 +115,54 @@ def _cell(row: PredictedRow, name: str, digits: int) -> str:
 def _show_curve(answer: PredictOutput) -> None:
     rows, digits = answer.rows, 4 if answer.factors.first_order else 3
     if rows[0].rate is None:
-        columns = {"concurrency": [f"{row.concurrency:,.0f}" for row in rows]}
+        cells = {"concurrency": [f"{row.concurrency:,.0f}" for row in rows]}
     else:
-        columns = {"rate": [f"{row.rate:,.10g}" for row in rows], "in flight": [figure(row.in_flight) for row in rows]}
-    columns |= {
+        cells = {
+            "offered req/s": [f"{row.rate:,.10g}" for row in rows],
+            "in flight": [figure(row.in_flight) for row in rows],
+        }
+    cells |= {
         "req/s": [figure(row.req_s, digits) for row in rows],
         "output tok/s": [_cell(row, "output_tok_s", digits) for row in rows],
-        "tok/s a user": [figure(row.user_tok_s) for row in rows],
+        "tok/s/user": [figure(row.user_tok_s) for row in rows],
         "TTFT ms": [_cell(row, "ttft_ms", digits) for row in rows],
         "TPOT ms": [_cell(row, "tpot_ms", digits) for row in rows],
-        "prefill": [f"{row.prefill_share:.1%}" for row in rows],
+        "prefill share": [f"{row.prefill_share:.1%}" for row in rows],
     }
     if answer.usd_per_hour:
-        columns["$/M out"] = [figure(row.usd_per_mtok) for row in rows]
-    columns["bound"] = [row.bound for row in rows]
-    table(list(columns), zip(*columns.values(), strict=True), "r" * (len(columns) - 1) + "l")
+        cells["$/M out"] = [figure(row.usd_per_mtok) for row in rows]
+    cells["bound"] = [row.bound for row in rows]
+    columns(cells, "r" * (len(cells) - 1) + "l")
     say()
     say(_regimes(answer))
     if any(row.ttft_ms is None for row in rows):
         most = next(row.req_s for row in rows if row.ttft_ms is None)
-        say(f"Above {figure(most)} requests a second the queue grows without end, so TTFT has no value.", "yellow")
+        say(f"Above {figure(most)} req/s the server is saturated: the queue and TTFT grow without limit.", "yellow")
     if any(row.intervals for row in rows):
-        say("Intervals are 95%, and hold the doubt in the factors but not the model's own error.")
+        say("Intervals are 95%. They cover the uncertainty of the factors, but not the model's own error.")
 
 
 def _regimes(answer: PredictOutput) -> str:
     first, *middle, full = answer.regimes
-    changes = "".join(f", then {regime.bound} from {regime.from_concurrency:,} in flight" for regime in middle)
-    what = " the decode step" if answer.factors.first_order else ""
-    return (
-        f"{first.bound.capitalize()} binds{what} {'at first' if middle else 'throughout'}{changes}. "
-        f"Capacity binds above {full.from_concurrency - 1:,}, where requests queue."
+    changes = "".join(
+        f", then {_BOUNDS[it.bound]}-bound from {it.from_concurrency:,} concurrent requests" for it in middle
     )
+    what = "Decode is" if answer.factors.first_order else "Throughput is"
+    limit = "KV-cache-limited" if answer.max_batch_by == "memory" else "Limited by --max-num-seqs"
+    return (
+        f"{what} {_BOUNDS[first.bound]}-bound {'at low load' if middle else 'at every load'}{changes}.\n"
+        f"{limit} above {counted(full.from_concurrency - 1, 'concurrent request')}: further requests queue."
+    )
+
+
+def _lever(name: str) -> str:
+    return "overheads" if name == "fixed_costs" else factor_of(name).label
 
 
 def _named(row: WhatIf) -> str:
     if row.value is not None:
         return _CHANGES[row.change].format(row.value)
-    return f"{_FACTORS[row.change]} {-IMPROVEMENT if row.change == 'fixed_costs' else IMPROVEMENT:+.0%}"
+    return f"{_lever(row.change)} {-IMPROVEMENT if row.change == 'fixed_costs' else IMPROVEMENT:+.0%}"
 
 
 def _gain(new: float | None, old: float | None) -> str:
@@ -164,21 +179,21 @@ def _show_what_if(answer: PredictOutput, stream: SingleStream) -> None:
     at_peak = focus == answer.max_batch * answer.deployment.replicas
     rows = answer.what_if
     marks = ["*" if row.extrapolation not in (None, answer.factors.extrapolation) else "" for row in rows]
-    columns = {
+    cells = {
         "what if": [_named(row) + mark for row, mark in zip(rows, marks, strict=True)],
-        "largest batch": [f"{row.max_batch:,}" for row in rows],
-        "one stream": [_gain(row.stream_tok_s, stream.tok_s) for row in rows],
-        "its TTFT": [_gain(row.ttft_ms, stream.ttft_ms) for row in rows],
+        "max batch": [f"{row.max_batch:,}" for row in rows],
+        "batch-1 tok/s": [_gain(row.stream_tok_s, stream.tok_s) for row in rows],
+        "batch-1 TTFT": [_gain(row.ttft_ms, stream.ttft_ms) for row in rows],
     }
     if not at_peak:
-        columns[f"tok/s at {focus:,}"] = [_gain(row.output_tok_s, answer.focus_tok_s) for row in rows]
-    columns["peak tok/s"] = [_gain(row.peak_tok_s, answer.peak_tok_s) for row in rows]
-    table(list(columns), zip(*columns.values(), strict=True))
+        cells[f"tok/s at concurrency {focus:,}"] = [_gain(row.output_tok_s, answer.focus_tok_s) for row in rows]
+    cells["peak tok/s"] = [_gain(row.peak_tok_s, answer.peak_tok_s) for row in rows]
+    columns(cells)
     say()
-    where = "at the largest batch" if at_peak else f"with {counted(focus or 1, 'request')} in flight"
+    where = "at the max batch" if at_peak else f"at concurrency {focus or 1:,}"
     alone = max((row for row in rows if row.value is None), key=lambda row: row.stream_tok_s or 0).change
-    also = "" if alone == answer.matters_most or focus == 1 else f"; for one stream's speed, {_FACTORS[alone]}"
-    say(f"What matters most {where} is {_FACTORS[str(answer.matters_most)]}{also}.")
+    also = "" if alone == answer.matters_most or focus == 1 else f"; at batch 1 it is {_lever(alone)}"
+    say(f"The biggest lever {where} is {_lever(str(answer.matters_most))}{also}.")
     if any(marks):
         say("* An extrapolation: these factors were not measured on that setup.")
 
@@ -203,14 +218,14 @@ def _show_training(answer: PredictOutput, run: Training) -> None:
     verdict = "fits" if answer.fits else "does not fit"
     lines = [
         (
-            "One GPU",
-            f"{figure(run.tok_s_per_gpu)} tok/s, at {figure(run.token_flops / 1e9)} GFLOP a token ({counting})",
+            "Per GPU",
+            f"{figure(run.tok_s_per_gpu)} tok/s, at {figure(run.token_flops / 1e9)} GFLOP/token ({counting})",
         ),
         ("All GPUs", f"{figure(run.tok_s)} tok/s at {run.goodput * 100:.3g}% goodput"),
         (
             "Memory",
-            f"{verdict}: weights, gradients and Adam's state take {gigabytes(run.state_bytes)}, "
-            f"or {counted(run.min_gpus, 'GPU')} before activations",
+            f"{verdict}: weights, gradients and Adam state take {gibibytes(run.state_bytes)} in all, "
+            f"which needs {counted(run.min_gpus, 'GPU')} before activations",
         ),
     ]
     if run.tokens:

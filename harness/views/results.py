@@ -2,12 +2,11 @@
 
 import shlex
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from roofcal.harness.archive.verify import Verification
 from roofcal.harness.terminal import heading, plain, say, show_warnings, table
-from roofcal.results.compare.differences import Difference
-from roofcal.results.labels import condition_text, metric_label, metric_unit, subject, told
+from roofcal.results.labels import condition_text, metric_title, subject, told
+from roofcal.results.schema.comparison import Comparison, Difference
 from roofcal.results.schema.conditions import IDENTITY
 from roofcal.results.schema.record import Record
 from roofcal.results.store.archive import Stored
@@ -15,14 +14,11 @@ from roofcal.results.store.catalog import Entry
 from roofcal.results.store.manifest import REPORT
 from roofcal.results.text import figure
 
-if TYPE_CHECKING:
-    from roofcal.results.compare.verdict import Comparison
-
 _COLOURS = {"faster": "bold green", "same": "bold green", "slower": "bold red"}
 
 
 def show_list(entries: Sequence[Entry]) -> None:
-    """Padded by hand: drawing a thousand rows with rich would take over a second."""
+    """Print one line for each record. It is padded by hand: rich takes over a second for a thousand rows."""
     rows = [["id", "status", "gpu", "model", "dtype", "engine", ""]]
     for entry in entries:
         marks = ["simulated"] * entry.simulated + ["invalid"] * (not entry.valid)
@@ -55,7 +51,7 @@ def show_record(stored: Stored, every_condition: bool) -> None:
 
 
 def show_findings(record: Record) -> None:
-    """As the command that made the record showed them."""
+    """Print a record's results as the command that made it did."""
     if record.kind == "calibrate":
         from roofcal.harness.views.calibrate import show_calibration
 
@@ -90,20 +86,19 @@ def show_differences(differences: Sequence[Difference], titles: tuple[str, str])
         say("none")
 
 
-def show_comparison(comparison: "Comparison") -> None:
+def show_comparison(comparison: Comparison) -> None:
     say(f"baseline:  {', '.join(comparison.baseline)}")
     say(f"candidate: {', '.join(comparison.candidate)}")
     heading("Conditions that differ")
     show_differences(comparison.differences, ("baseline", "candidate"))
     if comparison.figures:
-        heading("Candidate over baseline" + " (simulated)" * comparison.simulated)
+        heading("Candidate vs baseline" + " (simulated)" * comparison.simulated)
         rows, last = [], None
         for row in comparison.figures:
-            unit = metric_unit(row.metric)
             rows.append(
                 [
                     row.case * (row.case != last),
-                    metric_label(row.metric) + f", {unit}" * bool(unit),
+                    metric_title(row.metric),
                     figure(row.baseline),
                     figure(row.candidate),
                     f"{row.ratio:.3f}",

@@ -3,8 +3,7 @@
 import math
 from collections.abc import Collection, Sequence
 
-from msgspec import Struct
-
+from roofcal.results.schema.comparison import Difference as Difference
 from roofcal.results.schema.conditions import IDENTITY, Scalar
 from roofcal.results.schema.record import Record
 from roofcal.results.schema.runs import Run
@@ -19,15 +18,6 @@ _LENGTHS = ("prompt_tokens", "output_tokens")
 _BOOKKEEPING = ("source.sha256",)
 
 Facts = dict[str, Scalar | None]
-
-
-class Difference(Struct, frozen=True):
-    """A condition that differs. One that `blocks` makes the sides not comparable. None is unknown."""
-
-    key: str
-    baseline: Scalar | None
-    candidate: Scalar | None
-    blocks: bool = False
 
 
 def differing(old: Record, new: Record, runs: Sequence[tuple[Run, Run]], ignore: Collection[str]) -> list[Difference]:

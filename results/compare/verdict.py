@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Collection, Iterator, Sequence
-from typing import Literal
 
-from msgspec import Struct
 from msgspec.structs import replace
 
-from roofcal.results.compare.differences import Difference, differing, unlike_repeats
+from roofcal.results.compare.differences import differing, unlike_repeats
 from roofcal.results.compare.measures import Measure, had_busy_host, is_backlogged, measures
 from roofcal.results.compare.ratios import Ratio, ratio
 from roofcal.results.labels import metric_label, told
+from roofcal.results.schema.comparison import Change, Difference, Figure, Verdict
+from roofcal.results.schema.comparison import Comparison as Comparison
 from roofcal.results.schema.conditions import Scalar
 from roofcal.results.schema.findings import Notice
 from roofcal.results.schema.record import Record
@@ -18,39 +18,6 @@ from roofcal.results.store.archive import Stored
 
 DEFAULT_TOLERANCE = 0.05
 FALSE_ALARMS = 0.02  # shared among all the figures that decide
-
-Change = Literal["faster", "slower", "same", "inconclusive"]
-Verdict = Literal["faster", "slower", "same", "inconclusive", "not comparable"]
-
-
-class Figure(Struct, frozen=True, kw_only=True):
-    """`ratio` is candidate over baseline, with its 95% interval. `change` is None where it does not decide."""
-
-    case: str
-    metric: str
-    baseline: float
-    candidate: float
-    ratio: float
-    low: float | None
-    high: float | None
-    higher_is_better: bool
-    change: Change | None
-
-
-class Comparison(Struct, kw_only=True):
-    """The verdict is on the candidate. `valid` is false if a record was invalid or interrupted."""
-
-    baseline: list[str]
-    candidate: list[str]
-    differences: list[Difference]
-    figures: list[Figure]
-    verdict: Verdict
-    reason: str
-    tolerance: float
-    valid: bool
-    simulated: bool
-    warnings: list[Notice]
-
 
 Pair = tuple[list[Measure], list[Measure]]
 

@@ -5,11 +5,13 @@ bucket a rank lies. The second counts the lower 16 bits in those buckets alone.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from roofcal.results.schema.findings import Estimate
 
 Values = NDArray[Any]
 
@@ -78,3 +80,11 @@ class Distribution:
         bucket, within = self._bucket(rank)
         lower = int(np.searchsorted(np.cumsum(self._lower[bucket]), within, side="right"))
         return float(np.array(bucket << 16 | lower, np.uint32).view(np.float32))
+
+
+def spanning(value: float, draws: Sequence[float]) -> Estimate:
+    """Return the value with the middle 95% of the draws as its interval, widened if need be to hold the value."""
+    if not len(draws):
+        return Estimate(value, value, value)
+    low, high = np.quantile(draws, [0.025, 0.975], method="weibull")
+    return Estimate(value, min(value, float(low)), max(value, float(high)))

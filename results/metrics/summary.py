@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
+from roofcal.results.metrics.cost import usd_per_mtok
 from roofcal.results.metrics.latencies import ended_s, failed, measured, request_latencies_s, token_gaps_s
 from roofcal.results.metrics.quantiles import Distribution, Values
 from roofcal.results.metrics.slo import Bound, Slo, allowed_misses, parse_slo, samples_needed, slo_text
@@ -151,7 +152,7 @@ def _run(setup: RunSetup, tally: _Tally, flow: Flow, readings: Sequence[ServerSa
         req_s=flow.per_second(flow.requests) if flow.tokens else None,
         goodput_req_s=flow.per_second(flow.good) if setup.slo else None,
         output_tok_s=output_tok_s,
-        usd_per_mtok=priced / 3600 / output_tok_s * 1e6 if priced is not None and output_tok_s else None,
+        usd_per_mtok=usd_per_mtok(priced, output_tok_s) if priced is not None and output_tok_s else None,
         ttft_ms=_latency(tally.series["ttft"]),
         tpot_ms=_latency(tally.series["tpot"]),
         itl_ms=_latency(tally.series["itl"]),

@@ -11,15 +11,15 @@ from roofcal.results.schema.device import CaseSummary, DeviceReport
 from roofcal.results.schema.record import Record
 from roofcal.results.schema.runs import Moment, Run
 from roofcal.results.schema.server import ServerReport
-from roofcal.results.text import figure
+from roofcal.results.text import dollars, figure
 
 _FLOPS = {"GFLOP/s": 1e9, "TFLOP/s": 1e12}
-_INTENSITY = Axis("Arithmetic intensity, FLOP a byte", log=True)
+_INTENSITY = Axis("Arithmetic intensity, FLOP/byte", log=True)
 _KERNEL_GROUPS: tuple[tuple[str, Any, tuple[str, ...]], ...] = (
     ("Decode GEMMs", "blue", ("decode_gemm",)),
     ("Prefill GEMMs", "orange", ("prefill_gemm",)),
     ("Attention", "green", ("decode_attention", "prefill_attention")),
-    ("Whole passes", "purple", ("pass",)),
+    ("Forward passes", "purple", ("pass",)),
 )
 _PROBE_GROUPS: tuple[tuple[str, Any], ...] = (("decode", "blue"), ("prefill", "orange"), ("mixed", "green"))
 
@@ -53,10 +53,12 @@ def _case_tip(timed: CaseSummary) -> str:
 def _device_roofline(device: DeviceReport) -> Chart:
     published, unit = device.peaks_basis != "measured", "GFLOP/s" if device.kind == "cpu" else "TFLOP/s"
     series = _roof(
-        "Data sheet" if published else "Ceilings", "line", device.peak_bytes_per_s, device.peak_flops_per_s, unit
+        "Data sheet" if published else "Measured peaks", "line", device.peak_bytes_per_s, device.peak_flops_per_s, unit
     )
     if published and device.read_bytes_per_s and device.sustained_flops_per_s:
-        series += _roof("Ceilings", "dashed", device.read_bytes_per_s.value, device.sustained_flops_per_s.value, unit)
+        series += _roof(
+            "Measured peaks", "dashed", device.read_bytes_per_s.value, device.sustained_flops_per_s.value, unit
+        )
     for name, colour, suites in _KERNEL_GROUPS:
         cases = [timed for timed in device.cases if timed.case.suite in suites and timed.case.traffic_bytes]
         points = [Point(t.case.flops / t.case.traffic_bytes, t.flops_per_s / _FLOPS[unit], _case_tip(t)) for t in cases]
@@ -76,13 +78,13 @@ def _streaming(device: DeviceReport) -> Chart:
                 rate = sum(timed.case.traffic_bytes for timed in cases) / total_s / 1e9
                 yield Point(batch, rate, f"batch {batch}: {figure(rate)} GB/s")
 
-    peak = "Read ceiling" if device.peaks_basis == "measured" else "Data sheet"
+    peak = "Measured peak" if device.peaks_basis == "measured" else "Data sheet"
     series = [
         Series(peak, "level", "ink", [Point(1, (device.peak_bytes_per_s or -1) / 1e9)]),
         Series("Fit", "dashed", "grey", list(points(lambda timed: timed.fitted_s))),
         Series("Decode GEMMs", "joined", "blue", list(points(lambda timed: timed.time_s.value))),
     ]
-    return Chart("Weight streaming by batch", Axis("Batch", log=True), Axis("GB/s"), series)
+    return Chart("Decode GEMM bandwidth by batch size", Axis("Batch", log=True), Axis("GB/s"), series)
 
 
 def _server_roofline(server: ServerReport) -> Chart:
@@ -117,7 +119,7 @@ def _decode_steps(server: ServerReport) -> Chart:
 
 
 def load_curves(record: Record) -> Iterator[Chart]:
-    """A single load is no curve, unless the model's runs through it."""
+    """Chart latency and throughput by load. That takes two runs, or one and a predicted curve."""
     if len(record.runs) < (1 if record.curve else 2):
         return
     for metric in ("ttft", "tpot"):
@@ -128,9 +130,9 @@ def load_curves(record: Record) -> Iterator[Chart]:
 
 def _runs_along_load(record: Record) -> tuple[Axis, list[tuple[float, Run]]]:
     if any(run.rate for run in record.runs):
-        axis, loads = Axis("Offered requests a second", log=None), [run.rate for run in record.runs]
+        axis, loads = Axis("Offered load, req/s", log=None), [run.rate for run in record.runs]
     else:
-        axis, loads = Axis("Clients", log=None), [run.concurrency for run in record.runs]
+        axis, loads = Axis("Concurrency", log=None), [run.concurrency for run in record.runs]
     placed = [(load, run) for load, run in zip(loads, record.runs, strict=True) if load]
     return axis, sorted(placed, key=lambda pair: pair[0])
 
@@ -144,9 +146,9 @@ def _latency(record: Record, metric: str) -> Chart:
     # A calibration overloads the server to time its capacity. Latency there only tells how long the run was.
     runs = [(x, run) for x, run in runs if not (record.curve and run.saturated)]
     bounds = {b.statistic: b.limit_ms for _, run in runs if run.slo for b in run.slo.bounds if b.metric == metric}
-    series = [Series(f"Objective, {name}", "level", "red", [Point(1, limit)]) for name, limit in bounds.items()]
+    series = [Series(f"SLO, {name}", "level", "red", [Point(1, limit)]) for name, limit in bounds.items()]
     model = [Point(point.req_s, getattr(point, f"{metric}_ms")) for point in record.curve]
-    series.append(Series("Model, mean", "dashed", "ink", model))
+    series.append(Series("Predicted mean", "dashed", "ink", model))
     statistics: tuple[tuple[str, Any], ...] = (("p99", "orange"), ("mean", "blue"))
     for statistic, colour in statistics:
         values = ((x, run, getattr(getattr(run, f"{metric}_ms"), statistic, None)) for x, run in runs)
@@ -158,22 +160,22 @@ def _latency(record: Record, metric: str) -> Chart:
 
 def _frontier(record: Record) -> Chart:
     points = [
-        _run_point(run, 1e3 / run.tpot_ms.mean, run.output_tok_s, "tok/s", _dollars(run) or load_label(run))
+        _run_point(run, 1e3 / run.tpot_ms.mean, run.output_tok_s, "tok/s", _cost_or_load(run))
         for _, run in _runs_along_load(record)[1]
         if run.tpot_ms and run.tpot_ms.mean and run.output_tok_s
     ]
     model = [Point(1e3 / point.tpot_ms, point.output_tok_s) for point in record.curve if point.tpot_ms]
     priced = any(run.usd_per_mtok for run in record.runs)
     series = [
-        Series("Model", "dashed", "ink", model, guide=True),
-        Series("Runs" + ", with USD a million output tokens" * priced, "joined", "blue", points),
+        Series("Predicted", "dashed", "ink", model, guide=True),
+        Series("Runs" + ", with $/M output tokens" * priced, "joined", "blue", points),
     ]
-    x, y = Axis("Tokens a second for one user (1 / mean TPOT)"), Axis("Output tokens a second")
-    return Chart("Throughput against per-user speed", x, y, series)
+    x, y = Axis("tok/s/user (1 / mean TPOT)"), Axis("Output tok/s")
+    return Chart("Throughput vs tok/s/user", x, y, series)
 
 
-def _dollars(run: Run) -> str:
-    return f"${figure(run.usd_per_mtok)}" if run.usd_per_mtok else ""
+def _cost_or_load(run: Run) -> str:
+    return dollars(run.usd_per_mtok) if run.usd_per_mtok else load_label(run)
 
 
 def _served(record: Record) -> Chart:
@@ -183,13 +185,13 @@ def _served(record: Record) -> Chart:
     good = [_run_point(run, x, run.goodput_req_s, "req/s") for x, run in runs if run.goodput_req_s is not None]
     series = [
         Series("Served", "joined", "blue", served),
-        Series("Within the objective", "joined", "green", good),
+        Series("Goodput (within the SLO)", "joined", "green", good),
     ]
-    return Chart("Requests served", axis, Axis("Requests a second"), series)
+    return Chart("Requests served", axis, Axis("req/s"), series)
 
 
 def timelines(record: Record) -> Iterator[Chart]:
-    """The runs end to end, then the device's clocks case by case."""
+    """Chart the runs over time, one after another, and then the GPU's clocks."""
     moments: list[tuple[float, Moment]] = []
     marks, start_s = [], 0.0
     for run, label in zip(record.runs, run_labels(record), strict=True):
@@ -209,8 +211,10 @@ def timelines(record: Record) -> Iterator[Chart]:
     time = Axis("Seconds" if len(marks) < 2 else "Seconds, the runs end to end")
     marks = marks if 1 < len(marks) <= 40 else []
     queue = [line("In flight", "blue", "in_flight"), line("Running", "green", "running")]
-    yield Chart("The queue", time, Axis("Requests"), [*queue, line("Waiting", "red", "waiting")], marks)
-    yield Chart("Throughput", time, Axis("Output tokens a second"), [line("", "blue", "output_tok_s")], marks)
+    yield Chart(
+        "Running and waiting requests", time, Axis("Requests"), [*queue, line("Waiting", "red", "waiting")], marks
+    )
+    yield Chart("Throughput", time, Axis("Output tok/s"), [line("", "blue", "output_tok_s")], marks)
     yield Chart("Time to first token", time, Axis("ms", log=None), [line("", "orange", "ttft_ms")], marks)
     yield Chart("KV cache in use", time, Axis("%"), [line("", "purple", "kv_usage", 100)], marks)
     if record.device:
@@ -242,7 +246,7 @@ def _agreement(title: str, unit: str, points: Sequence[Point], threshold: float)
 
 
 def agreements(record: Record) -> Iterator[Chart]:
-    """A fitted table's rows."""
+    """Chart predicted against measured for the rows of a fitted table."""
     for metric in ("tpot_ms", "ttft_ms", "output_tok_s"):
         points = [
             Point(value.measured, value.predicted.value, f"line {value.line}: {value.case}")
@@ -254,7 +258,7 @@ def agreements(record: Record) -> Iterator[Chart]:
 
 
 def overlays(baseline: Record, candidate: Record) -> Iterator[Chart]:
-    """The two sides' measured curves, in one chart each."""
+    """Chart the baseline's and the candidate's measured curves together."""
     for old, new in zip(_comparable_charts(baseline), _comparable_charts(candidate), strict=True):
         sides: tuple[tuple[str, Any, Chart], ...] = (("Baseline", "grey", old), ("Candidate", "blue", new))
         series = [

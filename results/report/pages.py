@@ -3,47 +3,27 @@
 import math
 import re
 import shlex
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import cache
 from importlib.resources import files
 from itertools import count
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jinja2 import Environment, FunctionLoader, StrictUndefined
 from markupsafe import Markup
-from msgspec.structs import asdict
 
-from roofcal.results import labels
+from roofcal.results import figures, labels
 from roofcal.results.report import charts, headline, plot
+from roofcal.results.schema.comparison import Comparison
 from roofcal.results.schema.conditions import Condition
-from roofcal.results.schema.findings import Estimate
 from roofcal.results.schema.record import Record
 from roofcal.results.text import figure, percent
-
-if TYPE_CHECKING:
-    from roofcal.results.compare.verdict import Comparison
 
 # These keep a report under 2 MB, whatever the record holds.
 MOST_ROWS = 150
 MOST_CHARS = 600
 
 _HIDDEN = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
-_FACTORS = {
-    "bandwidth_efficiency": "Bandwidth efficiency, weights",
-    "kv_efficiency": "Bandwidth efficiency, KV cache",
-    "mfu": "MFU",
-    "attention_mfu": "MFU, prefill attention",
-    "overlap": "Overlap of memory and compute",
-    "decode_launch_s": "Fixed cost of a decode GEMM",
-    "prefill_launch_s": "Fixed cost of a prefill GEMM",
-    "layer_overhead_s": "Fixed cost of a layer, each step",
-    "sequence_overhead_s": "Cost of a sequence, each step",
-    "request_overhead_s": "Fixed cost of a request",
-    "prompt_token_overhead_s": "Front-end cost of a prompt token",
-    "allreduce_latency_s": "All-reduce latency",
-    "plain_mbu": "Plain MBU (bytes / time / peak)",
-    "plain_mfu": "Plain MFU (FLOPs / time / peak)",
-}
 
 
 def record_report(record: Record) -> str:
@@ -59,18 +39,14 @@ def record_report(record: Record) -> str:
         load_curves=_drawn(charts.load_curves(record)),
         timelines=_drawn(charts.timelines(record)),
         runs=list(zip(labels.run_labels(record), record.runs, strict=True)),
-        factors=[
-            (stage, list(_factor_rows(factors)))
-            for stage, factors in (("Kernels", record.factors.kernel), ("Engine", record.factors.engine))
-            if factors
-        ],
+        factors=_factor_tables(record),
         groups=_condition_groups(record),
         command=shlex.join(record.command),
     )
 
 
-def comparison_report(comparison: "Comparison", baseline: Record, candidate: Record) -> str:
-    """The two records stand for their sides, where those hold repeats."""
+def comparison_report(comparison: Comparison, baseline: Record, candidate: Record) -> str:
+    """Render a comparison. Where a side has repeats, the given record stands for it."""
     tones: dict[str, headline.Tone] = {"faster": "good", "same": "good", "slower": "bad"}
     reach = max((abs(math.log(row.ratio)) for row in comparison.figures), default=0)
     return _render(
@@ -114,12 +90,12 @@ def _environment() -> Environment:
         "unit": labels.metric_unit,
         "condition": labels.condition_text,
     }
-    environment.globals |= {"plot": plot, "MOST_ROWS": MOST_ROWS}
+    environment.globals |= {"plot": plot, "labels": labels, "figures": figures, "MOST_ROWS": MOST_ROWS}
     return environment
 
 
 def _bounded(value: object) -> object:
-    """Text from a record is cut to length, and characters that would hide or reorder it are spelled out."""
+    """Cut a record's text to length, and spell out characters that would hide or reorder it."""
     if not isinstance(value, str) or isinstance(value, Markup):
         return value
     text = _HIDDEN.sub(lambda match: match[0].encode("unicode_escape").decode(), value)
@@ -130,22 +106,14 @@ def _drawn(found: Iterable[plot.Chart]) -> list[plot.Drawing]:
     return [drawing for chart in found if (drawing := plot.draw(chart))]
 
 
-def _factor_rows(factors: Any) -> Iterator[tuple[str, str, str]]:
-    for name, value in asdict(factors).items():
-        title = _FACTORS.get(name) or labels.metric_label(name)
-        if isinstance(value, float):
-            yield title, percent(value), ""
-        elif isinstance(value, Estimate) and (value.value or value.high):
-            if name.endswith("_s"):
-                scale, unit = (1e3, "ms") if value.value >= 1e-3 else (1e6, "µs")
-                shown = [f"{figure(end * scale)} {unit}" for end in (value.value, value.low, value.high)]
-            else:
-                shown = [percent(end) for end in (value.value, value.low, value.high)]
-            yield title, shown[0], f"{shown[1]} to {shown[2]}" * (value.low != value.high)
+def _factor_tables(record: Record) -> dict[str, dict[str, figures.Shown]]:
+    engine = figures.series_factors(record.fits[0]) if len(record.fits) == 1 else figures.server_factors(record)
+    tables = {"Kernels": figures.kernel_factors(record), "Engine": engine}
+    return {stage: rows for stage, rows in tables.items() if rows}
 
 
 def _condition_groups(record: Record) -> dict[str, list[tuple[str, Condition]]]:
-    """By the part of a key before its dot. The identity has none."""
+    """Group the conditions by the part of their key before the dot."""
     groups: dict[str, list[tuple[str, Condition]]] = {}
     for key, condition in list(record.conditions.items())[: 2 * MOST_ROWS]:
         group, _, name = key.partition(".") if "." in key else ("What was measured", "", key)

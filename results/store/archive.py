@@ -15,10 +15,10 @@ from roofcal.results.errors import InputError, RoofcalError
 from roofcal.results.schema.conditions import IDENTITY, Condition, unknown
 from roofcal.results.schema.findings import Notice, is_valid
 from roofcal.results.schema.record import Kind, Record
+from roofcal.results.store.catalog import list_records
+from roofcal.results.store.catalog import record_folders as record_folders
 from roofcal.results.store.manifest import MANIFEST, REPORT, encode, file_checksum, read_record
 from roofcal.results.store.redact import redact_command, redact_text
-
-_ID = re.compile(r"\d{8}-\d{6}-[a-z]+-[0-9a-f]{4}")
 
 
 @dataclass(frozen=True)
@@ -153,7 +153,7 @@ def _seal(writer: Writer) -> None:
     record.checksums = {path.relative_to(folder).as_posix(): file_checksum(path) for path in sample_files(folder)}
     writer.checkpoint()
     try:
-        from roofcal.results.report.pages import record_report
+        from roofcal.results.report.pages import record_report  # late, to keep jinja2 off the start-up path
 
         write_atomically(folder / REPORT, record_report(record).encode(errors="replace"))
     except Exception as error:  # the measurement matters more than its picture
@@ -161,20 +161,6 @@ def _seal(writer: Writer) -> None:
         record.warnings.append(Notice("no_report", message))
         with suppress(RoofcalError):
             writer.checkpoint()
-
-
-def record_folders(archive: Path) -> list[Path]:
-    """The folders that are records, or were before they were damaged."""
-    try:
-        entries = [entry for entry in os.scandir(archive) if entry.is_dir() and not entry.name.startswith(".")]
-    except FileNotFoundError:
-        return []
-    except OSError as error:
-        raise InputError(
-            f"cannot read the archive {archive}: {str(error.strerror).lower()}. Check --archive."
-        ) from None
-    names = (e.name for e in entries if _ID.fullmatch(e.name) or os.path.exists(os.path.join(e.path, MANIFEST)))
-    return [archive / name for name in sorted(names)]
 
 
 def find_folder(name: str, archive: Path) -> Path:
@@ -203,8 +189,6 @@ def find_folder(name: str, archive: Path) -> Path:
 
 
 def _latest(archive: Path, back: int) -> Path:
-    from roofcal.results.store.catalog import list_records
-
     entries = [entry for entry in list_records(archive) if entry.created]
     if back >= len(entries):
         held = f"only {len(entries)}" if entries else "no"

@@ -1,5 +1,7 @@
 """Listing an archive. Only a record's head is decoded, and a damaged one is listed as such."""
 
+import os
+import re
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -10,8 +12,9 @@ from roofcal.results.errors import InputError
 from roofcal.results.readers.documents import read_bytes
 from roofcal.results.schema.conditions import Conditions, Scalar
 from roofcal.results.schema.record import FORMAT_VERSION, Record
-from roofcal.results.store.archive import record_folders
 from roofcal.results.store.manifest import MANIFEST, MAX_MANIFEST_BYTES, read_record
+
+_ID = re.compile(r"\d{8}-\d{6}-[a-z]+-[0-9a-f]{4}")
 
 
 class Entry(Struct, kw_only=True):
@@ -40,6 +43,20 @@ class _Head(Struct):
     valid: bool
     simulated: bool
     conditions: Conditions
+
+
+def record_folders(archive: Path) -> list[Path]:
+    """The folders that are records, or were before they were damaged."""
+    try:
+        entries = [entry for entry in os.scandir(archive) if entry.is_dir() and not entry.name.startswith(".")]
+    except FileNotFoundError:
+        return []
+    except OSError as error:
+        raise InputError(
+            f"cannot read the archive {archive}: {str(error.strerror).lower()}. Check --archive."
+        ) from None
+    names = (e.name for e in entries if _ID.fullmatch(e.name) or os.path.exists(os.path.join(e.path, MANIFEST)))
+    return [archive / name for name in sorted(names)]
 
 
 def list_records(archive: Path) -> list[Entry]:

@@ -88,7 +88,7 @@ def test_each_discount_is_shown_and_they_multiply(check):
 
 def test_a_bound_that_nothing_meets_leaves_nothing(check):
     assert check(f"{NODE} --slo tpot=1ms --price 2")["mlperf"]["output_tok_s"] == 0
-    assert "No split" in check(f"{NODE} --slo tpot=1ms", asker=text)
+    assert "No layout" in check(f"{NODE} --slo tpot=1ms", asker=text)
 
 
 def test_an_invalid_run_is_named(check):

@@ -44,7 +44,7 @@ def test_first_order_gives_the_other_worked_figures(cli):
 def test_the_screen_shows_the_worked_figures(cli):
     shown = text(cli, f"{TEXTBOOK} --prompt-tokens 2048 --output-tokens 1")
     assert all(
-        figure in shown for figure in ("131,072 bytes", "143.6 tok/s", "208, set by the KV cache", "first order")
+        figure in shown for figure in ("131,072 bytes", "143.6 tok/s", "208, limited by the KV cache", "first order")
     )
 
 
@@ -115,7 +115,7 @@ def test_a_model_that_does_not_fit_is_an_answer_with_a_way_out(cli):
     answer = ask(cli, line)
     assert (answer["fits"], answer["max_batch"], answer["rows"]) == (False, 0, [])
     assert {"tp": "2"}.items() <= {row["change"]: row["value"] for row in answer["what_if"] if row["max_batch"]}.items()
-    assert "141 of 85.5 GB" in text(cli, line)
+    assert "131 GiB per GPU, out of 79.6 GiB" in text(cli, line)  # 141 and 85.5 GB
     assert "less than one request" in text(cli, f"{H100_8B} --prompt-tokens 1M")
 
 

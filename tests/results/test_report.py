@@ -130,9 +130,9 @@ def test_a_sweep_is_judged_by_its_best_valid_run_within_the_objective():
         runs = [replace(run, valid=valid, slo=replace(run.slo, met=met)) for run, (valid, met) in pairs]
         return headline(replace(record, runs=runs, warnings=[])).title
 
-    assert title((True, True), (True, True), (True, False)) == "Meets the objective at 12 req/s"
-    assert title((True, True), (False, True), (True, False)) == "Meets the objective at 4 req/s"
-    assert title((True, False), (True, False), (False, True)) == "No load met the objective"
+    assert title((True, True), (True, True), (True, False)) == "Meets the SLO at 12 req/s"
+    assert title((True, True), (False, True), (True, False)) == "Meets the SLO at 4 req/s"
+    assert title((True, False), (True, False), (False, True)) == "No load met the SLO"
 
 
 def test_a_gpu_adds_its_clocks_and_its_cards():
@@ -211,6 +211,6 @@ def test_the_verdict_on_a_search_is_its_answer_and_not_its_fastest_trial(tmp_pat
     record = load_record(tmp_path, slo="ttft.p50=1s").record
     (run,) = record.runs
     runs = [replace(run, rate=20.0, output_tok_s=60.0), run]
-    for rate, title in ((10.0, "Meets the objective at 10 "), (None, "No load met")):
+    for rate, title in ((10.0, "Meets the SLO at 10 "), (None, "No load met")):
         found = MaxRate(rate=rate, failing_rate=20.0 if rate else 10.0, proven=True, limited_by="server")
         assert headline(replace(record, runs=runs, max_rate=found)).title.startswith(title)
