@@ -1,4 +1,4 @@
-"""Where the performance goes: one set of requests at each level from the data sheet to the served load."""
+"""The throughput breakdown, from the data sheet's peak down to served load, and the predicted load curve."""
 
 from dataclasses import replace
 
@@ -8,6 +8,7 @@ from roofcal.calibration.model import closed_form
 from roofcal.calibration.model.step import Factors
 from roofcal.calibration.server.forecast import Simulator, metrics_of
 from roofcal.calibration.specs.deployment import Workload
+from roofcal.results.metrics.cost import usd_per_mtok
 from roofcal.results.schema.device import KernelFactors, value_of
 from roofcal.results.schema.record import CurvePoint, Rung
 from roofcal.results.schema.requests import Samples, Schedule
@@ -25,7 +26,7 @@ def ladder(
     data_sheet: bool,
     simulated: bool,
 ) -> list[Rung]:
-    """The predicted rungs queue the requests all at once, so that none of them just echoes the offered rate."""
+    """Break down throughput by level. The predicted levels queue all requests at once, so each is a capacity."""
     queued = Schedule(np.zeros(len(schedule)), schedule.prompt_tokens, schedule.output_tokens)
 
     def rung(name: str, factors: Factors, note: str) -> Rung:
@@ -33,17 +34,19 @@ def ladder(
         return Rung(name=name, output_tok_s=tok_s, basis="predicted", note=note)
 
     ideal = Factors(bandwidth_efficiency=1, kv_efficiency=1, mfu=1)
-    rungs = [rung("data sheet" if data_sheet else "ceilings", ideal, "peak bandwidth and FLOP/s, no fixed costs")]
+    rungs = [rung("data sheet" if data_sheet else "ceilings", ideal, "peak bandwidth and FLOP/s, no overheads")]
     if kernels:
         efficiency, mfu = kernels.bandwidth_efficiency, kernels.mfu.value
         kv = (kernels.kv_efficiency or efficiency).value
         attention = value_of(kernels.attention_mfu) or 0.0
         factors = Factors(bandwidth_efficiency=efficiency.value, kv_efficiency=kv, mfu=mfu, attention_mfu=attention)
-        rungs.append(rung("kernels", factors, "the efficiencies that the kernels reach"))
-    rungs.append(rung("engine", simulator.factors, "the engine's efficiencies and fixed costs"))
+        rungs.append(rung("kernels", factors, "measured kernel efficiencies, no overheads"))
+    rungs.append(
+        rung("engine", simulator.factors, "the engine's efficiencies and overheads, all requests queued at once")
+    )
     if tok_s := metrics_of(samples).get("output_tok_s"):
         note = f"the same {len(schedule):,} requests, as they arrived in the busiest run"
-        note += ", which was below capacity and so shows only its own rate" if echoes_rate else ""
+        note += ", which was below capacity, so this is only the offered load" if echoes_rate else ""
         rungs.append(
             Rung(name="mixed load", output_tok_s=tok_s, basis="simulated" if simulated else "measured", note=note)
         )
@@ -53,7 +56,7 @@ def ladder(
 def curve(
     simulator: Simulator, schedule: Schedule, capacity_req_s: float, usd_per_hour: float | None
 ) -> list[CurvePoint]:
-    """The calibrated model under steady Poisson load of the schedule's mean lengths, up to its capacity."""
+    """Predict latency and throughput under Poisson load at the schedule's mean lengths, up to capacity."""
     prompt, output = float(schedule.prompt_tokens.mean()), float(schedule.output_tokens.mean())
     points = []
     for rate in np.linspace(0, capacity_req_s, _CURVE_POINTS + 2)[1:-1].tolist():
@@ -61,7 +64,7 @@ def curve(
         point = closed_form.predict(simulator.deployment, simulator.factors, workload)
         if point.saturated:
             break
-        cost = usd_per_hour / 3600 / point.output_tok_s * 1e6 if usd_per_hour else None
+        cost = usd_per_mtok(usd_per_hour, point.output_tok_s) if usd_per_hour else None
         ttft_ms, tpot_ms = point.ttft_s * 1e3, point.tpot_s * 1e3
         points.append(
             CurvePoint(req_s=rate, output_tok_s=point.output_tok_s, ttft_ms=ttft_ms, tpot_ms=tpot_ms, usd_per_mtok=cost)

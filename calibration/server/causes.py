@@ -1,7 +1,7 @@
 """Say why a prediction missed.
 
-Each suspect needs evidence of its own in the run. What it shows is put into the simulation, one suspect after
-another, and its share is the part of the gap that this closes. What stays open is reported as unexplained.
+Each suspected cause needs its own evidence in the run. Its effect is added to the simulation, one cause after
+another, and its share is the part of the gap that this closes. The rest is reported as unexplained.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -31,9 +31,9 @@ _NOISY_SHARE = 0.5
 
 @dataclass(frozen=True)
 class Surroundings:
-    """What was seen of a server's card and host during a run. Only a server on this machine shows them."""
+    """The state of a server's GPU and host during a run. It is known only for a server on this machine."""
 
-    throttled: str | None = None  # the reasons that the card gave
+    throttled: str | None = None  # the reasons that the GPU gave
     others_cpu_share: float = 0.0  # of the host's cores, used by neither the client nor the server
 
     @property
@@ -43,7 +43,7 @@ class Surroundings:
 
 @dataclass(frozen=True, kw_only=True)
 class ValidationRun:
-    """One validation run, with all that is known around it. Samples are in schedule order."""
+    """One validation run with its prediction and context. Samples are in schedule order."""
 
     schedule: Schedule
     simulator: Simulator
@@ -64,7 +64,7 @@ class ValidationRun:
 
 @dataclass(frozen=True)
 class _Finding:
-    """`simulator` has the finding put in, or is None where its effect cannot be computed."""
+    """A suspected cause. `simulator` includes its effect, or is None if that cannot be computed."""
 
     code: str
     message: str
@@ -76,7 +76,7 @@ _Suspect = Callable[[ValidationRun, Simulator, Simulation], Iterator[_Finding]]
 
 
 def explain(gaps: Sequence[Gap], trial: ValidationRun, threshold: float) -> list[Gap]:
-    """The same gaps, with ranked causes on those that are flagged."""
+    """Return the gaps, with ranked causes on those that are flagged."""
     if not any(gap.flagged for gap in gaps):
         return list(gaps)
     counts = trial.run.requests
@@ -97,7 +97,7 @@ def explain(gaps: Sequence[Gap], trial: ValidationRun, threshold: float) -> list
 
 
 def _with_causes(gap: Gap, causes: list[Cause], threshold: float) -> Gap:
-    """A busy host is noise in the measurement, so a flag that needs it to pass the threshold is not conclusive."""
+    """Attach the causes. A gap that passes the threshold only because of a busy host is inconclusive."""
     noise = sum(cause.share or 0 for cause in causes if cause.code == "noisy_host")
     return structs.replace(gap, causes=causes, conclusive=gap.conclusive and abs(gap.gap) * (1 - noise) > threshold)
 
@@ -120,7 +120,7 @@ def _rank(gap: Gap, steps: list[tuple[_Finding, dict[str, float] | None]]) -> li
     total = sum(cause.share or 0 for cause in ranked)
     if total > 1:
         ranked = [structs.replace(cause, share=cause.share and round(cause.share / total, 3)) for cause in ranked]
-    advice = "Run again to see whether it stays, then profile the server under this load."
+    advice = "Run again to see whether it persists, then profile the server under this load."
     left = Cause("unexplained", f"No measurement accounts for this part. {advice}", round(max(0, 1 - total), 3))
     return [*ranked, left]
 
@@ -159,7 +159,7 @@ def _prefix_cache(trial: ValidationRun, simulator: Simulator, simulation: Simula
 
 
 def _limits(trial: ValidationRun, simulator: Simulator, simulation: Simulation) -> Iterator[_Finding]:
-    """A queue behind an engine that is full, by count or by KV cache."""
+    """Check whether --max-num-seqs or the KV cache size differs from what the prediction assumed."""
     load, deployment = trial.run.server, simulator.deployment
     held, caps = occupancy(served(trial.samples)), limits(deployment)
     batch, tokens = -(-held.batch // deployment.replicas), held.tokens // deployment.replicas
@@ -176,7 +176,7 @@ def _limits(trial: ValidationRun, simulator: Simulator, simulation: Simulation) 
         seen = f", and {preemptions:,} requests were preempted" if preemptions else ", and requests queued for it"
         message = (
             f"The KV cache was full at about {size:,} tokens{seen}. "
-            "Give it more memory or an 8-bit type, or declare its size with --kv-tokens."
+            "Raise --gpu-memory-utilization, use an fp8 KV cache, or declare its size with --kv-tokens."
         )
         smaller = replace(simulator, deployment=structs.replace(deployment, kv_tokens=size))
         code = "preemption" if preemptions else "kv_capacity"
@@ -185,20 +185,20 @@ def _limits(trial: ValidationRun, simulator: Simulator, simulation: Simulation) 
         elif preemptions > 2 * simulation.preemptions:
             yield _Finding(code, message)
     elif batch > 1.1 * caps.max_batch:
-        message = f"{batch:,} requests ran at once, though the cap was taken as {caps.max_batch:,}. Check --max-batch."
+        message = (
+            f"{batch:,} requests ran at once, but the prediction allowed {caps.max_batch:,}. Check --max-num-seqs."
+        )
         yield _Finding(
             "batch_cap", message, replace(simulator, deployment=structs.replace(deployment, max_batch=batch))
         )
     elif tokens > 1.2 * caps.kv_tokens and not deployment.model.sliding_layers:
-        message = (
-            f"The server held {tokens:,} tokens, though its cache was taken as {caps.kv_tokens:,}. Set --kv-tokens."
-        )
+        message = f"The server held {tokens:,} tokens, but the prediction allowed {caps.kv_tokens:,}. Set --kv-tokens."
         larger = structs.replace(deployment, kv_tokens=max(trial.true_kv_tokens or 0, 2 * tokens))
         yield _Finding("kv_capacity", message, replace(simulator, deployment=larger))
     elif queued and batch < min(caps.max_batch, simulation.peak_batch) and _waited(trial):
         message = (
             f"No more than {batch:,} requests ran at once while others waited. "
-            "Raise the server's batch cap (--max-num-seqs in vLLM), or declare it with --max-batch."
+            "Raise the server's --max-num-seqs, or give roofcal its value with --max-batch."
         )
         yield _Finding(
             "batch_cap", message, replace(simulator, deployment=structs.replace(deployment, max_batch=batch))
@@ -206,27 +206,27 @@ def _limits(trial: ValidationRun, simulator: Simulator, simulation: Simulation) 
 
 
 def _waited(trial: ValidationRun) -> bool:
-    """Whether first tokens took clearly longer to come than predicted, the client's own lag aside."""
+    """Say whether TTFT was clearly above the prediction, not counting the client's send lag."""
     rows, twins = served(trial.samples), trial.predicted.samples.requests
     return bool((rows["first_s"] - rows["sent_s"]).mean() > 1.25 * (twins["first_s"] - twins["sent_s"]).mean())
 
 
 def _drift(trial: ValidationRun, simulator: Simulator, simulation: Simulation) -> Iterator[_Finding]:
-    """The change that the repeated probe found, as far as this run already shows it."""
+    """Check whether this run already shows the change in speed that the repeated probe found."""
     ratio = _step_ratio(trial, simulator)
     if abs(trial.drift) <= DRIFT or ratio is None or (ratio - 1) * trial.drift <= 0:
         return
     slowdown = min(ratio, 1 + trial.drift) if trial.drift > 0 else max(ratio, 1 + trial.drift)
-    seen = f"The same probe took {trial.drift:+.0%} at the end"
+    seen = f"A probe repeated at the end was {abs(trial.drift):.0%} {'slower' if trial.drift > 0 else 'faster'}"
     if trial.around.throttled and trial.drift > 0:
         code, message = (
             "throttling",
-            f"{seen}, and the card throttled ({trial.around.throttled}). Check cooling and power.",
+            f"{seen}, and the GPU throttled ({trial.around.throttled}). Check cooling and power.",
         )
     elif trial.around.noisy:
         code, message = _noisy_host(trial, seen)
     else:
-        code, message = "drift", f"{seen}, so the server changed, not the model. Look for other traffic or throttling."
+        code, message = "drift", f"{seen}, so the server's speed changed. Look for other traffic or throttling."
     yield _Finding(code, message, replace(simulator, slowdown=slowdown))
 
 
@@ -235,22 +235,22 @@ def _steps(trial: ValidationRun, simulator: Simulator, simulation: Simulation) -
     if ratio is None or abs(ratio / simulator.slowdown - 1) < 0.01:
         return
     error = ratio / simulator.slowdown - 1
-    seen = f"Steps took {error:+.0%} of the modelled time for the batches that they held"
+    seen = f"Steps were {abs(error):.0%} {'slower' if error > 0 else 'faster'} than predicted for the same batches"
     if trial.around.throttled and error > 0:
         code, message = (
             "throttling",
-            f"{seen}, and the card throttled ({trial.around.throttled}). Check cooling and power.",
+            f"{seen}, and the GPU throttled ({trial.around.throttled}). Check cooling and power.",
         )
     elif trial.around.noisy and error > 0:
         code, message = _noisy_host(trial, seen)
     elif trial.utilization >= _NEAR_CAPACITY and abs(error) < _SMALL_ERROR:
         code = "saturation"
-        message = f"{seen}, and at {trial.utilization:.0%} of capacity the queue magnifies that. Keep more headroom."
+        message = f"{seen}, and at {trial.utilization:.0%} of capacity queueing magnifies that. Keep more headroom."
     elif _speculates(trial):
         code, message = "speculative_decoding", f"{seen}. {_SPECULATION}"
     elif error > 0:
         code = "scheduler_gaps"
-        message = f"{seen}. Mixed load adds work that the probes do not: profile the engine's CPU and its graph sizes."
+        message = f"{seen}. Mixed load adds overhead: profile the engine's CPU use, and check its CUDA graph sizes."
     else:
         code = "faster_steps"
         message = f"{seen}. The probes may have been disturbed, or not have reached this load: calibrate again."
@@ -258,14 +258,14 @@ def _steps(trial: ValidationRun, simulator: Simulator, simulation: Simulation) -
 
 
 def _step_ratio(trial: ValidationRun, simulator: Simulator) -> float | None:
-    """Against the same reading of the prediction, which cancels what the reading itself gets wrong."""
+    """Return measured over predicted step time. Both are read from samples, so the reading's bias cancels."""
     timer, replicas = step_timer(simulator.deployment, simulator.factors), simulator.deployment.replicas
     measured, modelled = (step_ratio(samples, timer, replicas) for samples in (trial.samples, trial.predicted.samples))
     return measured / modelled if measured and modelled else None
 
 
 def _front_end(trial: ValidationRun, simulator: Simulator, simulation: Simulation) -> Iterator[_Finding]:
-    """Time to the first token that the engine's own queue and prefill do not hold."""
+    """Check for TTFT that the engine's queue and prefill do not account for."""
     rows, load = served(trial.samples), trial.run.server
     twins = simulation.samples.requests[rows["index"]]
     waits_s, expected_s = rows["first_s"] - rows["scheduled_s"], twins["first_s"] - twins["scheduled_s"]
@@ -283,7 +283,7 @@ def _front_end(trial: ValidationRun, simulator: Simulator, simulation: Simulatio
         queue_s = load.waiting_mean * (rows["last_s"].max() - rows["sent_s"].min()) / len(rows)  # Little's law
         outside_s = waits_s.mean() - queue_s - expected_s.mean()
     else:
-        message = f"First tokens were late for no reason seen in the steps, and the server has no metrics. {advice}"
+        message = f"Step times do not explain the high TTFT, and the server exposes no metrics. {advice}"
         yield _Finding("front_end", message, metrics=("ttft_ms",))
         return
     if outside_s > 0.05 * waits_s.mean():
@@ -300,7 +300,7 @@ def _noisy_host(trial: ValidationRun, seen: str) -> tuple[str, str]:
     return "noisy_host", f"{seen}, while other work took {share:.0%} of the host's CPU. Calibrate when it is quiet."
 
 
-_SPECULATION = "The server speculates, so a step gives a varying number of tokens. Turn that off to calibrate."
+_SPECULATION = "Speculative decoding varies the tokens per step. Turn it off to calibrate."
 
 
 def _speculates(trial: ValidationRun) -> bool:

@@ -1,9 +1,9 @@
 """Fit the engine's factors to the probes of a live server.
 
-The weights are the same in every decode step, so timing alone cannot part their read from the step's fixed cost.
+The weights are the same in every decode step, so timing cannot separate reading them from per-step overhead.
 The KV cache can be varied, though, and its slope gives the bandwidth. The fit therefore ties the weights'
-efficiency to the cache's, and the interval carries the doubt of that step. Intervals come from refitting with
-the probes and the priors disturbed by their own uncertainty.
+efficiency to the cache's, and widens the interval for that assumption. Intervals come from refitting with
+noise added to the probes and the priors.
 """
 
 import math
@@ -20,9 +20,9 @@ from roofcal.calibration.model.limits import limits
 from roofcal.calibration.model.step import FACTOR_NAMES, Chunk, Factors, front_end_s, step_timer
 from roofcal.calibration.specs.deployment import Deployment
 from roofcal.calibration.specs.dtypes import bytes_per_weight, peak_flops_per_s
+from roofcal.results.metrics.quantiles import spanning
 from roofcal.results.schema.device import KernelFactors
 from roofcal.results.schema.factors import EngineFactors
-from roofcal.results.schema.findings import Estimate
 from roofcal.results.schema.server import Probe
 
 DRAWS = 120
@@ -40,7 +40,7 @@ _Floats = NDArray[np.float64]
 
 
 def probe_timer(deployment: Deployment, probes: Sequence[Probe]) -> Callable[[Factors], _Floats]:
-    """The model's time for each probe, as a function of the factors."""
+    """Build a function from factors to the predicted time of each probe."""
     caps = limits(deployment)
     size = caps.max_step_tokens if caps.chunked_prefill else math.inf
     steps = [_steps(probe, size, deployment.replicas) for probe in probes]
@@ -63,7 +63,7 @@ def _steps(probe: Probe, step_tokens: float, replicas: int) -> list[tuple[float,
 
 
 def _work(deployment: Deployment, probe: Probe) -> tuple[float, float]:
-    """The bytes and FLOPs of a probe on one replica, with its prompt taken as one step."""
+    """Count the bytes and FLOPs of a probe on one replica, with its prompt taken as one step."""
     shape, tokens = deployment.model, probe.prompt_tokens
     batch = probe.batch and max(1, probe.batch / deployment.replicas)
     moved = counts.streamed_weight_bytes(shape, deployment.dtype, batch + tokens)
@@ -73,7 +73,7 @@ def _work(deployment: Deployment, probe: Probe) -> tuple[float, float]:
 
 
 def described(deployment: Deployment, factors: Factors, probes: Sequence[Probe]) -> list[Probe]:
-    """The probes with their work and the model's time filled in."""
+    """Return the probes with their bytes, FLOPs and fitted times filled in."""
     times_s, works = probe_timer(deployment, probes)(factors).tolist(), [_work(deployment, probe) for probe in probes]
     return [
         replace(probe, fitted_s=time_s, traffic_bytes=moved, flops=flops)
@@ -82,12 +82,12 @@ def described(deployment: Deployment, factors: Factors, probes: Sequence[Probe])
 
 
 def _lightest(probes: Sequence[Probe]) -> Probe:
-    """The step that is most nearly the weights alone. Of those of one sequence, the least disturbed."""
+    """Pick the fastest decode probe of the smallest batch, whose step is almost all weight reads."""
     return min((probe for probe in probes if probe.kind == "decode"), key=lambda p: (p.batch, p.time_s.value))
 
 
 def plain_ratios(deployment: Deployment, probes: Sequence[Probe]) -> tuple[float, float]:
-    """Work / time / peak, as people quote it: MBU of the lightest decode step, and MFU of the best prefill."""
+    """Compute work / time / peak: the MBU of the lightest decode step, and the MFU of the best prefill."""
     gpu, tp = deployment.gpu, deployment.tp
     lightest = _lightest(probes)
     bytes_per_s = _work(deployment, lightest)[0] / lightest.time_s.value
@@ -96,12 +96,12 @@ def plain_ratios(deployment: Deployment, probes: Sequence[Probe]) -> tuple[float
 
 
 class _Problem:
-    """Efficiencies are fitted in log, unbounded. Costs are fitted from zero, in units of their priors' widths."""
+    """The least-squares problem. Efficiencies are fitted in log, and overheads from zero in prior widths."""
 
     def __init__(
         self, deployment: Deployment, probes: Sequence[Probe], start: Factors, kernels: KernelFactors | None
     ) -> None:
-        # A server's timing cannot part the small operations from the arithmetic, so MFU holds both.
+        # A server's timing cannot separate the small operations from the arithmetic, so MFU holds both.
         self.start = replace(start, activation_traffic=0.0)
         self.times_s, self.reduces = probe_timer(deployment, probes), deployment.tp > 1
         self.log_times = np.log([probe.time_s.value for probe in probes])
@@ -135,7 +135,7 @@ class _Problem:
         self.guesses = np.array([[*logs, *first], [*logs + 0.2, *second]])
 
     def factors(self, x: _Floats, untied: float = 0.0) -> Factors:
-        """`untied` is how far, in log, the weights' efficiency stands from where the cache's puts it."""
+        """Convert a point to factors. `untied` is the weights' efficiency's log offset from the KV cache's."""
         values = dict(
             zip(self.names, [*np.exp(x[:2].clip(-30, 30)).tolist(), *(x[2:] * self.units).tolist()], strict=True)
         )
@@ -154,7 +154,7 @@ class _Problem:
         return errors
 
     def own_noise(self, x: _Floats) -> _Floats:
-        """A probe's noise, and the doubt in the host's work for its batch, which is seldom linear in it."""
+        """Combine each probe's noise with the uncertainty of per-sequence overhead, which is seldom linear."""
         host_share = self.factors(x).sequence_overhead_s * self.batches / np.exp(self.log_times)
         noise: _Floats = np.hypot(self.noise, _HOST_DOUBT * host_share)
         return noise
@@ -198,7 +198,7 @@ def _settle(problem: _Problem, x: _Floats, scatter: float, freedom: float) -> tu
 
 
 def _best(problem: _Problem) -> tuple[_Floats, float]:
-    """The best fit, and the degrees of freedom behind its scatter.
+    """Find the best fit, and the degrees of freedom of its scatter.
 
     The roofline's corner makes local minima. So does a wild probe: the fit can bend to it, or keep to the others.
     """
@@ -209,7 +209,7 @@ def _best(problem: _Problem) -> tuple[_Floats, float]:
 
 
 def fit_roughly(deployment: Deployment, probes: Sequence[Probe], start: Factors) -> Factors:
-    """Central values alone, for sizing the next probe. Needs a decode probe and a prefill probe."""
+    """Fit without intervals, to size the next probe. Needs a decode probe and a prefill probe."""
     problem = _Problem(deployment, probes, start, None)
     problem.sigmas = np.hypot(problem.noise, 0.2)  # no probe is an outlier yet
     return problem.factors(problem.solve(problem.guesses[0])[1])
@@ -218,7 +218,7 @@ def fit_roughly(deployment: Deployment, probes: Sequence[Probe], start: Factors)
 def fit_probes(
     deployment: Deployment, probes: Sequence[Probe], start: Factors, kernels: KernelFactors | None = None, seed: int = 0
 ) -> EngineFactors:
-    """`start` gives the priors' centres, and the all-reduce latency, which one TP size cannot show."""
+    """Fit the factors with intervals. `start` centres the priors, and fixes the all-reduce latency."""
     problem = _Problem(deployment, probes, start, kernels)
     x, freedom = _best(problem)
     best, misses = _with_wait(deployment, problem.factors(x), probes, 0), problem.errors(x)
@@ -240,7 +240,7 @@ def fit_probes(
 
 
 def _with_wait(deployment: Deployment, factors: Factors, probes: Sequence[Probe], sigmas: float) -> Factors:
-    """A prompt that joins a batch waits half a step for its turn, and up to one more if the engine plans ahead."""
+    """Estimate `wait_steps`. A new request waits half a step, and up to one more under async scheduling."""
     timer = step_timer(deployment, factors)
     waits = [
         (probe.first_token_s - probe.time_s.value - front_end_s(factors, probe.prompt_tokens))
@@ -253,11 +253,3 @@ def _with_wait(deployment: Deployment, factors: Factors, probes: Sequence[Probe]
     prompts = sum(probe.samples for probe in probes if probe.kind == "mixed")
     noise = 1 / math.sqrt(12 * prompts)  # of the mean of as many waits, each uniform over a step
     return replace(factors, wait_steps=float(np.clip(np.mean(waits) - 0.5 + sigmas * noise, 0, 1)))
-
-
-def spanning(value: float, draws: Sequence[float]) -> Estimate:
-    """The middle 95% of the draws, widened if need be to hold the central value."""
-    if not len(draws):
-        return Estimate(value, value, value)
-    low, high = np.quantile(draws, [0.025, 0.975], method="weibull")
-    return Estimate(value, min(value, float(low)), max(value, float(high)))

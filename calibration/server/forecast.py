@@ -1,4 +1,4 @@
-"""Predict a run from its very schedule, and hold the measured run against that."""
+"""Predict a run by simulating its exact schedule, and compare the measured run with that."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -23,7 +23,7 @@ _BLOCKS = 6
 
 @dataclass(frozen=True)
 class Simulator:
-    """What a simulation takes for true. The last three are departures that a measured run may show."""
+    """The inputs of a simulation. The last three add effects that a measured run may have shown."""
 
     deployment: Deployment
     factors: Factors
@@ -54,7 +54,7 @@ class Forecast:
 
 
 def metrics_of(samples: Samples, warmup_s: float = 0.0) -> dict[str, float]:
-    """Mean latencies, and throughput from the first request to the last token, where the run has them.
+    """Compute mean latencies, and throughput from the first request to the last token.
 
     Two runs of one schedule share their ramp and drain, but might not share a steady window.
     """
@@ -72,7 +72,7 @@ def metrics_of(samples: Samples, warmup_s: float = 0.0) -> dict[str, float]:
 def forecast(
     simulator: Simulator, draws: Sequence[Factors], scatter: float, schedule: Schedule, warmup_s: float = 0.0
 ) -> Forecast:
-    """The interval holds the doubt in the factors, and `scatter`: how far, in log, a new timing strays from them."""
+    """Predict a run. Intervals cover the factors' uncertainty and `scatter`, a new timing's noise in log."""
     simulation = simulator.run(schedule)
     slowdowns = np.exp(np.random.default_rng(0).normal(0, scatter, _DRAWS)).tolist()
     others = [
@@ -84,7 +84,7 @@ def forecast(
 
 
 def measured_metrics(samples: Samples, predicted: Samples, warmup_s: float = 0.0) -> dict[str, Estimate]:
-    """The noise is that of each request's difference from its twin in the prediction, as both had the same arrivals.
+    """Estimate a run's metrics. Noise is taken from each request's difference from its simulated twin.
 
     Neighbours share a queue, so the differences are averaged over blocks before they are taken as independent.
     """
@@ -113,7 +113,7 @@ def take_gaps(case: str, predicted: Forecast, samples: Samples, threshold: float
 
 
 def capacity_req_s(simulator: Simulator, prompt_tokens: NDArray[np.int32], output_tokens: NDArray[np.int32]) -> float:
-    """Requests a second from a queue of these lengths that is deep enough for its start and end not to count."""
+    """Predict req/s with a queue so deep that its ramp-up and drain do not count."""
     count = 200 * simulator.deployment.replicas
     while True:
         done = simulator.run(

@@ -1,4 +1,4 @@
-"""What a reader should know about an engine's fit: doubtful inputs, blind spots, and limits that cost throughput."""
+"""Warnings about a server's fit: doubtful inputs, factors it cannot separate, and limits that cost throughput."""
 
 from collections.abc import Iterator, Sequence
 
@@ -23,20 +23,20 @@ _SEPARABLE_SHARE = 0.2  # of a step, which the KV cache must reach for its slope
 _BEYOND = 1.5  # times the largest probe
 _SLOW_FRONT_END = 4  # times the published one
 _SUSPECTS = {
-    "bandwidth_efficiency": "--model, --dtype, --gpu or --tp is wrong, or the server decodes speculatively",
+    "bandwidth_efficiency": "--model, --dtype, --gpu or --tp is wrong, or speculative decoding is on",
     "kv_efficiency": "--kv-dtype, --model, --gpu or --tp is wrong",
     "mfu": "--model, --dtype, --gpu or --tp is wrong, or prompts were served from a cache",
 }
 
 
 def above_peak(fitted: EngineFactors, data_sheet: bool) -> Iterator[Notice]:
-    """No factor is clamped. Beating a data sheet beyond doubt is impossible; beating a measured ceiling is not."""
+    """Warn of an efficiency above 1, which is never clamped. Only beating a data sheet invalidates the run."""
     for name, suspects in _SUSPECTS.items():
         estimate = getattr(fitted, name)
         plain = {"bandwidth_efficiency": fitted.plain_mbu, "mfu": fitted.plain_mfu}.get(name) or 0
         only_by_the_tie = name == "bandwidth_efficiency" and plain <= 1 < fitted.kv_efficiency.value
         if estimate.value > 1 and not only_by_the_tie:
-            peak = "the data sheet" if data_sheet else "the measured ceiling"
+            peak = "the data sheet" if data_sheet else "the measured peak"
             message = f"{name} is {figure(estimate.value)}, which is above {peak}. Probably {suspects}."
             yield Notice("factor_above_one", message, data_sheet and max(estimate.low, plain) > 1)
 
@@ -49,26 +49,26 @@ def blind_spots(deployment: Deployment, fitted: EngineFactors, probes: Sequence[
     if (share := float((1 - without_cache / times_s(factors)).max())) < _SEPARABLE_SHARE:
         yield Notice(
             "not_separable",
-            f"Bandwidth efficiency and the fixed cost of a step cannot be told apart: the KV cache was at most "
-            f"{share:.0%} of a step. Their sum holds. A larger cache or context, or a run without --quick, parts them.",
+            f"Bandwidth efficiency and per-step overhead cannot be separated: KV reads were at most {share:.0%} of a "
+            "step. The step time is reliable. To separate them, use a larger KV cache or context, or drop --quick.",
         )
     if (share := factors.sequence_overhead_s / min(probe.time_s.value for probe in decodes)) > _SEPARABLE_SHARE:
         yield Notice(
             "not_separable",
-            f"Batching gains little: each sequence costs {share:.0%} of a lone step. That hides the read of the "
-            "weights, so go by the plain MBU, not by the bandwidth efficiency.",
+            f"Batching gains little: each sequence adds {share:.0%} of a batch-1 step. That hides the time to read the "
+            "weights, so use the plain MBU, not the bandwidth efficiency.",
         )
     if not any(probe.kind == "mixed" for probe in probes):
         yield Notice(
             "not_separable",
-            "MFU and the front end's cost a prompt token cannot be told apart, as no prompt could be timed joining "
+            "MFU and per-prompt-token overhead cannot be separated, as no prompt could be timed joining "
             "a batch. MFU may read low.",
         )
     if deployment.tp > 1:
         yield Notice(
             "not_separable",
-            f"All-reduce and the fixed cost of a step cannot be told apart at one TP size. All-reduce is held at "
-            f"{figure(factors.allreduce_latency_s * 1e6)} µs, and their sum holds for TP {deployment.tp}.",
+            f"All-reduce latency and per-step overhead cannot be separated at one TP size. The latency is set to "
+            f"{figure(factors.allreduce_latency_s * 1e6)} µs, and their sum is reliable for TP {deployment.tp}.",
         )
 
 
@@ -88,20 +88,20 @@ def poor_fit(probes: Sequence[Probe], threshold: float) -> Iterator[Notice]:
 
 
 def binding_limits(simulator: Simulator, schedule: Schedule, capacity: float, threshold: float) -> Iterator[Notice]:
-    """The predictions allow for the server's limits, so these would raise no flag, however much they cost."""
+    """Warn if --max-num-seqs or the KV cache limits capacity. Predictions include both, so no gap would."""
     deployment = simulator.deployment
     caps, free = limits(deployment), replace(deployment, max_batch=None, kv_tokens=None, engine=None)
     context = float((schedule.prompt_tokens + schedule.output_tokens / 2).mean())
     if caps.max_batch * context < caps.kv_tokens:
         lifted = replace(deployment, max_batch=max(caps.max_batch, limits(free).max_batch))
-        code, limit, fix = "batch_cap", f"at most {caps.max_batch:,} requests", "A higher batch cap"
+        code, limit, fix = "batch_cap", f"{caps.max_batch:,} concurrent requests", "a higher --max-num-seqs"
     else:
         lifted = replace(deployment, kv_tokens=max(caps.kv_tokens, kv_capacity_tokens(free)))
-        code, limit, fix = "kv_capacity", f"at most {caps.kv_tokens:,} tokens", "A KV cache that fills the card"
+        code, limit, fix = "kv_capacity", f"{caps.kv_tokens:,} KV cache tokens", "a KV cache that fills the GPU"
     more = Simulator(lifted, simulator.factors)
     gain = capacity_req_s(more, schedule.prompt_tokens, schedule.output_tokens) / capacity
     if gain > 1 + threshold:
-        message = f"The server holds {limit} at once, and that sets its capacity. {fix} predicts {gain:.1f} x as much."
+        message = f"Capacity is limited by the maximum of {limit}. With {fix}, it is predicted to be {gain:.1f}x."
         yield Notice(code, message)
 
 
@@ -111,7 +111,7 @@ def slow_front_end(factors: Factors, published: Factors, prompt_tokens: float, p
         yield Notice(
             "front_end",
             f"A request spends {figure(ours_s * 1e3)} ms outside the engine, where published runs spend about "
-            f"{figure(usual_s * 1e3)}. Look at the network, any proxy, and tokenisation.",
+            f"{figure(usual_s * 1e3)} ms. Look at the network, any proxy, and tokenisation.",
         )
 
 
@@ -122,9 +122,9 @@ def beyond_probes(
     reach = {
         "a batch of": (predicted.peak_batch, max(probe.batch for probe in probes) / deployment.replicas, _BEYOND),
         # The cache's cost is a straight line, which carries further.
-        "cached tokens up to": (predicted.peak_kv_tokens, held, 3 * _BEYOND),
+        "KV tokens up to": (predicted.peak_kv_tokens, held, 3 * _BEYOND),
         "prompts of": (np.quantile(schedule.prompt_tokens, 0.9), max(probe.prompt_tokens for probe in probes), _BEYOND),
     }
     beyond = [f"{what} {run:,.0f} (probed: {seen:,.0f})" for what, (run, seen, by) in reach.items() if run > by * seen]
     if beyond:
-        yield Notice("extrapolated", f"The prediction for {case} leaves the measured range: {' and '.join(beyond)}.")
+        yield Notice("extrapolated", f"The prediction for {case} goes beyond what was probed: {' and '.join(beyond)}.")

@@ -15,7 +15,7 @@ _Floats = NDArray[np.float64]
 
 @dataclass(frozen=True)
 class Occupancy:
-    """The most that the engine held at once, and the share of all waiting that was done while it held nearly that."""
+    """The engine's peak batch and KV tokens, and the share of all queueing that happened near that peak."""
 
     batch: int
     tokens: int
@@ -28,7 +28,7 @@ def served(samples: Samples) -> Rows:
 
 
 def _open_sum(starts_s: _Floats, ends_s: _Floats, values: _Floats, at_s: _Floats) -> _Floats:
-    """At each instant, the sum of the values whose half-open interval holds it."""
+    """Sum, at each instant, the values whose half-open interval holds it."""
 
     def passed(edges_s: _Floats) -> _Floats:
         order = np.argsort(edges_s)
@@ -39,7 +39,7 @@ def _open_sum(starts_s: _Floats, ends_s: _Floats, values: _Floats, at_s: _Floats
 
 
 def decoding(rows: Rows, at_s: _Floats) -> tuple[_Floats, _Floats]:
-    """Sequences between their first token and their last at each instant, and their tokens if each grew evenly."""
+    """Count the decoding sequences at each instant, and their tokens if each grew evenly."""
     first_s, last_s = rows["first_s"], rows["last_s"]
     growth = (rows["output_tokens"] - 1) / np.maximum(last_s - first_s, 1e-3)
     ones, bases, slopes = (
@@ -60,7 +60,7 @@ def occupancy(rows: Rows) -> Occupancy:
 
 
 def engine_steps(samples: Samples) -> tuple[_Floats, _Floats, _Floats]:
-    """The start, end and tokens of each gap in the oldest open stream, which an engine preempts last."""
+    """Infer each step's start, end and tokens from the oldest open stream, which is preempted last."""
     streams = samples.streams()
     parts, until_s = [np.empty((3, 0))], -np.inf
     for index in np.argsort(samples.requests["first_s"]):
@@ -75,7 +75,7 @@ def engine_steps(samples: Samples) -> tuple[_Floats, _Floats, _Floats]:
 
 
 def step_ratio(samples: Samples, timer: StepTimer, replicas: int = 1) -> float | None:
-    """The time that the engine's steps took, over the model's time for the batches and prompts that they held."""
+    """Return the time that the engine's steps took, over the predicted time for the same batches."""
     rows = served(samples)
     start_s, end_s, steps = engine_steps(samples)
     if not len(steps) or not len(rows):
@@ -100,7 +100,7 @@ def step_ratio(samples: Samples, timer: StepTimer, replicas: int = 1) -> float |
 
 
 def client_delays_s(samples: Samples, expected_ttft_s: _Floats) -> _Floats:
-    """For each row: how late it was sent, and how long its first token probably lay unread in a stall."""
+    """Estimate each request's client delay: its send lag, and how long its first token lay unread."""
     rows = samples.requests
     delays_s: _Floats = np.nan_to_num(rows["sent_s"] - rows["scheduled_s"]).clip(0)
     for end_s, late_s, _ in samples.stalls.tolist():

@@ -1,4 +1,4 @@
-"""Choose the probes that tell an engine's parameters apart, within its limits and a time budget.
+"""Choose the probes that separate an engine's factors, within its limits and a time budget.
 
 Prompt lengths part MFU from the cost of a request. Batches of short sequences give the cost of a sequence, and find
 the batch cap. Batches of long ones give the bandwidth, as only their KV bytes differ. Prompts that join a running
@@ -74,7 +74,7 @@ Runner = Callable[[str, str, Schedule], Samples]
 
 
 class Prober:
-    """`deployment` gains the limits that the probes run into. `probes` grows as they end."""
+    """Runs the probes. It adds each result to `probes`, and any limit that it finds to `deployment`."""
 
     def __init__(
         self, deployment: Deployment, start: Factors, budget: Budget, context_tokens: int | None, run: Runner
@@ -89,7 +89,7 @@ class Prober:
         self._run, self._runs = run, 0
 
     def probe_all(self, prompt_tokens: float, output_tokens: float) -> None:
-        """The lengths are those of the workload, which the probes should cover."""
+        """Run every probe, sized to cover a workload of these lengths."""
         self._send("warming up", _at_once(1, SHORT_TOKENS, 4))
         self._prompt_lengths(prompt_tokens)
         lengths = (int(min(length, self.context_tokens - SHORT_TOKENS)) for length in (24, 96, 384))
@@ -104,7 +104,7 @@ class Prober:
             self._joining_prompts()
 
     def repeat(self) -> tuple[Probe, Probe] | None:
-        """A small decode probe and the same again, which tells drift from model error."""
+        """Repeat a small decode probe to tell drift from model error. Returns the first and the repeat."""
         small = [p for p in self.probes if p.kind == "decode" and p.batch <= 16 and p.batch == p.asked_batch]
         first = max(small, key=lambda probe: (probe.context < 512, probe.batch, probe.samples))
         outputs = self._window_steps(first.batch, first.context) + self._edge_steps()
@@ -126,7 +126,9 @@ class Prober:
             if probe := self._take("prefill", f"prefill, {tokens:,} tokens", schedule, 0):
                 each_s = probe.time_s.value
         if not self.probes:
-            raise RoofcalError(f"a context of {self.context_tokens:,.0f} tokens is too short to probe. Raise it.")
+            raise RoofcalError(
+                f"a context of {self.context_tokens:,.0f} tokens is too short to probe. Raise the server's."
+            )
 
     def _batch_sizes(self, workload_context: float) -> None:
         caps = limits(self.deployment)
@@ -192,7 +194,7 @@ class Prober:
             self._take("mixed", f"{tokens:,} tokens join batch {batch}", Schedule(arrivals, prompts, replies), batch)
 
     def _decode(self, batch: int, prompt: int) -> Probe | None:
-        """`batch` is that of a replica. Where its first reply ends before its last has begun, ask again for longer."""
+        """Probe one batch size per replica. Retry with longer outputs if the requests never all decode together."""
         asked, outputs = batch * self.deployment.replicas, self._outputs(batch, prompt)
         room = int(min(self.context_tokens, 0.95 * limits(self.deployment).kv_tokens / batch) - prompt)
         what = f"decode, batch {asked} at {prompt:,} tokens"
@@ -234,12 +236,12 @@ class Prober:
         return name, samples
 
     def _longest_prompt(self) -> float:
-        """An engine that does not split prompts refuses one that no step can hold."""
+        """Return the longest prompt to probe. Without chunked prefill it must fit in one step."""
         caps = limits(self.deployment)
         return min(self.context_tokens - 2, math.inf if caps.chunked_prefill else CONTEXT_FILL * caps.max_step_tokens)
 
     def _edge_steps(self) -> int:
-        """Those that a window loses at its start."""
+        """Return the number of steps that a timing window loses at its start."""
         return math.ceil(2 * self._chunk_tokens) + 2
 
     def _step_s(self, batch: int, context: float) -> float:
@@ -252,7 +254,7 @@ class Prober:
         return int(np.clip(self.budget.window_s / self._step_s(batch, context), max(16, 4 * self._chunk_tokens), 400))
 
     def _outputs(self, batch: int, prompt: float) -> int:
-        """Enough that the first reply still has a window's worth to go when the last one starts."""
+        """Choose an output length at which the first request still decodes for a window after the last starts."""
         chunks = batch * prompt / limits(self.deployment).max_step_tokens
         arriving = min(batch, batch * _ARRIVAL_S / self._step_s(1, 0))
         return self._window_steps(batch, prompt) + math.ceil(max(chunks, arriving)) + self._edge_steps()

@@ -1,4 +1,4 @@
-"""From the samples of a probe to the one time that it measures."""
+"""Reduce the samples of a probe to the one time that it measures."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,7 +20,7 @@ _Found = tuple[int, float, int, _Floats]  # batch, context, prompt tokens, times
 
 
 def mean_estimate(values: _Floats) -> Estimate:
-    """The mean of independent values, with Student's interval."""
+    """Estimate the mean of independent values, with Student's interval."""
     mean = float(values.mean())
     if len(values) < 2:
         return Estimate(mean, mean, mean)
@@ -29,7 +29,7 @@ def mean_estimate(values: _Floats) -> Estimate:
 
 
 def _typical(times_s: _Floats) -> Estimate:
-    """The mean without the values that a pause of the host has thrown far out."""
+    """Estimate the mean, leaving out outliers from pauses of the host."""
     median = np.median(times_s)
     off = abs(times_s - median)
     estimate = mean_estimate(times_s[off <= max(5 * np.median(off), 0.05 * median)])
@@ -37,7 +37,7 @@ def _typical(times_s: _Floats) -> Estimate:
 
 
 def progress(samples: Samples) -> list[tuple[_Floats, _Floats]]:
-    """For each row: when its chunks came, and its tokens so far, scaled to the server's own count."""
+    """List each request's chunk times and running token count, scaled to the server's own count."""
     curves = []
     for (times_s, tokens), total in zip(samples.streams(), samples.requests["output_tokens"], strict=True):
         counts = np.cumsum(tokens, dtype=np.float64)
@@ -46,7 +46,7 @@ def progress(samples: Samples) -> list[tuple[_Floats, _Floats]]:
 
 
 def read_probe(kind: ProbeKind, name: str, samples: Samples, asked_batch: int) -> Probe | None:
-    """None where the server was never in the state that the probe needs. Rows are in schedule order."""
+    """Time a probe, or return None if the server never reached its state. Rows are in schedule order."""
     if not len(samples.requests) or (samples.requests["error"] != Outcome.OK).any():
         return None
     waits_s = samples.requests["first_s"] - samples.requests["sent_s"]
@@ -93,7 +93,7 @@ def _decode_steps(samples: Samples) -> _Found | None:
 
 
 def _mixed_steps(samples: Samples, batch: int) -> _Found | None:
-    """The first `batch` rows decode. Each later row is a prompt, whose step is the time that it costs them."""
+    """Time the steps in which a prompt joins a decoding batch. The first `batch` rows are that batch."""
     rows, curves = samples.requests, progress(samples)[:batch]
     start_s, end_s = rows["first_s"][:batch].max(), rows["last_s"][:batch].min()
     gaps_s = np.concatenate([np.diff(times)[times[:-1] > start_s] for times, _ in curves])
@@ -122,6 +122,6 @@ def _computed_tokens(rows: Rows) -> int:
 
 
 def _span(times_s: _Floats, tokens: _Floats, since_s: float, until_s: float) -> tuple[float, float, float]:
-    """Seconds and tokens between the chunks on either side of an interval, and the tokens before it."""
+    """Return the seconds and tokens between the chunks around an interval, and the tokens before it."""
     before, after = np.searchsorted(times_s, since_s) - 1, np.searchsorted(times_s, until_s)
     return times_s[after] - times_s[before], tokens[after] - tokens[before], tokens[before]

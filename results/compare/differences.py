@@ -21,7 +21,7 @@ Facts = dict[str, Scalar | None]
 
 
 def differing(old: Record, new: Record, runs: Sequence[tuple[Run, Run]], ignore: Collection[str]) -> list[Difference]:
-    """`runs` are the pairs of loads that will be compared. Circumstances that only one side recorded are left out."""
+    """List the conditions that both sides recorded and that differ. `runs` pairs the loads to be compared."""
     before, after = _facts(old), _facts(new)
     blocking = {"simulated", *(key for key in before if key.startswith("method."))}
     if not _same_model(before, after):
@@ -45,7 +45,7 @@ def differing(old: Record, new: Record, runs: Sequence[tuple[Run, Run]], ignore:
 
 
 def unlike_repeats(side: Sequence[Record], ignore: Collection[str]) -> str | None:
-    """A condition in which records differ that are meant to be repeats of one thing."""
+    """Find a condition that differs between records that are meant to be repeats."""
     facts = [_facts(record) for record in side]
     # An import's lengths are the means that were counted, which vary from run to run.
     free = {"seed", *ignore, *(_LENGTHS if any(record.kind == "import" for record in side) else ())}
@@ -65,7 +65,7 @@ def _facts(record: Record) -> Facts:
 def _unlike_lengths(
     key: str, before: Facts, after: Facts, runs: Sequence[tuple[Run, Run]]
 ) -> tuple[Scalar, Scalar] | None:
-    """Lengths agree if they were asked for alike, or if their means came out alike."""
+    """Return both sides' lengths, unless they were requested alike or their means came out alike."""
     asked = before.get(key), after.get(key)
     if asked[0] is not None and str(asked[0]) == str(asked[1]):
         return None
@@ -77,7 +77,7 @@ def _unlike_lengths(
 
 
 def _same_model(*sides: Facts) -> bool:
-    """One shape under two names, such as a checkpoint and its quantised copy, is one model."""
+    """Compare models by shape if it is known, so that a checkpoint and its quantised copy are one model."""
     old, new = ({k: v for k, v in side.items() if k.startswith("model.") and k != "model.name"} for side in sides)
     if "model.layers" in old and "model.layers" in new:
         return old == new

@@ -15,7 +15,7 @@ _MOST_LUCK = 0.2  # lengths that differ by more were asked for
 
 @dataclass(frozen=True)
 class Ratio:
-    """`error` is the standard error of the ratio's logarithm, with `freedom` degrees of freedom."""
+    """Candidate over baseline. `error` is the standard error of its log, with `freedom` degrees of freedom."""
 
     baseline: float
     candidate: float
@@ -27,7 +27,7 @@ class Ratio:
         return self.candidate / self.baseline
 
     def interval(self, miss: float) -> tuple[float, float] | None:
-        """The interval that fails to hold the true ratio with this probability."""
+        """Return the confidence interval that misses the true ratio with probability `miss`."""
         from scipy.special import stdtrit
 
         if self.error is None:
@@ -37,7 +37,7 @@ class Ratio:
 
 
 def ratio(baseline: Sequence[Measure], candidate: Sequence[Measure]) -> Ratio | None:
-    """Each side holds the figure of one run or of several repeats. None where they share no case."""
+    """Estimate a figure's ratio from one run or several repeats a side. None if they share no case."""
     everyone = [*baseline, *candidate]
     shared = [key for key in everyone[0].parts if all(key in measure.parts for measure in everyone)]
     if everyone[0].parts and not shared:
@@ -56,7 +56,7 @@ def ratio(baseline: Sequence[Measure], candidate: Sequence[Measure]) -> Ratio | 
 
 
 def _unseen(old: Measure, new: Measure) -> float:
-    """What moves a whole run at once: drift, the luck of two seeds, a busy host. A queue magnifies the first two."""
+    """Estimate the noise that one run cannot show: drift, the seed and a busy host. Queues magnify the first two."""
     gain = max(old.gain, new.gain)
     rate = lengths = 0.0
     if old.offered and new.offered:
@@ -72,7 +72,7 @@ def _logs(measure: Measure, shared: list[object]) -> Values:
 
 
 def _between_runs(old: Values, new: Values) -> tuple[float, float]:
-    """Whole repeats show every kind of noise. The sides are pooled, so that one of them may be a single run."""
+    """Estimate the noise from repeats. The sides are pooled, so that one of them may be a single run."""
     freedom = len(old) + len(new) - 2
     variance = (old.var() * len(old) + new.var() * len(new)) / freedom
     return math.sqrt(max(variance, _LEAST_DRIFT**2) * (1 / len(old) + 1 / len(new))), freedom
@@ -93,7 +93,7 @@ def _within(old: Measure, new: Measure) -> tuple[float, float] | None:
 
 
 def _batch_means(old: Values, new: Values, count: int) -> tuple[float, float]:
-    """Requests in one queue are not independent, but the means of long stretches of them nearly are.
+    """Estimate the noise by batch means: long stretches of requests are nearly independent.
 
     Stretches are paired by position. With one seed both runs met the same bursts, which then cancel.
     """

@@ -1,4 +1,4 @@
-"""The definition of each latency, and of a request that keeps within an objective."""
+"""The definition of each latency, and of a request that meets an SLO."""
 
 from typing import Any
 
@@ -18,7 +18,7 @@ def failed(rows: Rows) -> Mask:
 
 
 def measured(rows: Rows, warmup_s: float) -> Mask:
-    """The requests that latencies are taken from."""
+    """Select the requests that succeeded and were scheduled after the warm-up."""
     mask: Mask = (rows["error"] == Outcome.OK) & (rows["scheduled_s"] >= warmup_s)
     return mask
 
@@ -29,7 +29,7 @@ def ended_s(rows: Rows) -> NDArray[np.float64]:
 
 
 def request_latencies_s(rows: Rows) -> dict[str, NDArray[np.float64]]:
-    """One value a row, NaN where it has none. All but TPOT count from the scheduled instant."""
+    """Compute each request's latencies, NaN where undefined. All but TPOT start at its scheduled time."""
     later_tokens = rows["output_tokens"] - rows["first_chunk_tokens"]
     return {
         "ttft": rows["first_s"] - rows["scheduled_s"],
@@ -40,13 +40,13 @@ def request_latencies_s(rows: Rows) -> dict[str, NDArray[np.float64]]:
 
 
 def token_gaps_s(samples: Samples) -> NDArray[np.float32]:
-    """Each gap between chunks, shared among the tokens that ended it."""
+    """Compute ITL: each gap between chunks, divided by the tokens of the chunk that ended it."""
     gaps: NDArray[np.float32] = np.divide(samples.gap_s, np.maximum(samples.gap_tokens, 1), dtype=np.float32)
     return gaps
 
 
 def within(samples: Samples, slo: Slo) -> Mask:
-    """The requests that succeeded and passed no limit. A limit on ITL applies to each of a request's gaps."""
+    """Select the requests that succeeded within every limit. An ITL limit applies to each of their gaps."""
     rows = samples.requests
     good: Mask = rows["error"] == Outcome.OK
     latencies = request_latencies_s(rows)

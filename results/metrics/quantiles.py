@@ -61,7 +61,7 @@ class Distribution:
         return self.total / self.count
 
     def percentile(self, percentile: float) -> float:
-        """Linear between the two nearest ranks, as numpy's default is."""
+        """Interpolate linearly between the two nearest ranks, as numpy does by default."""
         below, above, part = self._ranks(percentile)
         low, high = self._value(below), self._value(above)
         return min(low + (high - low) * part, self.max)
@@ -71,7 +71,7 @@ class Distribution:
         return math.floor(position), math.ceil(position), position % 1
 
     def _bucket(self, rank: int) -> tuple[int, float]:
-        """The bucket that holds a rank, and the rank within it."""
+        """Find the bucket that holds a rank, and the rank within it."""
         reached = np.cumsum(self._upper)
         bucket = int(np.searchsorted(reached, rank, side="right"))
         return bucket, rank - (reached[bucket] - self._upper[bucket])

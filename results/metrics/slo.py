@@ -17,7 +17,7 @@ _BOUND = re.compile(r"(\w+?)(?:[._](mean|max|median|p\d{1,2}(?:\.\d{1,3})?))?\s*
 
 
 class Bound(Struct, frozen=True):
-    """`statistic` is mean, max, or a percentile such as p99."""
+    """One limit of an SLO. `statistic` is mean, max, or a percentile such as p99."""
 
     metric: str
     statistic: str
@@ -35,7 +35,7 @@ Slo = tuple[Bound, ...]
 
 
 def parse_slo(text: str) -> Slo:
-    """`ttft.p99=500ms,tpot.p99=30ms`. A bound without a statistic is on p99."""
+    """Parse `ttft.p99=500ms,tpot.p99=30ms`. A bound without a statistic is on p99."""
     bounds = tuple(_parse_bound(part.strip()) for part in text.lower().split(",") if part.strip())
     if not bounds:
         raise InputError("--slo is empty. Give bounds such as ttft.p99=500ms,tpot.p99=30ms.")
@@ -65,7 +65,7 @@ def slo_text(slo: Slo) -> str:
 
 
 def meets(run: Run) -> bool:
-    """Whether a run that was summarised with an objective met it."""
+    """Say whether a run had an SLO and met it."""
     return run.slo is not None and run.slo.met
 
 
@@ -74,14 +74,14 @@ def allowed_misses(samples: int, percentile: float) -> int:
 
 
 def samples_needed(percentile: float, misses: int = 0) -> int:
-    """The fewest samples among which this many misses prove a percentile, by a one-sided binomial test."""
+    """Find the fewest samples that prove a percentile despite `misses`, by a one-sided binomial test."""
     miss = 1 - percentile / 100
     counts = range(misses + 1, math.ceil((2 * misses + 20) / miss))
     return counts[bisect_left(counts, True, key=lambda n: _at_most(misses, n, miss) <= 1 - CONFIDENCE)]
 
 
 def _at_most(misses: int, samples: int, miss: float) -> float:
-    """The binomial distribution function. Terms over ten deviations below `misses` add nothing."""
+    """Evaluate the binomial CDF. Terms over ten deviations below `misses` add nothing."""
     if misses >= samples * miss:
         return 1.0  # at least a half, which is all that the test needs to know
     return sum(

@@ -44,7 +44,7 @@ def summarize(
     slo: Slo | None = None,
     usd_per_hour: float | None = None,
 ) -> Run:
-    """`usd_per_hour` is the price of every GPU behind the endpoint."""
+    """Summarise a run's samples. `usd_per_hour` is the price of all the GPUs behind the endpoint."""
     text = slo_text(slo) if slo else None
     setup = RunSetup(rate=rate, concurrency=concurrency, warmup_s=warmup_s, slo=text, usd_per_hour=usd_per_hour)
     return summarize_pieces(lambda: [samples], setup)
@@ -79,7 +79,7 @@ def summarize_pieces(
 
 
 def _series(samples: Samples, warmup_s: float) -> Iterator[tuple[str, Values, Values | None]]:
-    """Each distribution's values in one piece, with their weights."""
+    """Yield each latency's values in one piece of the samples, with their weights."""
     kept = measured(samples.requests, warmup_s)
     rows = samples.requests[kept]
     for name, values in request_latencies_s(rows).items():
@@ -131,7 +131,7 @@ class _Tally:
                     self.misses[bound] += int(over.sum() if weights is None else weights[over].sum(dtype=np.int64))
 
     def window(self) -> Window:
-        """The server has filled once a request that began with the run, and was longer than most, has ended."""
+        """Choose the steady window. It opens once a long request sent at the start would have finished."""
         decode = self.series["decode"]
         filled_s = max(self.first_end_s, self.first_token_s + decode.percentile(90)) if decode.count else math.inf
         return choose_window(warmup_s=self.warmup_s, filled_s=filled_s, last_due_s=self.last_due_s, end_s=self.end_s)
@@ -172,7 +172,7 @@ def _run(setup: RunSetup, tally: _Tally, flow: Flow, readings: Sequence[ServerSa
 
 
 def _query_latency(pieces: Callable[[], Iterable[Samples]], warmup_s: float) -> Latency | None:
-    """The requests of one query share their scheduled instant."""
+    """Compute multi-stream query latency. The requests of one query share their scheduled time."""
     queries: dict[float, float] = {}
     for piece in pieces():
         rows = piece.requests[measured(piece.requests, warmup_s)]
@@ -198,7 +198,7 @@ def _slo_result(tally: _Tally, setup: RunSetup) -> SloResult:
 
 
 def _bound_result(bound: Bound, tally: _Tally) -> BoundResult:
-    """A failed request misses every bound. Replies of one chunk have no TPOT, and so cannot miss a bound on it."""
+    """Judge one SLO bound. A failed request misses every bound; a one-chunk reply cannot miss TPOT."""
     series, percentile, served = tally.series[bound.metric], bound.percentile, tally.series["ttft"].count
     lost = tally.unserved * (math.ceil(series.count / served) if bound.metric == "itl" and series.count else 1)
     samples, misses = series.count + lost, tally.misses[bound] + lost

@@ -1,4 +1,4 @@
-"""A run against time: the steady window, throughput in it, requests in flight, and the server's own readings."""
+"""A run over time: its steady window, throughput, requests in flight, and the server's own metrics."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -17,7 +17,7 @@ _EDGE_S = 1e-6  # a chunk on an edge of the window stays on its side, whatever t
 
 
 def choose_window(*, warmup_s: float, filled_s: float, last_due_s: float, end_s: float) -> Window:
-    """From when the server has filled to the last arrival, if that is a fair part of the run. Then comes the drain."""
+    """Choose the steady window, from ramp-up to the last arrival, or the whole run if that is too short."""
     start_s = max(warmup_s, filled_s)
     if last_due_s > start_s and last_due_s - start_s >= (last_due_s - warmup_s) / 3:
         return Window(start_s, last_due_s, True)
@@ -25,7 +25,7 @@ def choose_window(*, warmup_s: float, filled_s: float, last_due_s: float, end_s:
 
 
 class Flow:
-    """Adds up, piece by piece, what happened when."""
+    """Accumulates tokens and requests over time, one piece of the samples after another."""
 
     def __init__(self, window: Window, end_s: float, slo: Slo) -> None:
         self.window, self.end_s, self.slo = window, max(end_s, _EDGE_S), slo
@@ -49,7 +49,7 @@ class Flow:
         self._slice_firsts += self._by_slice(answered["scheduled_s"], None)
 
     def _add_tokens(self, samples: Samples) -> None:
-        """A request counts by the share of its tokens that came inside the window, so that waves do not alias."""
+        """Count tokens in the window. A request counts by its share of them, so that waves do not alias."""
         rows, times = samples.requests, samples.chunk_times_s()
         first_s = np.nan_to_num(rows["first_s"])
         first_tokens = np.where(failed(rows), 0, rows["first_chunk_tokens"])
@@ -77,7 +77,7 @@ class Flow:
         return amount / length_s if length_s > 0 else None
 
     def in_flight(self, closed: bool) -> InFlight:
-        """Little's law is requests a second times their mean stay. It matches the count only in a steady state."""
+        """Count requests in flight, beside Little's law (req/s x mean latency), which holds in a steady state."""
         counts = np.cumsum(self._changes)[:-1]
         inside = counts[self._inside(np.arange(_LOOKS) * (self.end_s / _LOOKS))]
         # A closed loop arrives in waves, which a window cuts unevenly, so there the rate is that of service.
@@ -139,7 +139,7 @@ def _mean(values: list[float]) -> float | None:
 
 
 def _growth(readings: Sequence[ServerSample], name: str) -> float | None:
-    """A counter that falls has been reset, and has grown from zero since."""
+    """Return a counter's increase. One that falls has been reset, and has grown from zero since."""
     values = np.array(_values(readings, name))
     steps = np.diff(values)
     return float(np.where(steps < 0, values[1:], steps).sum()) if len(steps) else None

@@ -1,4 +1,4 @@
-"""Whether a run can be believed, and what else a reader should know about it."""
+"""The warnings of a load run, and which of them make it invalid."""
 
 from collections.abc import Iterator
 
@@ -16,7 +16,7 @@ LATE_S = 0.010
 STALL_S = 0.020
 STALLED_SHARE = 0.005
 JITTER_SHARE = 0.1
-TTFT_SHARE = 0.1  # a delay below this share of the median TTFT is let pass, however long
+TTFT_SHARE = 0.1  # a delay below this share of the median TTFT is tolerated, however long
 PROMPT_TOLERANCE = 0.1
 CACHE_SHARE = 0.05
 TEMPLATE_TOKENS = 64  # of a chat template, which every prompt shares and none can be shorter than
@@ -25,7 +25,7 @@ LITTLE_TOLERANCE = 0.25
 
 
 class Evidence:
-    """What the judge needs beyond the summary, added up piece by piece."""
+    """What the checks need beyond the summary, accumulated over the pieces of the samples."""
 
     def __init__(self, setup: RunSetup, ttft: Latency | None, last_due_s: float, end_s: float) -> None:
         self.setup, self.last_due_s, self.end_s = setup, last_due_s, end_s
@@ -72,7 +72,7 @@ class Evidence:
         self.thirds += np.bincount(third, minlength=3)
 
     def client(self) -> ClientLoad | None:
-        """None for a simulation, which has no client."""
+        """Summarise the client's CPU use and stalls. A simulation has no client, and gives None."""
         if not self.cpu_s:
             return None
         return ClientLoad(
@@ -115,9 +115,9 @@ def _stop(run: Run, evidence: Evidence) -> Iterator[Notice]:
         return
     reason = {
         "interrupted": "it was interrupted",
-        "overload": "the queue grew without end (--no-stop-early runs on)",
-        "failures": "every request was failing (--no-stop-early runs on)",
-        "objective": "the objective could no longer be met",
+        "overload": "the queue kept growing (--no-stop-early would continue)",
+        "failures": "every request was failing (--no-stop-early would continue)",
+        "objective": "the SLO could no longer be met",
         "deadline": "its time was up",
     }[stopped]
     yield Notice(
@@ -148,28 +148,28 @@ def _lag(run: Run, evidence: Evidence) -> Iterator[Notice]:
             cause = "Most waited for a connection. Check the network, and the server's limit on connections."
         yield Notice(
             "client_lag",
-            f"{evidence.late:,} of {served:,} requests left over {evidence.late_s * 1e3:.0f} ms late "
+            f"{evidence.late:,} of {served:,} requests were sent over {evidence.late_s * 1e3:.0f} ms late "
             f"(worst: {figure(run.send_lag_ms.max)} ms). {cause}",
             True,
         )
     elif (share := evidence.share_of_run(evidence.long_busy_s)) > STALLED_SHARE:
         yield Notice(
             "client_lag",
-            f"The client was over {evidence.stall_s * 1e3:.0f} ms behind with its reading for {share:.1%} of the run, "
+            f"The client was over {evidence.stall_s * 1e3:.0f} ms late reading replies for {share:.1%} of the run, "
             f"so tokens were timed late. {more}",
             True,
         )
 
 
 def _jitter(run: Run, evidence: Evidence) -> Iterator[Notice]:
-    """Delays that are small beside TTFT can still be large beside the gap between two tokens."""
+    """Warn of client delays that are small beside TTFT but large beside ITL."""
     if evidence.long_paused_s or evidence.long_busy_s or not run.chunk_gap_ms:
         return
     gap_s, share = (run.chunk_gap_ms.p50 or 0) / 1e3, evidence.share_of_run(evidence.paused_s + evidence.busy_s)
     if (share > JITTER_SHARE and gap_s < 5 * STALL_S) or evidence.longest_pause_s > max(5 * STALL_S, gap_s):
         yield Notice(
             "client_jitter",
-            f"The client was behind its clock for {share:.1%} of the run, so the tail of ITL is partly its own. "
+            f"The client ran late for {share:.1%} of the run, which inflates tail ITL. "
             "Give it an idle core, or more --workers.",
         )
 
@@ -179,8 +179,8 @@ def _lengths(run: Run, evidence: Evidence) -> Iterator[Notice]:
     if setup.fixed_outputs and evidence.wrong_outputs:
         yield Notice(
             "output_length",
-            f"{evidence.wrong_outputs:,} of {served:,} replies were not of the length asked for ({run.output_tokens:,} "
-            f"tokens in all, for {evidence.asked_output_tokens:,}). The server may not honour ignore_eos, or its "
+            f"{evidence.wrong_outputs:,} of {served:,} replies had the wrong length ({run.output_tokens:,} "
+            f"tokens in all, not {evidence.asked_output_tokens:,}). The server may not honour ignore_eos, or its "
             "context is full. Ask for less, or accept its lengths with --allow-eos.",
             evidence.wrong_outputs > TAIL_SHARE * served,
         )
@@ -188,7 +188,7 @@ def _lengths(run: Run, evidence: Evidence) -> Iterator[Notice]:
         excess = run.prompt_tokens - evidence.asked_prompt_tokens
         yield Notice(
             "prompt_length",
-            f"The server counted {run.prompt_tokens:,} prompt tokens, for {evidence.asked_prompt_tokens:,} asked for. "
+            f"The server counted {run.prompt_tokens:,} prompt tokens; {evidence.asked_prompt_tokens:,} were sent. "
             "It may cut prompts or add a template. Use --api completions, or prompts that suit its context.",
             not -PROMPT_TOLERANCE * evidence.asked_prompt_tokens
             <= excess
@@ -217,7 +217,7 @@ def _saturation(run: Run, evidence: Evidence) -> Iterator[Notice]:
         trend = f": TTFT grew from {figure(first * 1e3)} to {figure(max(middle, last) * 1e3)} ms" if growing else ""
         yield Notice(
             "saturated",
-            f"The server is saturated{trend}, and it served {figure(run.req_s)} requests a second. "
+            f"The server is saturated{trend}, and it served {figure(run.req_s)} req/s. "
             "Latencies depend on how long the run lasts. Lower the rate to measure them.",
         )
     elif (
@@ -229,7 +229,7 @@ def _saturation(run: Run, evidence: Evidence) -> Iterator[Notice]:
         yield Notice(
             "unsteady",
             f"{figure(flight.mean)} requests were in flight, where Little's law gives {figure(flight.littles_law)}: "
-            "the run had not settled. Run for longer, with --warmup.",
+            "the run had not reached a steady state. Run for longer, with --warmup.",
         )
 
 
@@ -254,7 +254,7 @@ def _server(run: Run, evidence: Evidence) -> Iterator[Notice]:
         yield Notice(
             "preemptions",
             f"The server preempted requests {run.server.preemptions:,.0f} times, as its KV cache was full. "
-            "Give it more KV memory, or cap its batch.",
+            "Give it more KV cache memory, or lower its --max-num-seqs.",
         )
 
 
@@ -267,13 +267,13 @@ def _method(run: Run, evidence: Evidence) -> Iterator[Notice]:
     elif run.window and not run.window.steady and evidence.last_due_s and run.measured_requests:
         yield Notice(
             "short_run",
-            "The run was too short to have a steady window, so throughput includes its ramp and drain, and reads low. "
+            "The run was too short to have a steady window, so throughput includes ramp-up and drain, and reads low. "
             "Run for several times as long as one request takes.",
         )
     if run.slo and run.slo.met and not run.slo.proven:
         bound = max(run.slo.bounds, key=lambda bound: (bound.needed or 0) - bound.samples)
         yield Notice(
             "too_few_requests",
-            f"{bound.samples:,} samples with {bound.misses:,} over the limit are too few to claim {bound.metric}."
+            f"{bound.samples:,} samples ({bound.misses:,} over the limit) are too few to claim {bound.metric}."
             f"{bound.statistic} at 99% confidence. That takes {bound.needed:,}: raise --requests.",
         )

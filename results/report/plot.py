@@ -76,7 +76,7 @@ class _Scale:
 
 
 def draw(chart: Chart) -> Drawing | None:
-    """None where the chart has nothing to show."""
+    """Lay out a chart in pixels, or return None if it has nothing to show."""
     series = [kept for one in chart.series if (kept := _drawable(one, chart)).points]
     data = [point for one in series if not one.guide for point in one.points]
     xs = [point.x for one in series if not one.guide and one.style != "level" for point in one.points]
@@ -136,7 +136,7 @@ def _scale(values: list[float], log: bool | None) -> _Scale:
 
 
 def _without_crowding(points: list[Point]) -> list[Point]:
-    """A label that would overprint an earlier one is dropped. Its point still has a tip."""
+    """Drop each label that would overprint an earlier one. Its point keeps its tooltip."""
     labelled: list[Point] = []
     for index, point in enumerate(points):
         if any(abs(point.x - other.x) < 7 * len(point.label) and abs(point.y - other.y) < 14 for other in labelled):

@@ -46,7 +46,7 @@ class _Head(Struct):
 
 
 def record_folders(archive: Path) -> list[Path]:
-    """The folders that are records, or were before they were damaged."""
+    """List the archive's record folders, damaged ones included."""
     try:
         entries = [entry for entry in os.scandir(archive) if entry.is_dir() and not entry.name.startswith(".")]
     except FileNotFoundError:
@@ -60,7 +60,7 @@ def record_folders(archive: Path) -> list[Path]:
 
 
 def list_records(archive: Path) -> list[Entry]:
-    """Oldest first."""
+    """List the archive's records, oldest first."""
     return sorted(map(read_entry, record_folders(archive)), key=lambda entry: (entry.created or "", entry.id))
 
 

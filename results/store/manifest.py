@@ -27,7 +27,7 @@ class _Version(msgspec.Struct):
 
 
 def to_plain(value: Any) -> Any:
-    """Lets msgspec encode paths and numpy values."""
+    """Convert paths and numpy values for msgspec."""
     if isinstance(value, Path):
         return str(value)
     if hasattr(value, "tolist"):
@@ -41,14 +41,14 @@ def file_checksum(path: Path) -> str:
 
 
 def manifest_checksum(data: bytes) -> str:
-    """The manifest's checksum of itself. It covers the values, so that reformatting the file does not change it."""
+    """Hash the manifest's values, so that reformatting the file does not change its checksum."""
     fields = json.loads(data)
     fields.get("checksums", {}).pop(MANIFEST, None)
     return hashlib.sha256(json.dumps(fields, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
 
 
 def encode(record: Record) -> bytes:
-    """Seals the record with its own checksum."""
+    """Encode a record as JSON, and set its own checksum."""
     record.checksums[MANIFEST] = manifest_checksum(_dump(record))
     return msgspec.json.format(_dump(record), indent=1) + b"\n"
 
@@ -62,7 +62,7 @@ def _dump(record: Record) -> bytes:
 
 
 def read_manifest(folder: Path) -> bytes:
-    """The manifest's bytes, once its version is known to be one that this release reads."""
+    """Read the manifest's bytes, and check that this release knows its format version."""
     path = folder / MANIFEST
     data = read_bytes(path, MAX_MANIFEST_BYTES).removeprefix(b"\xef\xbb\xbf")
     try:
@@ -95,7 +95,7 @@ def damaged(path: Path, cause: object) -> InputError:
 
 
 def _with_nans(value: Any, kind: inspect.Type) -> Any:
-    """JSON writes a figure that is not finite as null. One such figure must not cost the whole record."""
+    """Restore NaN where JSON wrote null for a float, so that one such figure does not lose the record."""
     if value is None:
         return math.nan if isinstance(kind, inspect.FloatType) else None
     if isinstance(kind, inspect.UnionType):

@@ -1,0 +1,75 @@
+"""The terminal and the report show the same figures, and only the factors that apply."""
+
+import html
+import re
+from pathlib import Path
+
+import msgspec
+import pytest
+from msgspec.structs import replace
+
+from roofcal.harness.views.results import show_findings
+from roofcal.results import figures
+from roofcal.results.report.pages import record_report
+from roofcal.results.schema.conditions import Condition
+from roofcal.results.schema.factors import DEFAULTS, FACTORS, EngineFactors
+from roofcal.results.schema.findings import Estimate, Notice, exact
+from roofcal.results.schema.runs import MaxRate
+from roofcal.results.store.manifest import read_record
+
+FIXTURES = Path(__file__).resolve().parent.parent / "fixtures" / "records" / "v1"
+
+
+@pytest.mark.parametrize(
+    ("name", "texts"),
+    [
+        # $2.50/hour is $0.853/M at 814 tok/s, and $0.700/M at 992.
+        ("calibrate-server", ["per-step overhead 0 ms 0 to 1.91", "992", "$0.700/M", "814", "$0.853/M", "35.8%"]),
+        ("load", ["24 req/s", "SLO met", "513"]),
+        ("fit", ["per-layer overhead 188 µs 168 to 210", "Output throughput, median error 55.6%"]),
+    ],
+)
+def test_the_terminal_and_the_report_agree(name, texts, capsys):
+    record = read_record(FIXTURES / name)
+    show_findings(record)
+    for shown in (capsys.readouterr().out, html.unescape(re.sub(r"<[^>]+>", " ", record_report(record)))):
+        words = " ".join(shown.lower().split())
+        assert [text for text in texts if text.lower() not in words] == []
+        assert not re.search(r"routing skew|all-reduce|0\.00000", words)
+
+
+def test_routing_skew_and_all_reduce_show_where_they_apply():
+    (dense,) = read_record(FIXTURES / "fit").fits
+    sparse = replace(dense, tp=2, shape={"experts": 8})
+    added = figures.series_factors(sparse).keys() - figures.series_factors(dense).keys()
+    assert added == {"allreduce_latency_s", "routing_skew"}
+
+
+@pytest.mark.parametrize(("tp", "value", "note"), [(1, "0.640", "0.320 to 0.960"), (2, "0.960", "0.640 to 1.28")])
+def test_per_step_overhead_sums_the_layers_and_their_all_reduces(tp, value, note):
+    """32 layers of 10 to 30 µs, and under TP two all-reduces of 5 µs in each."""
+    record = read_record(FIXTURES / "calibrate-server")
+    record.conditions["tp"] = Condition(tp, "declared")
+    record.factors.engine = replace(
+        record.factors.engine,
+        layer_overhead_s=Estimate(20e-6, 10e-6, 30e-6),
+        allreduce_latency_s=exact(5e-6),
+        draws={"layer_overhead_s": [10e-6, 30e-6]},
+    )
+    assert figures.server_factors(record)["step_overhead_s"] == figures.Shown("per-step overhead", value, "ms", note)
+
+
+def test_a_search_warns_of_short_trials_only_at_the_rate_that_it_found():
+    record = read_record(FIXTURES / "load")
+    short, lag = Notice("short_run", "short"), Notice("client_lag", "late", True)
+    record.runs = [replace(run, warnings=[short, lag] if run.rate == 24 else [short]) for run in record.runs]
+    assert figures.run_warnings(record) == [("", short), ("24 req/s", lag)]
+    record.max_rate = MaxRate(rate=12, failing_rate=24, proven=True, limited_by="server")
+    assert figures.run_warnings(record) == [("12 req/s", short), ("24 req/s", lag)]
+
+
+def test_a_factor_that_a_record_lacks_is_switched_off():
+    stored = {key: {"value": 1, "low": 1, "high": 1} for key in ("bandwidth_efficiency", "kv_efficiency", "mfu")}
+    factors = msgspec.convert(stored, EngineFactors)
+    assert {name: getattr(factors, name).value for name in FACTORS} == DEFAULTS
+    assert (factors.overlap, factors.routing_skew) == (exact(1), exact(0))
