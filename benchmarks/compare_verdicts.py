@@ -21,7 +21,8 @@ import numpy as np
 from roofcal.calibration.device.summary import rederive
 from roofcal.calibration.model.simulation import simulate
 from roofcal.calibration.model.step import Factors, step_timer
-from roofcal.harness.archive.select import Filters, read_selected
+from roofcal.harness.archive.select import read_selected
+from roofcal.harness.flags.archive import Filters
 from roofcal.harness.resolve import resolve_deployment
 from roofcal.results.compare.measures import had_busy_host
 from roofcal.results.compare.verdict import compare
@@ -106,7 +107,7 @@ def server(slowdown):
 
 
 def stored_in(archive):
-    return read_selected(archive, Filters())[0]
+    return read_selected(Filters(archive=archive))[0]
 
 
 def run(archive, *arguments):

@@ -1,116 +1,236 @@
-"""roofcal's Python API. What this module exports stays stable; every other module is internal.
+"""roofcal's Python API, which `import roofcal` offers too. It stays stable; every other module is internal.
 
-Keyword arguments are the flags of the command of the same name, with underscores. A number may be given as it is,
-or as text such as "8k". Nothing here prints. Bad input raises InputError, and a run that fails raises RoofcalError.
+There is a function for each command, whose keyword arguments are the command's flags, with underscores. A number may
+be given as it is or as text such as "8k", and a comma-separated flag as a list. Nothing here prints. Bad input raises
+InputError, and a run that fails raises RoofcalError.
 """
 
 import os
 import warnings
-from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar, get_args
+from typing import TYPE_CHECKING
 
 import msgspec
 
+from roofcal.harness.answer import specs
+from roofcal.harness.answer.check_output import CheckOutput
+from roofcal.harness.answer.plan_output import PlanOutput
 from roofcal.harness.answer.predict_output import PredictOutput
-from roofcal.harness.terminal import silent
-from roofcal.results.errors import InputError, RoofcalError, did_you_mean
-from roofcal.results.schema.record import Record
+from roofcal.harness.archive import select
+from roofcal.harness.archive.compare import run_compare
+from roofcal.harness.archive.rerun import RerunOutput, run_rerun
+from roofcal.harness.archive.verify import read_stored
+from roofcal.harness.flags import answer, archive, measure
+from roofcal.harness.flags.keywords import with_keywords
+from roofcal.harness.terminal import Progress, silent
+from roofcal.results.compare.verdict import Comparison
+from roofcal.results.errors import InputError, RoofcalError
+from roofcal.results.schema import record as schema
 from roofcal.results.store.archive import Stored
 
 if TYPE_CHECKING:
     import pandas as pd
 
 __all__ = [
+    "CheckOutput",
+    "Comparison",
     "InputError",
+    "PlanOutput",
     "PredictOutput",
     "Record",
+    "RerunOutput",
     "RoofcalError",
+    "calibrate",
+    "check",
+    "compare",
     "dataframe",
+    "export",
     "fit",
+    "gpus",
+    "import_results",
+    "list_records",
     "load",
+    "models",
+    "plan",
     "predict",
     "read_record",
     "read_records",
+    "report",
+    "rerun",
+    "serve",
+    "verify",
 ]
 
 _Path = str | os.PathLike[str]
-_Options = TypeVar("_Options", bound=msgspec.Struct)
-_ARCHIVE = "records"
 
 
-def predict(**flags: Any) -> PredictOutput:
-    """What `roofcal predict --json` prints, as attributes."""
-    from roofcal.harness.answer.predict import PredictOptions, run_predict
+class Record(schema.Record, kw_only=True, dict=True):
+    """One archived run. Its attributes are the keys of `record.json`."""
 
-    return run_predict(_options(PredictOptions, flags))
+    def to_frame(self, table: str | None = None) -> "pd.DataFrame":
+        """Its `runs`, `requests`, `factors`, `gaps` or `kernels`, with the conditions on every row.
+
+        The default is `runs` where it has any, and else `factors`.
+        """
+        from roofcal.results.store.export import default_table, to_frame
+
+        stored = [Stored(self, vars(self).get("folder", Path(self.id)))]
+        return to_frame(stored, table or default_table(stored))
 
 
-def fit(table: _Path, *, out: _Path | None = None, seed: int = 0, archive: _Path = _ARCHIVE) -> Record:
-    """Fit each series of a table of measurements. The factors are in the record's `fits`, and predictions in `out`."""
-    from roofcal.harness.answer.fit import FitOptions, run_fit
+def _record(record: schema.Record, folder: Path) -> Record:
+    public = Record(**msgspec.structs.asdict(record))
+    vars(public)["folder"] = folder.absolute()
+    return public
 
-    return run_fit(_options(FitOptions, {"table": table, "out": out, "seed": seed}), Path(archive))
+
+@with_keywords
+def calibrate(options: measure.CalibrateOptions, *, progress: Progress | None = None) -> Record:
+    """Measure this machine's GPU, or the server at `url`. The record has its `factors` and `gaps`."""
+    from roofcal.harness.measure.calibrate import run_calibration
+
+    record = run_calibration(options, progress or silent)
+    return _record(record, options.archive / record.id)
 
 
-def load(url: str, *, archive: _Path = _ARCHIVE, progress: Callable[[str], None] | None = None, **flags: Any) -> Record:
+@with_keywords
+def load(url: str, options: measure.LoadOptions, *, progress: Progress | None = None) -> Record:
     """Load-test an endpoint. The summaries are in the record's `runs`. `progress` is given a line now and then."""
     from roofcal.harness.measure.load import run_load
-    from roofcal.harness.measure.load_plan import LoadOptions
 
-    return run_load(_options(LoadOptions, {"url": url, **flags}), Path(archive), progress or silent)
-
-
-def read_record(name: _Path = "latest", *, archive: _Path = _ARCHIVE) -> Record:
-    """The record that an id, a unique prefix, a path or `latest` names."""
-    from roofcal.harness.archive.verify import read_stored
-
-    return read_stored(os.fspath(name), Path(archive)).record
+    record = run_load(options, progress or silent)
+    return _record(record, options.archive / record.id)
 
 
-def read_records(*, archive: _Path = _ARCHIVE, **filters: Any) -> list[Record]:
-    """The records that pass the filters of `roofcal results list`. A damaged one is left out, with a warning."""
-    return [stored.record for stored in _selected(archive, filters)]
+@with_keywords
+def fit(options: answer.FitOptions) -> Record:
+    """Fit each series of a table of measurements. The factors are in the record's `fits`, and predictions in `out`."""
+    from roofcal.harness.answer.fit import run_fit
+
+    record = run_fit(options)
+    return _record(record, options.archive / record.id)
 
 
-def dataframe(table: str = "runs", *, archive: _Path = _ARCHIVE, **filters: Any) -> "pd.DataFrame":
-    """A table of `roofcal results export`, with the conditions on every row."""
+@with_keywords
+def predict(options: answer.PredictOptions) -> PredictOutput:
+    """Predict what fits, how fast it runs and what it costs. There is a row for each load."""
+    from roofcal.harness.answer.predict import run_predict
+
+    return run_predict(options)
+
+
+@with_keywords
+def plan(options: answer.PlanOptions, *, progress: Progress | None = None) -> PlanOutput:
+    """Find the cheapest deployments that meet a target. `plans` ranks them."""
+    from roofcal.harness.answer.plan import run_plan
+
+    return run_plan(options, progress or silent)
+
+
+@with_keywords
+def check(options: answer.CheckOptions) -> CheckOutput:
+    """Check a quoted tok/s figure, or an MLPerf result, against the hardware's limits."""
+    from roofcal.harness.answer.check import run_check
+
+    return run_check(options)
+
+
+@with_keywords
+def serve(options: measure.ServeOptions) -> AbstractContextManager[str]:
+    """Run a simulated server for the length of a `with` block, which gets its URL. Port 0 takes a free one."""
+    from roofcal.harness.simserver.serve import serving
+
+    return serving(options)
+
+
+@with_keywords
+def rerun(options: measure.RerunOptions, *, progress: Progress | None = None) -> RerunOutput:
+    """Repeat a run from its record. The result has the new `record` and its `comparison` with the old."""
+    return run_rerun(options, progress or silent)[1]
+
+
+def gpus() -> specs.KnownGpus:
+    """The GPUs that `gpu` knows, with their data-sheet peaks."""
+    return specs.known_gpus()
+
+
+def models() -> specs.KnownModels:
+    """The models that `model` knows by name, with their sizes."""
+    return specs.known_models()
+
+
+@with_keywords
+def list_records(options: archive.Filters) -> select.ResultsListOutput:
+    """List the archive, oldest first, without reading whole records."""
+    return select.ResultsListOutput(select.select(options))
+
+
+def read_record(name: _Path = "latest", *, archive: _Path = "records") -> Record:
+    """Read the record that an id, a unique prefix, a path or `latest` names."""
+    stored = read_stored(os.fspath(name), Path(archive))
+    return _record(stored.record, stored.folder)
+
+
+@with_keywords
+def read_records(options: archive.Filters) -> list[Record]:
+    """Read the records that pass the filters. A damaged one is left out, with a warning."""
+    return [_record(stored.record, stored.folder) for stored in _selected(options)]
+
+
+@with_keywords
+def dataframe(table: str = "runs", *, options: archive.Filters) -> "pd.DataFrame":
+    """Gather the records' `runs`, `requests`, `factors`, `gaps` or `kernels`, with the conditions on every row."""
     from roofcal.results.store.export import to_frame
 
-    return to_frame(_selected(archive, filters), table)
+    return to_frame(_selected(options), table)
 
 
-def _selected(archive: _Path, filters: dict[str, Any]) -> list[Stored]:
-    from roofcal.harness.archive.select import Filters, read_selected
+@with_keywords
+def compare(options: archive.CompareOptions) -> Comparison:
+    """Say whether a candidate record is faster or slower than a baseline."""
+    return run_compare(options)
 
-    records, problems = read_selected(Path(archive), _options(Filters, filters))
+
+@with_keywords
+def export(options: archive.ExportOptions) -> Path:
+    """Write a table of records to `out`, and return that path. `dataframe` gives one with no file."""
+    from roofcal.harness.archive.exporting import run_export
+
+    if options.out is None:
+        raise InputError("export needs a file for the table. Give `out`, or use `dataframe`.")
+    run_export(options, _warn, silent)
+    return options.out
+
+
+@with_keywords
+def import_results(options: archive.ImportOptions) -> list[Record]:
+    """Store other load generators' result files as records. Keywords add the conditions that they leave out."""
+    from roofcal.harness.archive.importing import import_files
+
+    return [_record(stored.record, stored.folder) for stored in import_files(options)]
+
+
+@with_keywords
+def verify(options: archive.VerifyOptions) -> select.ResultsVerifyOutput:
+    """Check records' checksums, and derive their summaries again. `ok` says whether all are sound."""
+    return select.run_verify(options)
+
+
+@with_keywords
+def report(options: archive.ReportOptions) -> Path:
+    """Write the HTML report of a record, or of a comparison of two, and return its path."""
+    from roofcal.harness.archive.exporting import run_report
+
+    return Path(run_report(options).path)
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, stacklevel=5)  # the user's own line
+
+
+def _selected(filters: archive.Filters) -> list[Stored]:
+    records, problems = select.read_selected(filters)
     for problem in problems:
-        warnings.warn(problem, stacklevel=3)
+        _warn(problem)
     return records
-
-
-def _options(kind: type[_Options], flags: dict[str, Any]) -> _Options:
-    """Values take the form in which the command line gives them, so that both are checked by the same code."""
-    types = {field.name: field.type for field in msgspec.structs.fields(kind)}
-    values = {}
-    for name, value in flags.items():
-        if name not in types:
-            raise InputError(f"there is no option {name!r}. {did_you_mean(name, types)}")
-        if value is not None:
-            values[name] = _value(name, value, types[name])
-    return kind(**values)
-
-
-def _value(name: str, value: Any, wanted: Any) -> Any:
-    allowed = get_args(wanted) or (wanted,)
-    if wanted is Path or (Path in allowed and str not in allowed):
-        return Path(value)
-    if wanted in (list[str], bool) or bool in allowed or str not in allowed:
-        try:
-            return msgspec.convert(value.item() if hasattr(value, "item") else value, wanted, strict=False)
-        except msgspec.ValidationError as error:
-            raise InputError(f"{name} cannot be {value!r:.40}: {str(error).lower()}.") from None
-    if isinstance(value, dict):
-        return msgspec.json.encode(value).decode()
-    several = isinstance(value, Iterable) and not isinstance(value, str)
-    return ", ".join(map(str, value)) if several else str(value)

@@ -9,7 +9,16 @@ from typing import Annotated
 
 import typer
 
-from roofcal.harness.commands import calibrate, check, fit, load, plan, predict, rerun, results, serve
+from roofcal.harness.commands import results, specs
+from roofcal.harness.commands.binding import with_flags
+from roofcal.harness.commands.calibrate import calibrate
+from roofcal.harness.commands.check import check
+from roofcal.harness.commands.fit import fit
+from roofcal.harness.commands.load import load
+from roofcal.harness.commands.plan import plan
+from roofcal.harness.commands.predict import predict
+from roofcal.harness.commands.rerun import rerun
+from roofcal.harness.commands.serve import serve
 from roofcal.results.errors import RoofcalError
 
 # Plain help: drawing it with rich would double the start-up time.
@@ -39,10 +48,14 @@ def roofcal(
     """Measure what a GPU and an LLM server really deliver, and whether a roofline model explains it."""
 
 
-for command in (calibrate.calibrate, load.load, fit.fit, predict.predict, plan.plan, check.check, serve.serve):
-    app.command()(command)
-app.add_typer(results.app, name="results")
-app.command()(rerun.rerun)
+_results = typer.Typer(no_args_is_help=True, help="List, show, compare, export, import and verify records.")
+for command in (calibrate, load, fit, predict, plan, check, serve, rerun):
+    app.command()(with_flags(command))
+for listing in (specs.gpus, specs.models):
+    app.command()(listing)
+for subcommand in results.COMMANDS:
+    _results.command()(with_flags(subcommand))
+app.add_typer(_results, name="results")
 
 
 def _interrupt(number: int, frame: FrameType | None) -> None:

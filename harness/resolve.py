@@ -1,7 +1,8 @@
-"""From the text of `--gpu`, `--model` and their neighbours to the deployment that they name."""
+"""From the deployment flags to Facts: looking up the GPU and the model, in the tables, in files or on the hub."""
 
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,17 +10,14 @@ import msgspec
 
 from roofcal.calibration.model.memory import check_deployment
 from roofcal.calibration.specs.deployment import Deployment, Gpu, ModelShape
-from roofcal.calibration.specs.dtypes import default_kv_dtype, parse_dtype, parse_kv_dtype, supports
-from roofcal.calibration.specs.engines import parse_engine
+from roofcal.calibration.specs.facts import CHECKPOINT, UNKNOWN, Facts
 from roofcal.calibration.specs.gpus import DataSheet, find_gpu, gpu_from_sheet
 from roofcal.calibration.specs.hf_config import dtype_from_config, shape_from_config
 from roofcal.calibration.specs.models import PRESETS, find_preset, preset_dtype
+from roofcal.harness.flags.groups import MOST_TP as MOST_TP
+from roofcal.harness.flags.groups import DeploymentFlags
 from roofcal.results.errors import InputError, did_you_mean
 from roofcal.results.readers.documents import read_document
-from roofcal.results.readers.quantities import parse_count
-
-MOST_TP = 128
-MOST_REPLICAS = 100_000
 
 _HUB_ID = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
 _HUB_TIMEOUT_S = 5
@@ -35,7 +33,7 @@ def _as_path(text: str) -> Path | None:
 
 
 def resolve_gpu(text: str) -> Gpu:
-    """A card of the table, or the user's own from a JSON file of its data sheet."""
+    """A GPU of the table, or the user's own from a JSON file of its data sheet."""
     try:
         return find_gpu(text)
     except InputError:
@@ -46,7 +44,7 @@ def resolve_gpu(text: str) -> Gpu:
         return gpu_from_sheet(msgspec.convert(read_document(path), DataSheet, strict=False), path.stem)
     except msgspec.ValidationError as error:
         raise InputError(
-            f"{path} is not a card's data sheet: {str(error)[:200]}. It needs at least"
+            f"{path} is not a GPU's data sheet: {str(error)[:200]}. It needs at least"
             ' {"tflops": {"bf16": 989}, "bandwidth_gb_s": 3350, "memory_gb": 80}.'
         ) from None
 
@@ -108,46 +106,33 @@ def resolve_model(text: str, *, download: bool = True) -> tuple[ModelShape, str 
     )
 
 
-def checkpoint_dtype(shape: ModelShape, hint: str | None, gpu: Gpu) -> str:
-    """The precision to assume when the user gives none."""
-    if hint is None:
-        raise InputError(f"{shape.name} is quantised in a way that is not known. Give its precision with --dtype.")
-    return "fp16" if hint == "bf16" and not supports(gpu, hint) else hint
+def model_facts(text: str, *, download: bool = True) -> Facts:
+    shape, dtype = resolve_model(text, download=download)
+    return Facts.declared(model=shape, **{CHECKPOINT: dtype or UNKNOWN})
 
 
-def resolve_deployment(
-    *,
-    gpu: str | Gpu | None,
-    model: str | ModelShape | None,
-    dtype: str | None = None,
-    kv_dtype: str | None = None,
-    tp: str | int | None = None,
-    replicas: str | int | None = None,
-    engine: str | None = None,
-    max_batch: str | int | None = None,
-    kv_tokens: str | int | None = None,
-    chunked_prefill: bool | None = None,
-) -> Deployment:
-    """A deployment that an engine could start with. Whether it fits in memory is left to `memory.require_fit`."""
-    if gpu is None:
-        raise InputError("no GPU was named. Add --gpu, such as --gpu h100.")
-    if model is None:
-        raise InputError("no model was named. Add --model, such as --model llama-3.1-8b.")
-    card = gpu if isinstance(gpu, Gpu) else resolve_gpu(gpu)
-    shape, hint = (model, "bf16") if isinstance(model, ModelShape) else resolve_model(model)
-    weights = checkpoint_dtype(shape, hint, card) if dtype is None else parse_dtype(dtype)
-    engine = None if engine is None else parse_engine(engine)
-    deployment = Deployment(
-        model=shape,
-        gpu=card,
-        dtype=weights,
-        kv_dtype=default_kv_dtype(weights, engine) if kv_dtype in (None, "auto") else parse_kv_dtype(str(kv_dtype)),
-        tp=1 if tp is None else parse_count(tp, "--tp", most=MOST_TP),
-        replicas=1 if replicas is None else parse_count(replicas, "--replicas", most=MOST_REPLICAS),
-        engine=engine,
-        max_batch=None if max_batch is None else parse_count(max_batch, "--max-batch", most=10**6),
-        kv_tokens=None if kv_tokens is None else parse_count(kv_tokens, "--kv-tokens"),
-        chunked_prefill=chunked_prefill,
-    )
+def declared_facts(options: DeploymentFlags, resolved: Facts | None = None, *, names_suffice: bool = False) -> Facts:
+    """What the flags say. `resolved` stands in for a GPU or a model that need not be looked up.
+
+    Where `names_suffice`, nothing is downloaded, and a GPU or model that is neither known nor a file stays a name.
+    """
+    resolved = resolved or Facts()
+    facts = Facts.declared(**{name: getattr(options, name) for name in DeploymentFlags.flags})
+    look_ups: dict[str, tuple[str | None, Callable[[str], Facts]]] = {
+        "gpu": (options.gpu, lambda text: Facts.declared(gpu=resolve_gpu(text))),
+        "model": (options.model, lambda text: model_facts(text, download=not names_suffice)),
+    }
+    for name, (text, look_up) in look_ups.items():
+        try:
+            facts |= Facts() if text is None or name in resolved else look_up(text)
+        except InputError:
+            if not names_suffice or str(text).lower().endswith(".json"):
+                raise
+    return facts | resolved
+
+
+def resolve_deployment(**flags: Any) -> Deployment:
+    """A deployment that an engine could start with, from its flags as text or as Python values."""
+    deployment = declared_facts(DeploymentFlags.parse(**flags)).deployment()
     check_deployment(deployment)
     return deployment

@@ -40,12 +40,14 @@ OUTPUTS = {
     "plan": "harness.answer.plan_output.PlanOutput",
     "check": "harness.answer.check_output.CheckOutput",
     "rerun": "harness.archive.rerun.RerunOutput",
+    "gpus": "harness.answer.specs.KnownGpus",
+    "models": "harness.answer.specs.KnownModels",
     "results-list": "harness.archive.select.ResultsListOutput",
     "results-compare": "results.compare.verdict.Comparison",
-    "results-export": "harness.archive.select.ResultsExportOutput",
-    "results-import": "harness.archive.select.ResultsImportOutput",
+    "results-export": "harness.archive.exporting.ResultsExportOutput",
+    "results-import": "harness.archive.importing.ResultsImportOutput",
     "results-verify": "harness.archive.select.ResultsVerifyOutput",
-    "results-report": "harness.archive.select.ResultsReportOutput",
+    "results-report": "harness.archive.exporting.ResultsReportOutput",
 }
 
 

@@ -86,8 +86,8 @@ def test_the_readmes_commands_run(roofcal, address):
 
 
 @pytest.mark.slow
-def test_the_apis_example_runs(address, tmp_path):
+def test_the_apis_example_runs(tmp_path):
     [example] = blocks(ROOT / "docs/api.md", "python")
-    code = example.replace("localhost:8000", address) + "print(len(frame))"
+    code = example + "print(len(frame))"
     done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
     assert done.stdout.splitlines()[-1:] == ["2"], done.stderr

@@ -3,8 +3,6 @@
 import json
 from pathlib import Path
 
-import pytest
-
 from tests import surface
 
 RELEASED = Path(__file__).parent / "fixtures" / "released"
@@ -33,16 +31,5 @@ def test_the_simulated_server_keeps_its_routes():
     assert lost("routes", surface.routes()) == {}
 
 
-def test_the_api_keeps_its_names():
-    assert lost("api", surface.api_names()).keys() <= {"predict", "load", "read_records", "dataframe"}
-
-
-@pytest.mark.parametrize("function", ["predict", "load", "read_records", "dataframe"])
-def test_the_api_keeps_its_keyword_arguments(function, tmp_path):
-    """An unknown keyword is refused before anything is done, so it is named first only if the rest are known."""
-    from roofcal.harness import api
-
-    released = json.loads((RELEASED / "api.json").read_text())[function]
-    arguments = dict.fromkeys(released) | {"archive": tmp_path, "no_such_flag": 1}
-    with pytest.raises(api.InputError, match="no_such_flag"):
-        getattr(api, function)(**arguments)
+def test_the_api_keeps_its_names_and_keyword_arguments():
+    assert lost("api", surface.api_names()) == {}

@@ -62,6 +62,8 @@ class Deployment(Struct, frozen=True, kw_only=True):
     max_step_tokens: int | None = None
     kv_tokens: int | None = None  # of one replica
     chunked_prefill: bool | None = None
+    gpu_memory_utilization: float | None = None  # the share of a GPU's memory that the engine may use
+    engine_version: str | None = None  # such as "0.19.0"; None is a current release
 
 
 class Workload(Struct, frozen=True, kw_only=True):

@@ -1,80 +1,62 @@
 """What a record was calibrated on, and how far a question strays from that."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import msgspec
-from msgspec import Struct, structs
+from msgspec import structs
 
-from roofcal.calibration.specs.deployment import Deployment, Gpu, ModelShape
-from roofcal.calibration.specs.dtypes import DTYPES, default_kv_dtype, parse_dtype
-from roofcal.calibration.specs.engines import parse_engine
+from roofcal.calibration.specs.deployment import Gpu, ModelShape
+from roofcal.calibration.specs.dtypes import DTYPES
+from roofcal.calibration.specs.engines import ENGINES
+from roofcal.calibration.specs.facts import CHECKPOINT, SETTINGS, Facts
 from roofcal.calibration.specs.gpus import GPUS
 from roofcal.calibration.specs.models import find_preset, shape_from_conditions
-from roofcal.harness.answer.question import DeploymentQuestion, setup_of
-from roofcal.harness.resolve import resolve_deployment, resolve_gpu, resolve_model
 from roofcal.results.errors import InputError, did_you_mean
 from roofcal.results.schema.conditions import declared
 from roofcal.results.schema.device import KernelFactors
 from roofcal.results.schema.factors import EngineFactors
 from roofcal.results.schema.findings import Notice
 from roofcal.results.schema.record import Record
-from roofcal.results.store.archive import open_record
 
 # A share of a peak that the timings cannot explain: a measured ceiling is itself a few percent uncertain.
 _IMPOSSIBLE_SHARE = 1.05
-_CARD = "card"  # among the options of a calibration
-_LIMITS = ("max_batch", "max_step_tokens", "kv_tokens", "chunked_prefill")
+CARD = "card"  # among the options of a calibration: the data sheet of a GPU that the user declared
+# What factors depend on, in the order in which a difference matters.
+_MATCHED = ("gpu", "model", "engine", "dtype", "tp", "kv_dtype")
 
 
-class Wanted(Struct, frozen=True, kw_only=True):
-    """In the order in which a difference matters. None is not known, or not asked."""
+@dataclass(frozen=True, kw_only=True)
+class Calibrated:
+    """One set of a record's factors, and the deployment that it was measured `on`."""
 
-    gpu: str | None = None
-    model: str | None = None
-    engine: str | None = None
-    dtype: str | None = None
-    tp: int | None = None
-    kv_dtype: str | None = None
-
-    @classmethod
-    def of(cls, deployment: Deployment) -> "Wanted":
-        setup = setup_of(deployment)
-        return cls(**{name: getattr(setup, name) for name in cls.__struct_fields__})
-
-
-class Calibrated(Struct, frozen=True, kw_only=True):
     source: Literal["engine", "kernel", "fit"]
-    on: Wanted
+    on: Facts
     factors: EngineFactors | KernelFactors
     series: str | None = None
     rows: int = 0
-    shape: dict[str, Any] = {}  # of a series' model
-    limits: dict[str, int] = {}  # the engine's, under the names of a Deployment
+    shape: dict[str, Any] = field(default_factory=dict)  # of a series' model
 
 
-def read_calibration(name: str | Path, archive: Path, series: str | None) -> tuple[Record, list[Calibrated]]:
-    record = open_record(name, archive).record
+def calibrations(record: Record, series: str | None) -> list[Calibrated]:
+    """The factors that a record holds, or those of one series."""
     found = [
         Calibrated(
             source="fit",
-            on=Wanted(**{name: getattr(fit, name) for name in Wanted.__struct_fields__}),
+            on=Facts.recorded(record.id, structs.asdict(fit) | fit.settings),
             factors=fit.factors,
             series=fit.series,
             rows=fit.measured_rows,
             shape=fit.shape,
-            limits=_limits({name: getattr(fit, name, None) for name in _LIMITS}),
         )
         for fit in record.fits
         if fit.measured_rows
     ]
     if factors := record.factors.engine or record.factors.kernel:
         source: Literal["engine", "kernel"] = "engine" if record.factors.engine else "kernel"
-        told = {name.removeprefix("server."): it.value for name, it in record.conditions.items() if "server." in name}
-        limits = _limits(told) if record.factors.engine else {}
-        found = found or [Calibrated(source=source, on=_measured_on(record), factors=factors, limits=limits)]
+        found = found or [Calibrated(source=source, on=_measured_on(record), factors=factors)]
     if not found:
         raise InputError(f"record {record.id} holds no fitted factors. Give a finished `calibrate` or `fit` record.")
     if series is not None:
@@ -84,27 +66,15 @@ def read_calibration(name: str | Path, archive: Path, series: str | None) -> tup
             raise InputError(f"record {record.id} has no fitted series {series[:80]!r}. {hint[:400]}")
         found = [entry for entry in found if entry.series == series]
     _require_possible(record, found)
-    return record, found
+    return found
 
 
-def _limits(told: Mapping[str, object]) -> dict[str, int]:
-    values = ((name, told.get(name)) for name in _LIMITS)
-    return {name: value for name, value in values if isinstance(value, int) and (value > 0 or value is False)}
-
-
-def _measured_on(record: Record) -> Wanted:
-    """A server that did not tell its TP size or cache precision was fitted with the defaults."""
-    values = {name: condition.value for name, condition in record.conditions.items()}
-    texts = {name: None if values.get(name) is None else str(values[name]) for name in Wanted.__struct_fields__}
-    tp, dtype = values.get("tp"), texts["dtype"] if texts["dtype"] in DTYPES else None
-    return Wanted(
-        gpu=texts["gpu"],
-        model=texts["model"],
-        engine=texts["engine"] if record.factors.engine else None,
-        dtype=dtype,
-        tp=tp if isinstance(tp, int) else 1,
-        kv_dtype=texts["kv_dtype"] or (dtype and default_kv_dtype(dtype, texts["engine"])),
-    )
+def _measured_on(record: Record) -> Facts:
+    """A server that did not tell its TP size or KV precision was fitted with the defaults."""
+    facts = Facts.recorded(record.id, {name: condition.value for name, condition in record.conditions.items()})
+    if not record.factors.engine:
+        facts = facts.without("engine", "engine_version", *SETTINGS)
+    return facts.with_defaults() if facts["dtype"] in DTYPES else Facts.declared(tp=1) | facts.without("dtype")
 
 
 def _require_possible(record: Record, found: list[Calibrated]) -> None:
@@ -134,99 +104,82 @@ def record_notices(record: Record) -> list[Notice]:
     return notices
 
 
-def _unlike(on: Wanted, wanted: Wanted) -> list[str]:
-    pairs = ((name, getattr(on, name), getattr(wanted, name)) for name in Wanted.__struct_fields__)
-    return [name for name, measured, asked in pairs if None not in (measured, asked) and measured != asked]
-
-
-def closest(calibrated: Sequence[Calibrated], wanted: Wanted) -> Calibrated:
-    """Of equally close series, the one nearest in TP size, and then the one with the most measurements."""
+def closest(calibrated: Sequence[Calibrated], asked: Facts) -> Calibrated:
+    """The best match. Of equally close series, the nearest in TP size, and then the one with the most measurements."""
 
     def distance(entry: Calibrated) -> tuple[float, ...]:
-        unlike = _unlike(entry.on, wanted)
-        sizes = entry.on.tp or 1, wanted.tp or 1
-        return (*(name in unlike for name in Wanted.__struct_fields__), max(sizes) / min(sizes), -entry.rows)
+        unlike = entry.on.unlike(asked, _MATCHED)
+        sizes = entry.on["tp"] or 1, asked["tp"] or 1
+        return (*(name in unlike for name in _MATCHED), max(sizes) / min(sizes), -entry.rows)
 
     return min(calibrated, key=distance)
 
 
-def differences(match: Calibrated, wanted: Wanted) -> str | None:
+def differences(match: Calibrated, asked: Facts) -> str | None:
     """Why the factors are an extrapolation, if they are."""
-    unlike = _unlike(match.on, wanted)
+    unlike = match.on.unlike(asked, _MATCHED)
     labels = {"tp": "TP {}", "dtype": "{} weights", "kv_dtype": "{} KV cache"}
 
-    def named(side: Wanted) -> str:
-        return ", ".join(labels.get(name, "{}").format(getattr(side, name)) for name in unlike)
+    def named(side: Facts) -> str:
+        return ", ".join(labels.get(name, "{}").format(side.shown(name)) for name in unlike)
 
-    return f"calibrated on {named(match.on)} and carried to {named(wanted)}" if unlike else None
-
-
-def calibrated_deployment(question: DeploymentQuestion, record: Record, calibrated: Sequence[Calibrated]) -> Deployment:
-    """The deployment asked for. What the flags leave out is as it was calibrated."""
-    own = [entry.on for entry in calibrated if question.gpu and (entry.on.gpu or "").lower() == question.gpu.lower()]
-    gpu = None if question.gpu is None else recorded_gpu(record, own[0]) if own else resolve_gpu(question.gpu)
-    shape = None if question.model is None else resolve_model(question.model)[0]
-    wanted = Wanted(
-        gpu=gpu.id if gpu else None,
-        model=shape.name if shape else None,
-        engine=question.engine and parse_engine(question.engine),
-        dtype=question.dtype and parse_dtype(question.dtype),
-        tp=question.tp,
-    )
-    match = closest(calibrated, wanted)
-    on = match.on
-    for flag, name, asked in (("--gpu", "gpu", gpu), ("--model", "model", shape)):
-        if asked is None and len({getattr(entry.on, name) for entry in calibrated}) > 1:
-            raise InputError(f"record {record.id} fits {len(calibrated)} series. Choose with {flag} or --series.")
-    same_model = wanted.model in (None, on.model)
-    dtype = question.dtype or (on.dtype if same_model else None)
-    deployment = resolve_deployment(
-        gpu=gpu or recorded_gpu(record, on),
-        model=question.model or recorded_model(record, match),
-        dtype=dtype,
-        kv_dtype=question.kv_dtype or (on.kv_dtype if same_model and wanted.dtype in (None, on.dtype) else None),
-        tp=on.tp if question.tp is None and same_model else question.tp,
-        replicas=question.replicas,
-        engine=question.engine or known_engine(on.engine),
-    )
-    return with_server_limits(deployment, calibrated)
+    return f"calibrated on {named(match.on)} and extrapolated to {named(asked)}" if unlike else None
 
 
-def with_server_limits(deployment: Deployment, calibrated: Sequence[Calibrated]) -> Deployment:
-    """A server's own limits hold only for the very deployment that was measured."""
-    wanted = Wanted.of(deployment)
-    match = closest(calibrated, wanted)
-    return deployment if _unlike(match.on, wanted) else structs.replace(deployment, **match.limits)
+def from_record(asked: Facts, record: Record, calibrated: Sequence[Calibrated], names: Sequence[str]) -> Facts:
+    """Fill in the GPU, the model or both (`names`) and the engine, as they were calibrated."""
+    match = closest(calibrated, asked)
+    for name in names:
+        if name not in asked and len({entry.on[name] for entry in calibrated}) > 1:
+            raise InputError(f"record {record.id} fits {len(calibrated)} series. Choose with --{name} or --series.")
+    if match.on["engine"] in ENGINES and not match.on.unlike(asked, ["engine"]):
+        asked = match.on.only("engine", "engine_version") | asked
+    if "gpu" in names and "gpu" not in asked:
+        asked |= Facts.detected(record.id, gpu=recorded_gpu(record, match.on["gpu"]))
+    if "model" not in asked:
+        asked |= Facts.detected(record.id, model=recorded_model(record, match), **{CHECKPOINT: match.on["dtype"]})
+    return asked
 
 
-def known_engine(name: str | None) -> str | None:
-    try:
-        return name and parse_engine(name)
-    except InputError:
-        return None
+def as_calibrated(asked: Facts, record: Record, calibrated: Sequence[Calibrated]) -> Facts:
+    """The deployment asked for. What the flags leave out is as it was calibrated, if the model is the same."""
+    on = closest(calibrated, asked).on
+    unlike = on.unlike(asked, ["model", "dtype"])
+    carried = () if "model" in unlike else ("tp",) if unlike else ("tp", "dtype", "kv_dtype")
+    return with_settings(on.only(*carried) | from_record(asked, record, calibrated, ["gpu", "model"]), calibrated)
+
+
+def with_settings(asked: Facts, calibrated: Sequence[Calibrated]) -> Facts:
+    """Add the measured server's settings, which hold only for the very deployment that was measured."""
+    complete = asked.with_defaults()
+    on = closest(calibrated, complete).on
+    if on.unlike(complete, _MATCHED):
+        return asked
+    resized = asked["gpu_memory_utilization"] not in (None, on["gpu_memory_utilization"])
+    return on.only(*SETTINGS).without(*["kv_tokens"] * resized) | asked
 
 
 def recorded_model(record: Record, match: Calibrated) -> ModelShape:
     told = {f"model.{name}": declared(value) for name, value in match.shape.items()}
-    shape = shape_from_conditions(told or record.conditions) or find_preset(match.on.model or "")
+    shape = shape_from_conditions(told or record.conditions) or find_preset(match.on["model"] or "")
     if shape is None:
-        raise InputError(f"record {record.id} does not hold the shape of {match.on.model or 'its model'}. Add --model.")
+        raise InputError(f"record {record.id} lacks the shape of {match.on['model'] or 'its model'}. Add --model.")
     return shape
 
 
-def recorded_gpu(record: Record, on: Wanted) -> Gpu:
-    """A user's own card is kept in the record, and a device without a data sheet has its measured ceilings."""
+def recorded_gpu(record: Record, name: str | None) -> Gpu:
+    """A user's own GPU is kept in the record, and a device without a data sheet has its measured ceilings."""
     with suppress(msgspec.ValidationError):
-        return msgspec.convert(record.options.get(_CARD), Gpu)
-    if on.gpu in GPUS:
-        return GPUS[str(on.gpu)]
+        return msgspec.convert(record.options.get(CARD), Gpu)
+    if name in GPUS:
+        return GPUS[str(name)]
     device = record.device
     if device is None or not (device.peak_bytes_per_s and device.peak_flops_per_s):
-        raise InputError(f"record {record.id} does not hold the peaks of {on.gpu or 'its card'}. Add --gpu.")
+        raise InputError(f"record {record.id} does not hold the peaks of {name or 'its GPU'}. Add --gpu.")
     measured = {"int8": "bf16", "int4": "bf16", "mxfp4": "bf16", "nvfp4": "fp4"}.get(device.dtype, device.dtype)
     arithmetics = ("fp32", "bf16", "fp16") if device.kind == "cpu" else (measured,)
     return Gpu(
-        id=on.gpu or device.name,
+        id=name or device.name,
         flops_per_s=dict.fromkeys(arithmetics, device.peak_flops_per_s),
         bandwidth_bytes_per_s=device.peak_bytes_per_s,
         memory_label_gb=device.memory_bytes / 1e9,

@@ -1,6 +1,5 @@
-"""The options and the answer of `roofcal check`."""
+"""The answer of `roofcal check`."""
 
-from pathlib import Path
 from typing import Literal
 
 from msgspec import Struct
@@ -8,18 +7,8 @@ from msgspec import Struct
 from roofcal.calibration.decide.translate import Discount
 from roofcal.calibration.model.ceiling import Ceiling, Verdict
 from roofcal.harness.answer.factor_source import FactorsUsed
-from roofcal.harness.answer.question import DeploymentQuestion, Number
+from roofcal.results.frames import Tabular
 from roofcal.results.schema.findings import Notice
-
-
-class CheckOptions(DeploymentQuestion, kw_only=True):
-    tok_s: Number | None = None
-    concurrency: Number | None = None
-    speculative: Number | None = None
-    mlperf: Path | None = None
-    mlperf_dtype: str | None = None
-    mlperf_prompt_tokens: Number | None = None
-    slo: str | None = None
 
 
 class Claim(Struct, frozen=True, kw_only=True):
@@ -49,8 +38,8 @@ class Translation(Struct, kw_only=True):
     output_tok_s: float | None = None
 
 
-class CheckOutput(Struct, kw_only=True):
-    """`ceiling_tok_s` is 0 where the model does not fit, and null without a card or a model.
+class CheckOutput(Tabular, Struct, kw_only=True):
+    """`ceiling_tok_s` is 0 where the model does not fit, and null without a GPU or a model.
 
     Where conditions are missing, the ceiling is the highest that any of their values allows, and the implied
     efficiencies are those of that case. `expected_tok_s` is what the factors predict.

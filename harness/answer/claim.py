@@ -4,42 +4,34 @@ import math
 from collections.abc import Iterator
 
 from roofcal.calibration.model.ceiling import IMPLAUSIBLE_SHARE, Ceiling, Setting, Verdict, ceiling, missing, verdict
-from roofcal.calibration.model.memory import check_deployment
-from roofcal.calibration.specs.deployment import Deployment, Gpu, ModelShape
-from roofcal.harness.answer.check_output import CheckOptions, CheckOutput, Claim
-from roofcal.harness.answer.question import given, hardware_notices
-from roofcal.harness.resolve import MOST_REPLICAS, MOST_TP
-from roofcal.harness.views.phrases import gigabytes
-from roofcal.results.errors import InputError
-from roofcal.results.readers.quantities import parse_count, parse_number
-from roofcal.results.text import figure
+from roofcal.calibration.model.memory import check_split
+from roofcal.calibration.specs.deployment import Gpu, ModelShape
+from roofcal.calibration.specs.facts import Facts
+from roofcal.harness.answer.check_output import CheckOutput, Claim
+from roofcal.harness.answer.question import hardware_notices
+from roofcal.results.text import figure, gigabytes
 
 # Drafters seldom get more tokens a step accepted.
 _USUAL_SPECULATION = 5
 
 
 def claim_of(
-    options: CheckOptions,
     tok_s: float,
-    gpu: Gpu | None,
-    model: ModelShape | None,
+    facts: Facts,
     *,
-    dtype: str | None,
     concurrency: float | None,
     prompt_tokens: float | None,
     output_tokens: float | None,
+    speculative: float | None,
 ) -> Claim:
-    speculative = given(options.speculative, "--speculative", lambda text, flag: parse_number(text, flag, most=64))
-    if speculative is not None and speculative < 1:
-        raise InputError(f"--speculative {speculative:g} is below 1. Give the tokens that a step yields, such as 2.5.")
     return Claim(
         tok_s=tok_s,
-        gpu=gpu.id if gpu else None,
-        model=model.name if model else None,
-        dtype=dtype,
-        kv_dtype=None if options.mlperf else options.cache_dtype(),
-        tp=1 if options.tp is None else parse_count(options.tp, "--tp", most=MOST_TP),
-        replicas=1 if options.replicas is None else parse_count(options.replicas, "--replicas", most=MOST_REPLICAS),
+        gpu=facts.gpu.id if facts.gpu else None,
+        model=facts.shape.name if facts.shape else None,
+        dtype=facts["dtype"],
+        kv_dtype=facts["kv_dtype"],
+        tp=facts["tp"] or 1,
+        replicas=facts["replicas"] or 1,
         concurrency=concurrency,
         prompt_tokens=prompt_tokens,
         output_tokens=output_tokens,
@@ -48,8 +40,8 @@ def claim_of(
 
 
 def setting_of(claim: Claim, gpu: Gpu, model: ModelShape, *, any_concurrency: bool = False) -> Setting:
-    # Only the layout is checked: a card can run weights of a precision that it has no units for.
-    check_deployment(Deployment(model=model, gpu=gpu, dtype="int8", kv_dtype="fp8", tp=claim.tp))
+    # Only the layout is checked: a GPU can run weights of a precision that it has no units for.
+    check_split(model, claim.tp)
     return Setting(
         gpu=gpu,
         model=model,

@@ -8,25 +8,27 @@ from msgspec import Struct, structs
 
 from roofcal.calibration.factors.builtin import builtin_factors
 from roofcal.calibration.model import first_order
+from roofcal.calibration.model.memory import check_deployment
 from roofcal.calibration.model.step import FACTOR_NAMES, Factors, central, draws
 from roofcal.calibration.specs.deployment import Deployment
+from roofcal.calibration.specs.facts import Facts
 from roofcal.harness.answer.calibrated import (
     Calibrated,
-    Wanted,
-    calibrated_deployment,
+    as_calibrated,
+    calibrations,
     closest,
     differences,
-    read_calibration,
     record_notices,
+    recorded_gpu,
 )
-from roofcal.harness.answer.question import DeploymentQuestion, Question, given
-from roofcal.harness.resolve import resolve_deployment
+from roofcal.harness.flags.answer import Question
+from roofcal.harness.resolve import declared_facts
 from roofcal.results.errors import InputError
-from roofcal.results.readers.quantities import parse_share
 from roofcal.results.schema.device import KernelFactors
 from roofcal.results.schema.factors import EngineFactors
 from roofcal.results.schema.findings import Notice
 from roofcal.results.schema.record import Record
+from roofcal.results.store.archive import open_record
 
 MOST_DRAWS = 64
 _Z_95 = 1.96
@@ -62,15 +64,15 @@ class FactorSource:
     def warnings(self, used: FactorsUsed) -> list[Notice]:
         notices = record_notices(self.record) if self.record else []
         if (share := max(used.values.get(name, 0) for name in ("bandwidth_efficiency", "mfu"))) > 1:
-            message = f"A factor of {share:.3g} is above the peak. Check the record's card, model and precision."
+            message = f"A factor of {share:.3g} is above the peak. Check the record's GPU, model and precision."
             notices.append(Notice("factor_above_peak", message))
         return notices
 
-    def deployment(self, question: DeploymentQuestion) -> Deployment:
-        if self.record:
-            return calibrated_deployment(question, self.record, self.calibrated)
-        names = ("gpu", "model", "dtype", "kv_dtype", "tp", "replicas", "engine")
-        return resolve_deployment(**{name: getattr(question, name) for name in names})
+    def deployment(self, asked: Facts) -> Deployment:
+        """One that an engine could start with. Whether it fits in memory is another question."""
+        deployment = (as_calibrated(asked, self.record, self.calibrated) if self.record else asked).deployment()
+        check_deployment(deployment)
+        return deployment
 
     def choose(self, deployment: Deployment) -> Choice:
         if self.record:
@@ -81,14 +83,14 @@ class FactorSource:
         return self._choice(central(fitted), [], FactorsUsed(source="builtin", extrapolation=extrapolation, values={}))
 
     def _from_record(self, deployment: Deployment, record: Record) -> Choice:
-        wanted = Wanted.of(deployment)
-        match = closest(self.calibrated, wanted)
+        asked = Facts.of(deployment)
+        match = closest(self.calibrated, asked)
         used = FactorsUsed(
             source=match.source,
             record=record.id,
             series=match.series,
             simulated=record.simulated,
-            extrapolation=differences(match, wanted),
+            extrapolation=differences(match, asked),
             values={},
         )
         if self.first_order:
@@ -97,7 +99,7 @@ class FactorSource:
             factors, spread = _over_builtin(match.factors, deployment)
         else:
             factors, spread = central(match.factors), draws(match.factors) or _independent_draws(match.factors)
-        if match.on.gpu != wanted.gpu:
+        if match.on["gpu"] != deployment.gpu.id:
             factors, *spread = map(_within_peaks, [factors, *spread[:MOST_DRAWS]])
         return self._choice(factors, spread[:MOST_DRAWS], used)
 
@@ -112,18 +114,21 @@ class FactorSource:
         return Choice(factors, [structs.replace(draw, **changes) for draw in spread], used)
 
 
-def factor_source(question: Question, *, first_order: bool = False) -> FactorSource:
-    shares = {
-        "bandwidth_efficiency": given(question.bandwidth_efficiency, "--bandwidth-efficiency", parse_share),
-        "mfu": given(question.mfu, "--mfu", parse_share),
-    }
+def read_question(question: Question) -> tuple[Facts, FactorSource]:
+    """What the flags say of the deployment, and where its factors come from."""
+    shares = {"bandwidth_efficiency": question.bandwidth_efficiency, "mfu": question.mfu}
     overrides = {name: share for name, share in shares.items() if share is not None}
     if question.calibration is None:
         if question.series is not None:
             raise InputError("--series picks one series of a fit. Name the fit's record with --calibration.")
-        return FactorSource(overrides, first_order)
-    record, calibrated = read_calibration(question.calibration, question.archive, question.series)
-    return FactorSource(overrides, first_order, record, tuple(calibrated))
+        return declared_facts(question), FactorSource(overrides, question.first_order)
+    record = open_record(question.calibration, question.archive).record
+    calibrated = calibrations(record, question.series)
+    # The record's own GPU may be in no table.
+    names = {str(entry.on["gpu"]).lower(): entry.on["gpu"] for entry in calibrated}
+    own = names.get(question.gpu.lower()) if question.gpu else None
+    asked = declared_facts(question, Facts.declared(gpu=own and recorded_gpu(record, own)))
+    return asked, FactorSource(overrides, question.first_order, record, tuple(calibrated))
 
 
 def _builtin(deployment: Deployment) -> tuple[EngineFactors, str | None]:
@@ -131,7 +136,7 @@ def _builtin(deployment: Deployment) -> tuple[EngineFactors, str | None]:
 
 
 def _within_peaks(factors: Factors) -> Factors:
-    """A share above 1 says that the measured device's peak was too low, and nothing about another card."""
+    """A share above 1 says that the measured device's peak was too low, and nothing about another GPU."""
     shares = ("bandwidth_efficiency", "kv_efficiency", "mfu")
     return structs.replace(factors, **{name: min(1.0, getattr(factors, name)) for name in shares})
 

@@ -14,6 +14,7 @@ from msgspec.structs import asdict, replace
 from roofcal.calibration.factors.builtin import builtins
 from roofcal.calibration.model.step import central
 from roofcal.calibration.specs.deployment import Workload
+from roofcal.calibration.specs.facts import FIELDS, SETTINGS, Facts
 from roofcal.calibration.specs.models import shape_conditions
 from roofcal.calibration.table import fit as fitting
 from roofcal.calibration.table.observations import Observation, RowModel, informative, plain_ratios
@@ -27,6 +28,7 @@ from roofcal.harness.answer.fit_table import (
     read_measurements,
     with_predictions,
 )
+from roofcal.harness.flags.answer import FitOptions
 from roofcal.harness.host import host_conditions
 from roofcal.harness.terminal import Progress, silent
 from roofcal.results.errors import InputError, RoofcalError
@@ -44,12 +46,6 @@ MOST_FITTED_ROWS = 200
 _TABLE, _STATE = "table.csv", "fit.json"
 _PROGRESS_LINES = 10
 _MOST_STATE_BYTES = 64 * 2**20
-
-
-class FitOptions(Struct, kw_only=True):
-    table: Path
-    out: Path | None = None
-    seed: int = 0
 
 
 class FitOutput(Struct, kw_only=True):
@@ -130,6 +126,9 @@ def _fit(name: str, entries: list[TableRow], seed: int) -> _Fitted:
         max_batch=deployment.max_batch,
         kv_tokens=deployment.kv_tokens or fitted_kv_tokens,
         chunked_prefill=deployment.chunked_prefill,
+        settings={
+            name: fact.shown for name, fact in Facts.of(deployment).without(*SeriesFit.__struct_fields__).known.items()
+        },
         values=[
             value
             for entry, predicted in zip(entries, predictions, strict=True)
@@ -146,13 +145,10 @@ def _fit(name: str, entries: list[TableRow], seed: int) -> _Fitted:
 
 
 def _identity(entry: TableRow) -> dict[str, Scalar | None]:
-    deployment, load = entry.observation.deployment, entry.observation.workload
+    facts, load = Facts.of(entry.observation.deployment), entry.observation.workload
     return {
-        "gpu": deployment.gpu.id,
-        "model": deployment.model.name,
-        "engine": deployment.engine or entry.other_engine,
-        "engine_version": entry.engine_version,
-        **{key: getattr(deployment, key) for key in ("tp", "replicas", "dtype", "kv_dtype")},
+        **{key: facts.shown(key) for key in FIELDS if key not in SETTINGS},
+        "engine": facts["engine"] or entry.other_engine,
         **{key: getattr(load, key) for key in ("load", "prompt_tokens", "output_tokens")},
     }
 
@@ -197,13 +193,10 @@ def _predictions(table: Measurements, fits: Sequence[SeriesFit]) -> list[list[fl
     return [[next(values[entry.series]).predicted.value for _ in MEASURED] for entry in table.entries]
 
 
-def _fit_table(
-    table: Measurements, options: FitOptions, archive: Path, progress: Progress, command: Sequence[str]
-) -> Record:
+def _fit_table(table: Measurements, options: FitOptions, progress: Progress, command: Sequence[str]) -> Record:
     groups = table.by_series()
-    stored = {"table": str(options.table), "seed": options.seed}
     conditions = _conditions(table, options.seed)
-    with new_record(archive, "fit", command=command, options=stored, conditions=conditions) as writer:
+    with new_record(options.archive, "fit", command=command, options=options.stored(), conditions=conditions) as writer:
         record, results = writer.record, []
         record.methods["fit"] = METHOD
         record.simulated = any(entry.simulated for entry in table.entries)
@@ -227,12 +220,10 @@ def _fit_table(
     return record
 
 
-def run_fit(options: FitOptions, archive: Path, progress: Progress = silent, command: Sequence[str] = ()) -> Record:
-    if not 0 <= options.seed < 2**63:
-        raise InputError(f"--seed cannot be {options.seed}. Give a whole number from 0 up.")
+def run_fit(options: FitOptions, progress: Progress = silent, command: Sequence[str] = ()) -> Record:
     if options.out:
         _check_out(options.out, options.table)
-    return _fit_table(read_measurements(options.table), options, archive, progress, command)
+    return _fit_table(read_measurements(options.table), options, progress, command)
 
 
 def fit_output(record: Record, folder: Path, out: Path | None) -> FitOutput:
@@ -260,9 +251,8 @@ def _stored_table(stored: Stored) -> tuple[Measurements, _State]:
 
 def rerun_fit(stored: Stored, archive: Path, progress: Progress, command: Sequence[str] = ()) -> Record:
     """From the record alone: neither the table nor the files that it names need still exist."""
-    seed = stored.record.options.get("seed")
-    options = FitOptions(table=stored.folder / _TABLE, seed=abs(seed) if isinstance(seed, int) else 0)
-    return _fit_table(_stored_table(stored)[0], options, archive, progress, command)
+    options = FitOptions.from_record(stored.record.options, table=stored.folder / _TABLE, archive=archive)
+    return _fit_table(_stored_table(stored)[0], options, progress, command)
 
 
 def _agrees(fit: SeriesFit, rows: list[Observation], point: dict[str, float]) -> bool:

@@ -56,7 +56,7 @@ def row_notices(entries: Sequence[TableRow], overloaded: Sequence[int], passed_o
             ),
             (
                 "weight_only",
-                "The card has no peak for the weights' precision (lines {}), so they are taken to be widened as they"
+                "The GPU has no peak for the weights' precision (lines {}), so they are taken to be widened as they"
                 " are read. Check weight_dtype.",
                 [entry.line for entry in entries if lacks_precision(entry.observation.deployment)],
             ),

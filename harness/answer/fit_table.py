@@ -11,11 +11,15 @@ from typing import Any, TypeVar
 
 from roofcal.calibration.model.memory import check_split
 from roofcal.calibration.specs.deployment import Deployment, Gpu, ModelShape, Workload
-from roofcal.calibration.specs.dtypes import default_kv_dtype, parse_dtype, parse_kv_dtype
 from roofcal.calibration.specs.engines import parse_engine
+from roofcal.calibration.specs.facts import CHECKPOINT, UNKNOWN, Facts
 from roofcal.calibration.table.observations import Observation
-from roofcal.harness.resolve import MOST_REPLICAS, MOST_TP, checkpoint_dtype, resolve_gpu, resolve_model
+from roofcal.harness.flags.groups import DeploymentFlags
+from roofcal.harness.flags.options import Parser, truth
+from roofcal.harness.flags.parsers import Numeric
+from roofcal.harness.resolve import resolve_gpu, resolve_model
 from roofcal.results.errors import InputError, did_you_mean
+from roofcal.results.readers.quantities import parse_count
 from roofcal.results.readers.tables import Row, Table, fold
 
 Value = TypeVar("Value")
@@ -27,18 +31,17 @@ PREDICTED = [f"predicted_{name}" for name in MEASURED]
 
 _REQUIRED = ("gpu", "model", "prompt_tokens", "output_tokens")
 _COLUMNS: dict[str, list[str]] = {
-    "weight_dtype": ["dtype", "precision"],
+    **{name: [] for name in (*DeploymentFlags.flags, "series", "load", "concurrency", "arrivals")},
+    **{name: [] for name in ("valid", "simulated", *MEASURED)},
+    "dtype": ["weight_dtype", "precision"],
     "request_rate": ["rate"],
     "prompt_tokens": ["input_tokens", "isl"],
     "output_tokens": ["osl"],
-    **{name: [] for name in ("series", "gpu", "tp", "replicas", "model", "kv_dtype", "engine", "engine_version")},
-    **{name: [] for name in ("max_batch", "kv_tokens", "chunked_prefill", "load", "concurrency", "arrivals")},
-    **{name: [] for name in ("valid", "simulated", *MEASURED)},
 }
 _LOADS: dict[str, Any] = {name: name for name in ("open", "closed", "static", "offline")}
 _LOADS |= {"openloop": "open", "closedloop": "closed", "trace": "open"}
-_TRUTHS = dict.fromkeys(("true", "yes", "y", "1"), True) | dict.fromkeys(("false", "no", "n", "0"), False)
-_NUMERIC = ("tp", "replicas", "max_batch", "kv_tokens", "concurrency", "request_rate", *_REQUIRED[2:], *MEASURED)
+_NUMERIC = [name for name, flag in DeploymentFlags.flags.items() if isinstance(flag.parse, Numeric)]
+_NUMERIC += ["concurrency", "request_rate", *_REQUIRED[2:], *MEASURED]
 _PLAIN_NUMBER = re.compile(r"[0-9]+(\.[0-9]*)?([eE][+-]?[0-9]+)?")
 _LEAST = 1e-6
 
@@ -53,13 +56,12 @@ class TableRow:
     observation: Observation
     valid: bool
     simulated: bool
-    engine_version: str | None
     other_engine: str | None  # the name in the table, where it is not a known one
 
 
 @dataclass
 class Subjects:
-    """The cards and models that a table names, each looked up once. A record keeps them, to stand without files."""
+    """The GPUs and models that a table names, each looked up once. A record keeps them, to stand without files."""
 
     gpus: dict[str, Gpu] = field(default_factory=dict)
     models: dict[str, tuple[ModelShape, str | None]] = field(default_factory=dict)
@@ -67,7 +69,7 @@ class Subjects:
 
     def _allow(self, text: str) -> None:
         if self.closed:
-            raise InputError(f"{text[:80]!r} is not among the record's cards and models. Run `roofcal fit` again.")
+            raise InputError(f"{text[:80]!r} is not among the record's GPUs and models. Run `roofcal fit` again.")
 
     def gpu(self, text: str) -> Gpu:
         if text not in self.gpus:
@@ -110,8 +112,8 @@ def _needed(row: Row, name: str, value: Value | None) -> Value:
     return value
 
 
-def _number(row: Row, name: str, least: float = _LEAST, most: float = 1e9, whole: bool = False) -> float | None:
-    value = row.number(name, whole)
+def _number(row: Row, name: str, least: float = _LEAST, most: float = 1e9) -> float | None:
+    value = row.number(name)
     if value is not None and not least <= value <= most:
         raise row.error(
             f"{row.table.title(name)} cannot be {value:g}. Give {least:g} to {most:,.0f}, or leave it empty."
@@ -119,48 +121,29 @@ def _number(row: Row, name: str, least: float = _LEAST, most: float = 1e9, whole
     return value
 
 
-def _count(row: Row, name: str, most: float = 1e9) -> int | None:
-    value = _number(row, name, 1, most, whole=True)
-    return None if value is None else int(value)
-
-
-def _truth(row: Row, name: str) -> bool | None:
+def _cell(row: Row, name: str, parse: Parser) -> Any:
+    """Read a cell as the flag of the same name would be, once the table has settled its decimal mark."""
     text = row.text(name)
-    if text is not None and text.lower() not in _TRUTHS:
-        raise row.error(f"{row.table.title(name)} cannot be {text[:40]!r}. Give true or false.")
-    return None if text is None else _TRUTHS[text.lower()]
+    if text is not None and isinstance(parse, Numeric) and not text.endswith("%"):
+        text = f"{row.number(name, parse.read is parse_count):.15g}"
+    return None if text is None else _at(row, lambda: parse(text, row.table.title(name)))
 
 
-def _engine(row: Row) -> str | None:
+def _known_engine(text: str, name: str) -> str | None:
     try:
-        return parse_engine(row.text("engine") or "")
+        return parse_engine(text)
     except InputError:
         return None
 
 
 def _deployment(row: Row, subjects: Subjects) -> Deployment:
-    gpu_text, model_text = (_needed(row, name, row.text(name)) for name in ("gpu", "model"))
+    parsers = {name: flag.parse for name, flag in DeploymentFlags.flags.items()} | {"engine": _known_engine}
+    values = {name: _cell(row, name, parse) for name, parse in parsers.items()}
+    gpu_text, model_text = (_needed(row, name, values[name]) for name in ("gpu", "model"))
     gpu = _at(row, lambda: subjects.gpu(gpu_text))
-    shape, hint = _at(row, lambda: subjects.model(model_text))
-    weights, cache, engine = row.text("weight_dtype"), row.text("kv_dtype"), _engine(row)
-    dtype = _at(row, lambda: parse_dtype(weights, "weight_dtype") if weights else checkpoint_dtype(shape, hint, gpu))
-    kv_dtype = default_kv_dtype(dtype, engine)
-    if cache and cache.lower() != "auto":
-        kv_dtype = _at(row, lambda: parse_kv_dtype(cache, "kv_dtype"))
-    tp = _count(row, "tp", MOST_TP) or 1
-    _at(row, lambda: check_split(shape, tp, "tp"))
-    return Deployment(
-        model=shape,
-        gpu=gpu,
-        dtype=dtype,
-        kv_dtype=kv_dtype,
-        tp=tp,
-        replicas=_count(row, "replicas", MOST_REPLICAS) or 1,
-        engine=engine,
-        max_batch=_count(row, "max_batch"),
-        kv_tokens=_count(row, "kv_tokens"),
-        chunked_prefill=_truth(row, "chunked_prefill"),
-    )
+    shape, stored = _at(row, lambda: subjects.model(model_text))
+    _at(row, lambda: check_split(shape, values["tp"] or 1, "tp"))
+    return _at(row, Facts.declared(**values | {"gpu": gpu, "model": shape, CHECKPOINT: stored or UNKNOWN}).deployment)
 
 
 def _workload(row: Row) -> Workload:
@@ -188,7 +171,7 @@ def _cells(row: Row) -> list[str]:
     """As the file had them, but for numbers such as `1.234,5`, which would not match the predictions beside them."""
     cells = ["" if cell is None else cell if isinstance(cell, str) else json.dumps(cell) for cell in row.cells]
     for name in _NUMERIC:
-        if (value := row.number(name)) is not None:
+        if "%" not in (row.text(name) or "") and (value := row.number(name)) is not None:
             place = row.table.places[name]
             if not _PLAIN_NUMBER.fullmatch(cells[place]) or float(cells[place]) != value:
                 cells[place] = f"{value:.15g}"
@@ -200,7 +183,7 @@ def _entry(row: Row, subjects: Subjects) -> TableRow:
     # Tools print a TPOT of 0 for replies of one token.
     names = [name for name in MEASURED if name != "tpot_ms" or workload.output_tokens >= 2]
     values = {name: value * MEASURED[name] for name in names if (value := _number(row, name, most=1e12))}
-    version, engine = row.text("engine_version"), deployment.engine or row.text("engine")
+    version, engine = deployment.engine_version, deployment.engine or row.text("engine")
     parts = (deployment.gpu.id, deployment.model.name, engine, version, deployment.dtype, f"kv-{deployment.kv_dtype}")
     return TableRow(
         line=row.line,
@@ -213,9 +196,8 @@ def _entry(row: Row, subjects: Subjects) -> TableRow:
             tpot_s=values.get("tpot_ms"),
             output_tok_s=values.get("output_tok_s"),
         ),
-        valid=_truth(row, "valid") is not False,
-        simulated=_truth(row, "simulated") is True,
-        engine_version=version,
+        valid=_cell(row, "valid", truth) is not False,
+        simulated=_cell(row, "simulated", truth) is True,
         other_engine=None if deployment.engine else engine,
     )
 

@@ -12,16 +12,16 @@ from roofcal.calibration.model.ceiling import Setting
 from roofcal.calibration.model.memory import check_deployment
 from roofcal.calibration.model.step import Factors
 from roofcal.calibration.specs.deployment import Deployment, Gpu, ModelShape
-from roofcal.calibration.specs.dtypes import default_kv_dtype, parse_dtype, supports
+from roofcal.calibration.specs.dtypes import default_kv_dtype, supports
+from roofcal.calibration.specs.facts import Facts
 from roofcal.calibration.specs.models import PRESETS
-from roofcal.harness.answer.check_output import CheckOptions, CheckOutput, Claim, Translation
+from roofcal.harness.answer.check_output import CheckOutput, Claim, Translation
 from roofcal.harness.answer.claim import claim_of, judge, setting_of
 from roofcal.harness.answer.factor_source import FactorSource
-from roofcal.harness.answer.question import given, parse_tokens
-from roofcal.harness.resolve import resolve_gpu, resolve_model
+from roofcal.harness.flags.answer import CheckOptions
 from roofcal.results.errors import InputError
 from roofcal.results.importers.mlperf import Summary, read_summary
-from roofcal.results.metrics.slo import Bound, Slo, parse_slo, slo_text
+from roofcal.results.metrics.slo import Bound, Slo, slo_text
 from roofcal.results.schema.findings import Notice
 
 # MLPerf's names for its models, the preset of each, and a rough mean prompt for its data set. The summary lacks the
@@ -36,27 +36,22 @@ _BENCHMARKS = {
 }
 
 
-def check_mlperf(options: CheckOptions, path: Path, source: FactorSource) -> CheckOutput:
+def check_mlperf(options: CheckOptions, path: Path, asked: Facts, source: FactorSource) -> CheckOutput:
     """`--gpu`, `--tp` and `--replicas` are the system that ran. The other conditions are the user's."""
-    if options.concurrency is not None or options.first_order:
+    if options.concurrency or options.first_order:
         flag = "--first-order" if options.first_order else "--concurrency"
         raise InputError(f"{flag} does not apply to --mlperf, which finds the highest load within --slo. Leave it out.")
     summary = read_summary(path)
-    _check_conditions(options)
-    gpu = None if options.gpu is None else resolve_gpu(options.gpu)
-    wanted = None if options.model is None else resolve_model(options.model)[0]
-    model = _benchmark_model(summary, path) or wanted
-    prompt = given(options.mlperf_prompt_tokens, "--mlperf-prompt-tokens", parse_tokens)
-    dtype = options.mlperf_dtype and parse_dtype(options.mlperf_dtype, "--mlperf-dtype")
+    gpu, model = asked.gpu, _benchmark_model(summary, path) or asked.shape
+    dtype = options.mlperf_dtype or (_usual_dtype(gpu) if gpu else None)
+    ran = asked.without("dtype", "kv_dtype") | Facts.declared(model=model, dtype=dtype)
     claim = claim_of(
-        options,
         summary.output_tok_s,
-        gpu,
-        model,
-        dtype=dtype or (_usual_dtype(gpu) if gpu else None),
+        ran,
         concurrency=None,
-        prompt_tokens=prompt or dict(_BENCHMARKS.values()).get(model.name if model else ""),
+        prompt_tokens=options.mlperf_prompt_tokens or dict(_BENCHMARKS.values()).get(model.name if model else ""),
         output_tokens=round(summary.output_tok_s / summary.req_s),
+        speculative=options.speculative,
     )
     known = {"gpu": gpu, "tp": options.tp or options.replicas, "model": model}
     if gpu and model and known["tp"]:
@@ -74,21 +69,11 @@ def check_mlperf(options: CheckOptions, path: Path, source: FactorSource) -> Che
     result = Translation(scenario=summary.scenario, valid=summary.valid, req_s=summary.req_s, slo=slo_text(slo) or None)
     answer.mlperf = result
     if gpu and model and answer.verdict in ("plausible", "implausible"):
-        published = _published(claim, gpu, model, options.engine, slo)
-        _translate(answer, result, published, list(_changes(published, wanted or model, options)), source)
+        published = _published(claim, ran, slo)
+        _translate(answer, result, published, list(_changes(published, asked.shape or model, options)), source)
     if not summary.valid:
         answer.warnings.append(Notice("mlperf_invalid", "LoadGen marked this run INVALID, so it is no MLPerf result."))
     return answer
-
-
-def _check_conditions(options: CheckOptions) -> None:
-    """A slip in the user's conditions is refused even where there turns out to be nothing to translate."""
-    given(options.prompt_tokens, "--prompt-tokens", parse_tokens)
-    given(options.output_tokens, "--output-tokens", parse_tokens)
-    options.cache_dtype()
-    for text, parse in ((options.dtype, parse_dtype), (options.slo, parse_slo)):
-        if text is not None:
-            parse(text)
 
 
 def _benchmark_model(summary: Summary, path: Path) -> ModelShape | None:
@@ -101,7 +86,7 @@ def _benchmark_model(summary: Summary, path: Path) -> ModelShape | None:
 
 
 def _usual_dtype(gpu: Gpu) -> str:
-    """Submitters quantise as far as the card has units for."""
+    """Submitters quantise as far as the GPU has units for."""
     return next((dtype for dtype in ("nvfp4", "fp8", "bf16") if supports(gpu, dtype)), "fp16")
 
 
@@ -126,17 +111,9 @@ def _judge_result(claim: Claim, setting: Setting, options: CheckOptions) -> Chec
     return answer
 
 
-def _published(claim: Claim, gpu: Gpu, model: ModelShape, engine: str | None, slo: Slo) -> Benchmark:
-    dtype = claim.dtype or _usual_dtype(gpu)
-    deployment = Deployment(
-        model=model,
-        gpu=gpu,
-        dtype=dtype,
-        kv_dtype=default_kv_dtype(dtype, "trtllm"),  # a tuned system quantises its cache with its weights
-        tp=claim.tp,
-        replicas=claim.replicas,
-        engine=engine,
-    )
+def _published(claim: Claim, ran: Facts, slo: Slo) -> Benchmark:
+    # A tuned system quantises its KV cache with its weights.
+    deployment = ran.deployment(kv_dtype="fp8" if claim.dtype in ("fp8", "nvfp4") else None)
     return Benchmark(deployment, claim.prompt_tokens or 1, claim.output_tokens or 1, slo)
 
 
@@ -145,22 +122,22 @@ def _changes(now: Benchmark, model: ModelShape, options: CheckOptions) -> Iterat
     if model != now.deployment.model:
         now = replace(now, deployment=structs.replace(now.deployment, model=model))
         yield "model", model.name, now
-    prompt = given(options.prompt_tokens, "--prompt-tokens", parse_tokens) or now.prompt_tokens
-    output = given(options.output_tokens, "--output-tokens", parse_tokens) or now.output_tokens
+    prompt = options.prompt_tokens or now.prompt_tokens
+    output = options.output_tokens or now.output_tokens
     if (prompt, output) != (now.prompt_tokens, now.output_tokens):
         now = replace(now, prompt_tokens=prompt, output_tokens=output)
         yield "lengths", f"{prompt:,} in, {output:,} out", now
     dtype, kv_dtype = now.deployment.dtype, now.deployment.kv_dtype
     if options.dtype is not None:
-        dtype = parse_dtype(options.dtype)
+        dtype = options.dtype
         kv_dtype = default_kv_dtype(dtype, options.engine)
-    kv_dtype = options.cache_dtype() or kv_dtype
+    kv_dtype = options.kv_dtype or kv_dtype
     if (dtype, kv_dtype) != (now.deployment.dtype, now.deployment.kv_dtype):
         now = replace(now, deployment=structs.replace(now.deployment, dtype=dtype, kv_dtype=kv_dtype))
         check_deployment(structs.replace(now.deployment, tp=1))
         yield "precision", f"{dtype} weights, {kv_dtype} KV cache", now
-    if options.slo is not None:
-        now = replace(now, slo=parse_slo(options.slo))
+    if options.slo:
+        now = replace(now, slo=options.slo)
         yield "latency", slo_text(now.slo), now
 
 

@@ -6,19 +6,16 @@ from pathlib import Path
 
 from roofcal.calibration.decide.planning import Fleet, Goal
 from roofcal.calibration.decide.traffic import Traffic
-from roofcal.harness.answer.plan_output import PlanOptions
-from roofcal.harness.answer.question import DEFAULT_OUTPUT_TOKENS, DEFAULT_PROMPT_TOKENS, given, listed, parse_rate
-from roofcal.loadgen.workload.lengths import Lengths, parse_lengths
+from roofcal.harness.answer.question import DEFAULT_OUTPUT_TOKENS, DEFAULT_PROMPT_TOKENS
+from roofcal.harness.flags.answer import PlanOptions
+from roofcal.loadgen.workload.lengths import Lengths, fixed
 from roofcal.loadgen.workload.schedules import open_loop
 from roofcal.loadgen.workload.traces import read_trace
 from roofcal.results.errors import InputError
-from roofcal.results.metrics.slo import Bound, Slo, parse_slo, slo_text
-from roofcal.results.readers.quantities import parse_count, parse_number, parse_share
+from roofcal.results.metrics.slo import Bound, Slo, slo_text
 from roofcal.results.schema.findings import Notice
 
-DEFAULT_MAX_LOAD = 0.9
 _MOST_MEAN_OUTPUT = 300_000
-_LEAST_USER_TOK_S = 0.01
 _LENGTHS_DRAWN = 12_000
 _VERIFY_REQUESTS = 1000  # ten of them above a p99
 _VERIFY_MOST_S = 3600
@@ -26,43 +23,35 @@ _VERIFY_MOST_S = 3600
 
 def read_goal(options: PlanOptions) -> tuple[Goal, list[Notice]]:
     slo = _objectives(options)
-    max_load = given(options.max_load, "--max-load", parse_share) or DEFAULT_MAX_LOAD
-    node_gpus = given(options.node_gpus, "--node-gpus", lambda text, flag: parse_count(text, flag, most=1024)) or 1
     traffic, notices = _trace(options) if options.trace else (_steady(options), [])
     if traffic.mean_output > _MOST_MEAN_OUTPUT:
         raise InputError(f"replies of {traffic.mean_output:,.0f} tokens are too long to simulate. Use roofcal predict.")
     if not slo:
         message = "No latency objective was given, so these fleets only keep up. Add --slo or --user-tok-s."
         notices.append(Notice("no_objective", message))
-    return Goal(traffic, slo, max_load, node_gpus), notices
+    return Goal(traffic, slo, options.max_load, options.node_gpus), notices
 
 
 def _objectives(options: PlanOptions) -> Slo:
     """A speed for each user is a bound on TPOT, at the 99th percentile as in --slo."""
-    slo = () if options.slo is None else parse_slo(options.slo)
-    speed = given(options.user_tok_s, "--user-tok-s", lambda text, flag: parse_number(text, flag, most=1e5))
+    slo, speed = options.slo, options.user_tok_s
     if speed is None:
         return slo
-    if speed < _LEAST_USER_TOK_S:
-        raise InputError(f"--user-tok-s {speed:g} is no objective. Give tokens a second, such as 30.")
     same = [bound for bound in slo if (bound.metric, bound.statistic) == ("tpot", "p99")]
     limit_s = min([float(f"{1 / speed:.4g}"), *(bound.limit_s for bound in same)])
     return (*(bound for bound in slo if bound not in same), Bound("tpot", "p99", limit_s))
 
 
 def _lengths(options: PlanOptions) -> tuple[Lengths, Lengths]:
-    prompt = DEFAULT_PROMPT_TOKENS if options.prompt_tokens is None else options.prompt_tokens
-    output = DEFAULT_OUTPUT_TOKENS if options.output_tokens is None else options.output_tokens
-    return parse_lengths(str(prompt), "--prompt-tokens"), parse_lengths(str(output), "--output-tokens")
+    return options.prompt_tokens or fixed(DEFAULT_PROMPT_TOKENS), options.output_tokens or fixed(DEFAULT_OUTPUT_TOKENS)
 
 
 def _steady(options: PlanOptions) -> Traffic:
-    rates = listed(options.rate, "--rate", parse_rate)
+    rates, seed = options.rate, options.seed
     if len(rates) != 1:
-        raise InputError("a plan is for one load. Give the peak requests a second with --rate, or a --trace.")
+        raise InputError("a plan is for one load. Give the peak requests per second with --rate, or a --trace.")
     if options.time_scale != 1:
         raise InputError("--time-scale sets the speed of a trace. Add --trace, or change --rate.")
-    seed = parse_count(options.seed, "--seed", allow_zero=True, most=2**63)
     drawn = open_loop(rates[0], *_lengths(options), requests=_LENGTHS_DRAWN, seed=seed)
     return Traffic(rates[0], drawn.prompt_tokens, drawn.output_tokens, seed=seed)
 
@@ -70,7 +59,7 @@ def _steady(options: PlanOptions) -> Traffic:
 def _trace(options: PlanOptions) -> tuple[Traffic, list[Notice]]:
     if flag := options.first_given(["rate", "prompt_tokens", "output_tokens"]):
         raise InputError(f"a trace has its own times and lengths. Leave out {flag}; --time-scale changes its speed.")
-    schedule = read_trace(Path(options.trace or ""), parse_number(options.time_scale, "--time-scale", most=1e6))
+    schedule = read_trace(Path(options.trace or ""), options.time_scale)
     span_s = float(schedule.arrival_s[-1])
     if span_s <= 0:
         raise InputError(f"the requests of {options.trace} all arrive at once, so it has no rate. Use --rate.")

@@ -1,35 +1,13 @@
-"""The options and the answer of `roofcal plan`."""
-
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+"""The answer of `roofcal plan`."""
 
 from msgspec import Struct
 
 from roofcal.calibration.decide.planning import Cause
 from roofcal.harness.answer.factor_source import FactorsUsed
-from roofcal.harness.answer.question import Number, Question, Setup
+from roofcal.harness.answer.question import Setup
+from roofcal.results.frames import Tabular
 from roofcal.results.schema.findings import Notice
 from roofcal.results.schema.runs import BoundResult, Latency
-
-
-class PlanOptions(Question, kw_only=True):
-    rate: Number | None = None
-    trace: Path | None = None
-    time_scale: float = 1.0
-    slo: str | None = None
-    user_tok_s: Number | None = None
-    gpu: str | Sequence[str] | None = None
-    dtype: str | Sequence[str] | None = None
-    tp: Number | Sequence[Number] | None = None
-    max_batch: Number | None = None
-    chunked_prefill: bool | None = None
-    price: Number | Mapping[str, Number] | None = None
-    node_gpus: Number | None = None
-    max_load: Number | None = None
-    utilization: Number | None = None
-    api_price: Number | None = None
-    api_prompt_price: Number | None = None
-    seed: int = 0
 
 
 class Price(Struct, frozen=True):
@@ -71,8 +49,10 @@ class ApiComparison(Struct, frozen=True, kw_only=True):
     break_even_utilization: float
 
 
-class PlanOutput(Struct, kw_only=True):
-    """`plans` ranks the best of each card and precision, and is empty where none will do. Lengths are means."""
+class PlanOutput(Tabular, Struct, kw_only=True):
+    """`plans` ranks the best of each GPU and precision, and is empty where none will do. Lengths are means."""
+
+    _ROWS = "plans"
 
     plans: list[PlannedFleet]
     ruled_out: list[RuledOut]

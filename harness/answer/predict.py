@@ -1,85 +1,52 @@
 """One deployment's figures, from the model alone."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 
 from msgspec import structs
 
 from roofcal.calibration.decide import advice, training
 from roofcal.calibration.model.closed_form import Prediction
+from roofcal.calibration.model.limits import limits
 from roofcal.calibration.model.scenario import Scenario, usd_per_mtok
 from roofcal.calibration.specs.deployment import Deployment
-from roofcal.calibration.specs.engines import limits
-from roofcal.harness.answer.factor_source import Choice, FactorSource, factor_source
+from roofcal.calibration.specs.facts import SETTINGS
+from roofcal.harness.answer.factor_source import Choice, FactorSource, read_question
 from roofcal.harness.answer.predict_output import Interval, PredictedRow, PredictOutput, SingleStream, WhatIf
-from roofcal.harness.answer.question import (
-    DEFAULT_OUTPUT_TOKENS,
-    DEFAULT_PROMPT_TOKENS,
-    DeploymentQuestion,
-    Number,
-    given,
-    hardware_notices,
-    listed,
-    parse_clients,
-    parse_rate,
-    parse_tokens,
-    setup_of,
-)
+from roofcal.harness.answer.question import DEFAULT_OUTPUT_TOKENS, DEFAULT_PROMPT_TOKENS, hardware_notices, setup_of
+from roofcal.harness.flags.answer import PredictOptions
 from roofcal.results.errors import InputError
-from roofcal.results.readers.quantities import parse_count, parse_share
 from roofcal.results.schema.findings import Notice
 
 Load = tuple[int | None, float | None]  # a concurrency or a rate
 
 
-class PredictOptions(DeploymentQuestion, kw_only=True):
-    max_batch: Number | None = None
-    kv_tokens: Number | None = None
-    chunked_prefill: bool | None = None
-    concurrency: Number | Sequence[Number] | None = None
-    rate: Number | Sequence[Number] | None = None
-    training: bool = False
-    train_tokens: Number | None = None
-    goodput: Number | None = None
-    gpus: Number | None = None
-
-
 def run_predict(options: PredictOptions) -> PredictOutput:
     """A model that does not fit is an answer, with `fits` false. Anything unusable raises InputError."""
     _refuse_unused(options)
-    source = factor_source(options, first_order=options.first_order)
-    deployment = _deployment(options, source)
+    asked, source = read_question(options)
+    deployment = source.deployment(asked)
     return _training(options, source, deployment) if options.training else _serving(options, source, deployment)
 
 
 def _refuse_unused(options: PredictOptions) -> None:
     if options.training:
-        serving = ["concurrency", "rate", "output_tokens", "max_batch", "kv_tokens", "kv_dtype", "engine"]
-        if flag := options.first_given([*serving, "chunked_prefill", "utilization", "bandwidth_efficiency"]):
+        serving = ["concurrency", "rate", "output_tokens", *SETTINGS, "kv_dtype", "engine", "engine_version"]
+        if flag := options.first_given([*serving, "utilization", "bandwidth_efficiency"]):
             raise InputError(f"{flag} is about serving, and does nothing with --training. Leave one of them out.")
     elif flag := options.first_given(["train_tokens", "goodput", "gpus"]):
         raise InputError(f"{flag} is about training. Add --training, or count serving GPUs with --tp and --replicas.")
-    if options.concurrency is not None and options.rate is not None:
+    if options.concurrency and options.rate:
         raise InputError("--concurrency and --rate are two kinds of load. Give one of them.")
-
-
-def _deployment(options: PredictOptions, source: FactorSource) -> Deployment:
-    told = {
-        "max_batch": given(options.max_batch, "--max-batch", parse_clients),
-        "kv_tokens": given(options.kv_tokens, "--kv-tokens", parse_count),
-        "chunked_prefill": options.chunked_prefill,
-    }
-    changes = {name: value for name, value in told.items() if value is not None}
-    return structs.replace(source.deployment(options), **changes)
+    if math.inf in options.rate:
+        raise InputError("--rate cannot be inf here. Leave it out to see the peak throughput.")
 
 
 def _serving(options: PredictOptions, source: FactorSource, deployment: Deployment) -> PredictOutput:
-    prompt = given(options.prompt_tokens, "--prompt-tokens", parse_tokens) or DEFAULT_PROMPT_TOKENS
-    output = given(options.output_tokens, "--output-tokens", parse_tokens) or DEFAULT_OUTPUT_TOKENS
-    loads: list[Load] = [(clients, None) for clients in listed(options.concurrency, "--concurrency", parse_clients)]
-    loads += [(None, rate) for rate in listed(options.rate, "--rate", parse_rate)]
-    price, utilization = options.cost_terms()
+    prompt, output = options.prompt_tokens or DEFAULT_PROMPT_TOKENS, options.output_tokens or DEFAULT_OUTPUT_TOKENS
+    loads: list[Load] = [(clients, None) for clients in options.concurrency]
+    loads += [(None, rate) for rate in options.rate]
     choice = source.choose(deployment)
     scenario = Scenario(deployment, choice.factors, prompt, output, options.first_order)
     answer = PredictOutput(
@@ -92,8 +59,8 @@ def _serving(options: PredictOptions, source: FactorSource, deployment: Deployme
         memory=scenario.memory,
         kv_bytes_per_token=scenario.kv_bytes_per_token,
         kv_tokens=deployment.kv_tokens or int(scenario.memory.kv_bytes / scenario.kv_bytes_per_token),
-        usd_per_hour=price and price * deployment.tp * deployment.replicas,
-        utilization=utilization,
+        usd_per_hour=options.price and options.price * deployment.tp * deployment.replicas,
+        utilization=options.utilization or 1.0,
     )
     if answer.fits:
         answer.rows = [_row(scenario, choice, load, answer) for load in loads or _default_loads(scenario)]
@@ -208,7 +175,7 @@ def _notices(scenario: Scenario, source: FactorSource, rows: list[PredictedRow])
         message = f"The first order ignores the {kind} of {shape.name}, and so overstates its KV cache."
         yield Notice("first_order_cache", f"{message} Leave out --first-order.")
     if rows and used.weight_bytes + used.kv_bytes > used.total_bytes:
-        message = f"A cache of {deployment.kv_tokens:,} tokens and the weights need more memory than the cards have."
+        message = f"A cache of {deployment.kv_tokens:,} tokens and the weights need more memory than the GPUs have."
         yield Notice("kv_tokens_too_many", f"{message} Check --kv-tokens.")
     yield from hardware_notices(deployment.gpu, deployment.tp)
     probes = source.record.server.probes if source.record and source.record.server else []
@@ -230,21 +197,21 @@ def _training(options: PredictOptions, source: FactorSource, deployment: Deploym
         used = structs.replace(used, source="default", record=None, series=None, simulated=False, extrapolation=None)
     elif used.record:
         used = structs.replace(used, extrapolation="prefill's MFU, with no backward pass, optimiser or communication")
-    sequence_tokens = given(options.prompt_tokens, "--prompt-tokens", parse_tokens)
+    sequence_tokens = None if options.first_order else options.prompt_tokens
     figures = training.train(
         deployment,
         mfu=mfu,
-        gpus=given(options.gpus, "--gpus", parse_clients) or deployment.tp * deployment.replicas,
-        goodput=given(options.goodput, "--goodput", parse_share) or 1.0,
-        sequence_tokens=None if options.first_order else sequence_tokens,
-        tokens=given(options.train_tokens, "--train-tokens", lambda text, flag: parse_count(text, flag, most=1e17)),
-        price=options.cost_terms()[0],
+        gpus=options.gpus or deployment.tp * deployment.replicas,
+        goodput=options.goodput or 1.0,
+        sequence_tokens=sequence_tokens,
+        tokens=options.train_tokens,
+        price=options.price,
     )
     return PredictOutput(
         fits=figures.gpus >= figures.min_gpus,
         deployment=setup_of(deployment),
         factors=structs.replace(used, values={"mfu": mfu}),
-        prompt_tokens=None if options.first_order else sequence_tokens,
+        prompt_tokens=sequence_tokens,
         training=figures,
         warnings=source.warnings(used) if used.record else [],
     )

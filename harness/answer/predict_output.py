@@ -10,6 +10,7 @@ from roofcal.calibration.model.memory import Memory
 from roofcal.calibration.model.scenario import Bound
 from roofcal.harness.answer.factor_source import FactorsUsed
 from roofcal.harness.answer.question import Setup
+from roofcal.results.frames import Tabular
 from roofcal.results.schema.findings import Notice
 
 
@@ -62,8 +63,10 @@ class WhatIf(Struct, frozen=True, kw_only=True):
     peak_tok_s: float | None = None
 
 
-class PredictOutput(Struct, kw_only=True):
+class PredictOutput(Tabular, Struct, kw_only=True):
     """`max_batch` and `memory` are of one replica. With `--training`, only `fits` and `training` hold figures."""
+
+    _ROWS = "rows"
 
     fits: bool
     max_batch: int = 0

@@ -1,22 +1,20 @@
 """`roofcal results import`: another tool's result as a record, with the conditions that its file leaves out."""
 
-import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from msgspec import Struct, to_builtins
+from msgspec import Struct
 
 from roofcal.calibration.model import ceiling
 from roofcal.calibration.specs.deployment import Gpu
-from roofcal.calibration.specs.dtypes import parse_dtype, parse_kv_dtype
-from roofcal.calibration.specs.engines import parse_engine
+from roofcal.calibration.specs.facts import Facts
 from roofcal.calibration.specs.models import find_preset, shape_conditions, shape_from_conditions
-from roofcal.harness.measure.load_subject import ONE_GPU_ASSUMED
-from roofcal.harness.resolve import MOST_REPLICAS, MOST_TP, resolve_gpu, resolve_model
+from roofcal.harness.flags.archive import ImportOptions
+from roofcal.harness.measure.load_subject import ONE_GPU_ASSUMED, PRICE
+from roofcal.harness.resolve import declared_facts, resolve_gpu
 from roofcal.results.errors import InputError
 from roofcal.results.importers.load_generators import PeerResult, PeerRun, read_results
 from roofcal.results.metrics.validity import TAIL_SHARE
-from roofcal.results.readers.quantities import parse_count, parse_number
 from roofcal.results.schema.conditions import IDENTITY, Conditions, declared, detected, unknown
 from roofcal.results.schema.findings import Notice, is_valid
 from roofcal.results.schema.runs import RequestCounts, Run
@@ -28,32 +26,36 @@ from roofcal.results.text import figure
 IMPORT_METHOD = 1
 
 
-class ImportOptions(Struct, kw_only=True, omit_defaults=True):
-    """Flags as typed. `rate` and `concurrency` apply only where a file states no load."""
+class Imported(Struct, kw_only=True):
+    """`output_tok_s` is the highest of the record's runs."""
 
-    gpu: str | None = None
-    tp: int | None = None
-    replicas: int | None = None
-    model: str | None = None
-    dtype: str | None = None
-    kv_dtype: str | None = None
-    engine: str | None = None
-    engine_version: str | None = None
-    prompt_tokens: str | None = None
-    output_tokens: str | None = None
-    rate: str | None = None
-    concurrency: str | None = None
-    price: str | None = None
+    id: str
+    path: str
+    output_tok_s: float | None
+    valid: bool
 
 
-def import_files(
-    paths: Sequence[Path], options: ImportOptions, archive: Path, command: Sequence[str] = ()
-) -> list[Stored]:
+class ResultsImportOutput(Struct):
+    records: list[Imported]
+
+
+def import_output(stored: Sequence[Stored]) -> ResultsImportOutput:
+    def imported(one: Stored) -> Imported:
+        best = max((run.output_tok_s for run in one.record.runs if run.output_tok_s is not None), default=None)
+        return Imported(id=one.record.id, path=str(one.folder), output_tok_s=best, valid=one.record.valid)
+
+    return ResultsImportOutput(list(map(imported, stored)))
+
+
+def import_files(options: ImportOptions, command: Sequence[str] = ()) -> list[Stored]:
     """Every file is read before any record is written, so a bad one leaves the archive as it was."""
+    # Importing needs no shape, so a model may stay a name. The GPU's peaks are what a result is checked against.
     gpu = None if options.gpu is None else resolve_gpu(options.gpu)
-    stated = _declared(options, gpu)
+    lengths = {"prompt_tokens": options.prompt_tokens, "output_tokens": options.output_tokens}
+    stated = declared_facts(options, Facts.declared(gpu=gpu), names_suffice=True).conditions()
+    stated |= {key: declared(value) for key, value in (lengths | {PRICE: options.price}).items() if value}
     prepared = []
-    for path in paths:
+    for path in options.files:
         for result in read_results(path):
             for peer in result.runs:
                 _fill(peer, options)
@@ -62,7 +64,7 @@ def import_files(
     stored = []
     for conditions, runs in prepared:
         with new_record(
-            archive, "import", command=command, options=to_builtins(options), conditions=conditions
+            options.archive, "import", command=command, options=options.stored(), conditions=conditions
         ) as writer:
             writer.record.methods["import"] = IMPORT_METHOD
             writer.record.runs = runs
@@ -73,36 +75,10 @@ def import_files(
     return stored
 
 
-def _declared(options: ImportOptions, gpu: Gpu | None) -> Conditions:
-    values = {
-        "gpu": gpu and gpu.id,
-        "tp": None if options.tp is None else parse_count(options.tp, "--tp", most=MOST_TP),
-        "replicas": None
-        if options.replicas is None
-        else parse_count(options.replicas, "--replicas", most=MOST_REPLICAS),
-        "dtype": options.dtype and parse_dtype(options.dtype),
-        "kv_dtype": options.kv_dtype and parse_kv_dtype(options.kv_dtype),
-        "engine": options.engine and parse_engine(options.engine),
-        "engine_version": options.engine_version,
-        "cost.usd_per_gpu_hour": options.price and parse_number(options.price, "--price"),
-        "prompt_tokens": options.prompt_tokens and parse_count(options.prompt_tokens, "--prompt-tokens"),
-        "output_tokens": options.output_tokens and parse_count(options.output_tokens, "--output-tokens"),
-    }
-    conditions = {key: declared(value) for key, value in values.items() if value}
-    if options.model:
-        conditions["model"] = declared(options.model)
-        # A name that is neither a preset nor a file is kept as a name: importing needs no shape.
-        if find_preset(options.model) or os.path.exists(options.model) or options.model.endswith(".json"):
-            shape, _ = resolve_model(options.model, download=False)
-            conditions |= {"model": declared(shape.name)} | shape_conditions(shape, "declared")
-    return conditions
-
-
 def _fill(peer: PeerRun, options: ImportOptions) -> None:
     if options.rate and options.concurrency:
         raise InputError("--rate and --concurrency name two different loads. Give one.")
-    rate = options.rate and parse_number(options.rate, "--rate")
-    concurrency = options.concurrency and parse_count(options.concurrency, "--concurrency")
+    rate, concurrency = options.rate, options.concurrency
     if peer.load is None and (rate or concurrency):
         peer.load, peer.rate, peer.concurrency = "open" if rate else "closed", rate or None, concurrency or None
     elif (rate and rate != peer.rate) or (concurrency and concurrency != peer.concurrency):
@@ -127,7 +103,7 @@ def _conditions(result: PeerResult, path: Path, stated: Conditions) -> Condition
         found["server.served_model"] = found["model"]
         if "model" not in stated and (shape := find_preset(str(found["model"].value))):
             found |= {"model": detected(shape.name, "in the file")} | shape_conditions(shape, "detected")
-    flags = {key: f"; give --{key.replace('_', '-')}" for key in ImportOptions.__struct_fields__}
+    flags = {key: f"; give --{key.replace('_', '-')}" for key in ImportOptions.flags}
     return {key: unknown(f"not in the file{flags.get(key, '')}") for key in IDENTITY} | found | stated
 
 
@@ -137,8 +113,8 @@ def _run(peer: PeerRun, options: ImportOptions, conditions: Conditions, gpu: Gpu
     def total(key: str) -> int:
         return round(getattr(peer, key) or ok * _whole(conditions, key, 0))
 
-    cards = _whole(conditions, "tp", 1) * _whole(conditions, "replicas", 1)
-    usd_per_hour = parse_number(options.price, "--price") * cards if options.price else None
+    gpus = _whole(conditions, "tp", 1) * _whole(conditions, "replicas", 1)
+    usd_per_hour = options.price * gpus if options.price else None
     run = Run(
         rate=peer.rate or None,
         concurrency=round(peer.concurrency or 0) or None,

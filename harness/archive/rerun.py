@@ -1,43 +1,40 @@
 """`roofcal rerun`: the same run again from its record, held against it."""
 
 import shlex
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
-from msgspec import Struct
-
+from roofcal.harness.archive.verify import read_stored
+from roofcal.harness.flags.measure import RerunOptions
 from roofcal.harness.host import host_conditions
-from roofcal.harness.options import DEFAULT_API_KEY_ENV
-from roofcal.harness.terminal import Progress
+from roofcal.harness.terminal import Progress, silent
 from roofcal.results.compare.differences import Difference
-from roofcal.results.compare.verdict import Comparison
+from roofcal.results.compare.verdict import Comparison, compare
 from roofcal.results.errors import InputError
-from roofcal.results.labels import told
+from roofcal.results.frames import Brief
+from roofcal.results.labels import condition_text, told
 from roofcal.results.schema.record import Record
 from roofcal.results.store.archive import Stored
 from roofcal.results.store.redact import REDACTED
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
-class RerunOptions(Struct, kw_only=True):
-    """What a record does not hold, or may not decide: secrets, and what to start or connect to."""
-
-    url: str | None = None
-    launch: bool = False
-    headers: list[str] = []
-    api_key_env: str = DEFAULT_API_KEY_ENV
-    ray: str | None = None
-
-
-class RerunOutput(Struct, kw_only=True):
+class RerunOutput(Brief, kw_only=True):
     """`record` is the new record's folder. `machine` lists how this one differs from the one that made the old."""
 
     record: str
     machine: list[Difference]
     launch: str | None
     comparison: Comparison
+
+    def to_frame(self) -> "pd.DataFrame":
+        """The compared figures as a pandas DataFrame."""
+        return self.comparison.to_frame()
 
 
 def machine_differences(record: Record) -> list[Difference]:
@@ -91,38 +88,33 @@ def _like(record: Record) -> str:
     return shlex.join(words)
 
 
-def rerun(
-    stored: Stored, options: RerunOptions, archive: Path, progress: Progress, command: Sequence[str] = ()
-) -> Stored:
-    check_rerun(stored.record, options)
-    if stored.record.kind == "load":
+def _repeat(old: Stored, options: RerunOptions, progress: Progress, command: Sequence[str]) -> Record:
+    if old.record.kind == "load":
         from roofcal.harness.measure.load import rerun_load
 
-        record = rerun_load(
-            stored,
-            archive,
-            progress,
-            url=options.url,
-            headers=options.headers,
-            api_key_env=options.api_key_env,
-            ray=options.ray,
-            command=command,
-        )
-    elif stored.record.kind == "calibrate":
+        return rerun_load(old, options, progress, command)
+    if old.record.kind == "calibrate":
         from roofcal.harness.measure.calibrate import rerun_calibrate
 
-        record = rerun_calibrate(
-            stored,
-            archive,
-            progress,
-            url=options.url,
-            launch=options.launch,
-            headers=options.headers,
-            api_key_env=options.api_key_env,
-            command=command,
-        )
-    else:
-        from roofcal.harness.answer.fit import rerun_fit
+        return rerun_calibrate(old, options, progress, command)
+    from roofcal.harness.answer.fit import rerun_fit
 
-        record = rerun_fit(stored, archive, progress, command)
-    return Stored(record, archive / record.id)
+    return rerun_fit(old, options.archive, progress, command)
+
+
+def run_rerun(
+    options: RerunOptions, progress: Progress, command: Sequence[str] = (), announce: Callable[[str], None] = silent
+) -> tuple[Record, RerunOutput]:
+    """The new record, and how it compares. `announce` is told what is about to be run."""
+    old = read_stored(options.record, options.archive)
+    launch, machine = launch_command(old.record), machine_differences(old.record)
+    if launch:
+        announce(f"The record's launch command: {launch}")
+    check_rerun(old.record, options)
+    url = endpoint_url(old.record, options)
+    announce(f"Repeating {old.record.id}" + f" against {url}" * bool(url) + ".")
+    for key, then, now in ((d.key, condition_text(d.baseline), condition_text(d.candidate)) for d in machine):
+        announce(f"This machine differs: {key} was {then}, and is {now}.")
+    record = _repeat(old, options, progress, command)
+    new = Stored(record, options.archive / record.id)
+    return record, RerunOutput(record=str(new.folder), machine=machine, launch=launch, comparison=compare([old], [new]))

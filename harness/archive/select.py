@@ -1,4 +1,4 @@
-"""Choosing records, and what the `results` commands print with --json."""
+"""Choosing records, to list, read or verify them."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -7,83 +7,54 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import get_args
 
-from msgspec import Struct
-
-from roofcal.harness.archive.verify import Verification, read_stored, recovered
+from roofcal.harness.archive.verify import Verification, read_stored, recovered, verify
+from roofcal.harness.flags.archive import Filters, VerifyOptions
 from roofcal.results.errors import InputError, did_you_mean
+from roofcal.results.frames import Tabular
 from roofcal.results.readers.quantities import parse_seconds
 from roofcal.results.schema.record import Kind
-from roofcal.results.store.archive import Stored, open_record, write_atomically
+from roofcal.results.store.archive import Stored, find_folder, open_record, record_folders, write_atomically
 from roofcal.results.store.catalog import Entry, list_records, read_entry
 from roofcal.results.store.manifest import MANIFEST
 
 
-class Filters(Struct, kw_only=True):
-    """Names match in any case, whole or in part. Dates are UTC, and both ends count."""
+class ResultsListOutput(Tabular):
+    _ROWS = "records"
 
-    gpu: str | None = None
-    model: str | None = None
-    engine: str | None = None
-    kind: str | None = None
-    since: str | None = None
-    until: str | None = None
-
-
-class ResultsListOutput(Struct):
     records: list[Entry]
 
 
-class Imported(Struct, kw_only=True):
-    """`output_tok_s` is the highest of the record's runs."""
+class ResultsVerifyOutput(Tabular):
+    _ROWS = "records"
 
-    id: str
-    path: str
-    output_tok_s: float | None
-    valid: bool
-
-
-class ResultsImportOutput(Struct):
-    records: list[Imported]
-
-
-class ResultsVerifyOutput(Struct):
     ok: bool
     records: list[Verification]
 
 
-class ResultsExportOutput(Struct, kw_only=True):
-    path: str
-    format: str
-    table: str
-    rows: int
-    records: list[str]
+def run_verify(options: VerifyOptions) -> ResultsVerifyOutput:
+    archive = options.archive
+    folders = [find_folder(name, archive) for name in options.records] or record_folders(archive)
+    if not folders:
+        raise InputError(f"no records in {archive}. Name a record, or give --archive.")
+    checked = [verify(folder) for folder in folders]
+    return ResultsVerifyOutput(all(result.ok for result in checked), checked)
 
 
-class ResultsReportOutput(Struct):
-    path: str
-
-
-def imported(stored: Stored) -> Imported:
-    record = stored.record
-    best = max((run.output_tok_s for run in record.runs if run.output_tok_s is not None), default=None)
-    return Imported(id=record.id, path=str(stored.folder), output_tok_s=best, valid=record.valid)
-
-
-def select(archive: Path, filters: Filters) -> list[Entry]:
+def select(filters: Filters) -> list[Entry]:
     """Oldest first. A damaged record has no conditions, so any filter on them leaves it out."""
     tests = _tests(filters)
-    return [entry for entry in list_records(archive) if all(test(entry) for test in tests)]
+    return [entry for entry in list_records(filters.archive) if all(test(entry) for test in tests)]
 
 
-def read_selected(archive: Path, filters: Filters, names: Sequence[str] = ()) -> tuple[list[Stored], list[str]]:
+def read_selected(filters: Filters, names: Sequence[str] = ()) -> tuple[list[Stored], list[str]]:
     """The named records or else the whole archive, filtered; and why each that cannot be read was left out."""
     if names:
         tests = _tests(filters)
-        return [s for s in read_side(names, archive) if all(test(read_entry(s.folder)) for test in tests)], []
+        return [s for s in read_side(names, filters.archive) if all(test(read_entry(s.folder)) for test in tests)], []
     records, problems = [], []
-    for entry in select(archive, filters):
+    for entry in select(filters):
         try:
-            records.append(recovered(open_record(Path(entry.path).absolute(), archive)))
+            records.append(recovered(open_record(Path(entry.path).absolute(), filters.archive)))
         except InputError as error:
             problems.append(str(error))
     return records, problems
@@ -136,7 +107,7 @@ def _tests(filters: Filters) -> list[Callable[[Entry], bool]]:
 
 
 def _name_test(key: str, text: str) -> Callable[[Entry], bool]:
-    """A name that the other commands know means what it means there: `h100` is the SXM card alone."""
+    """A name that the other commands know means what it means there: `h100` is the SXM GPU alone."""
     from roofcal.calibration.specs.engines import parse_engine
     from roofcal.calibration.specs.gpus import find_gpu
     from roofcal.calibration.specs.models import find_preset

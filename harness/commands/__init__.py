@@ -1,1 +1,1 @@
-"""One module a command: its flags, and a late import of the work so that `--help` stays fast."""
+"""One module a command: the call, the output and the exit status. The work is imported late, to keep `--help` fast."""

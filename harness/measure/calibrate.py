@@ -2,67 +2,64 @@
 
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 
 import msgspec
-from msgspec.structs import replace
 
+from roofcal.calibration.specs.facts import SETTINGS, Facts
+from roofcal.calibration.specs.gpus import GPUS
+from roofcal.harness.answer.calibrated import CARD
+from roofcal.harness.flags.groups import EndpointFlags, RateFlags
+from roofcal.harness.flags.measure import CalibrateOptions, RerunOptions, RunFlags
 from roofcal.harness.host import host_conditions
-from roofcal.harness.measure.calibrate_options import CalibrateOptions
 from roofcal.harness.measure.device import DeviceOptions, measure_device, plan_device
-from roofcal.harness.measure.load import require_secrets
+from roofcal.harness.measure.load import Interrupted, repeated_options
+from roofcal.harness.measure.load_subject import PRICE
 from roofcal.harness.measure.server_job import ServerJob
-from roofcal.harness.measure.server_subject import CARD, CPU, Declared, read_declared
+from roofcal.harness.measure.server_subject import CPU, read_declared
 from roofcal.harness.terminal import Progress, silent
 from roofcal.results.errors import InputError, RoofcalError
-from roofcal.results.readers.quantities import parse_count, parse_number, parse_share
 from roofcal.results.schema.conditions import declared
-from roofcal.results.schema.findings import DEFAULT_THRESHOLD
 from roofcal.results.schema.record import Record
 from roofcal.results.store.archive import Stored, new_record
 
-
-class CalibrationInterrupted(KeyboardInterrupt):
-    """Ctrl-C, with the record of what was measured before it."""
-
-    def __init__(self, record: Record) -> None:
-        super().__init__()
-        self.record = record
+# These describe a server or its load, and would be ignored without one.
+_SERVER_ONLY = (
+    *(name for name in EndpointFlags.flags if name != "api_key_env"),
+    *("replicas", "engine", "engine_version", *SETTINGS, "kernels", "launch_timeout"),
+    *(*RateFlags.flags, *RunFlags.flags, "prompt_tokens", "output_tokens", "trace", "time_scale"),
+)
 
 
 def run_calibration(
-    options: CalibrateOptions,
-    archive: Path,
-    progress: Progress = silent,
-    command: Sequence[str] = (),
-    earlier: Stored | None = None,
+    options: CalibrateOptions, progress: Progress = silent, command: Sequence[str] = (), earlier: Stored | None = None
 ) -> Record:
     """The `earlier` record stands in for the files that the options name."""
-    options.refuse_unused()
-    threshold = DEFAULT_THRESHOLD if options.threshold is None else parse_share(options.threshold, "--threshold")
-    conditions = host_conditions() | {
-        "seed": declared(parse_count(options.seed, "--seed", allow_zero=True, most=2**63))
-    }
+    if not options.has_server and (flag := options.first_given(_SERVER_ONLY)):
+        raise InputError(f"{flag} is for calibrating a server. Add --url or --launch, or leave it out.")
+    if options.kernels and options.device:
+        raise InputError("--kernels reuses a measurement, and --device asks for a new one. Leave one of them out.")
+    conditions = host_conditions() | {"seed": declared(options.seed)}
     if options.price is not None:
-        conditions["cost.usd_per_gpu_hour"] = declared(parse_number(options.price, "--price", most=1e6))
+        conditions[PRICE] = declared(options.price)
     given = read_declared(options, earlier.record if earlier else None)
     if options.has_server:
-        job = ServerJob(options, given, threshold, archive, earlier)
-        run, options = job.run, job.stored_options()
+        job = ServerJob(options, given, earlier)
+        run, stored = job.run, job.stored_options()
     else:
-        run = partial(measure_device, plan_device(_device_options(options, given, threshold)))
-    # A card of the user's own is kept whole, as its file may be gone by the time of a rerun.
-    stored = msgspec.to_builtins(options) | ({CARD: msgspec.to_builtins(given.gpu)} if given.own_card else {})
+        run, stored = partial(measure_device, plan_device(_device_options(options, given, earlier))), options.stored()
+    # The user's own data sheet is kept whole, as its file may be gone by the time of a rerun.
+    if given.gpu and GPUS.get(given.gpu.id) != given.gpu:
+        stored[CARD] = msgspec.to_builtins(given.gpu)
     writer = None
     try:
-        with new_record(archive, "calibrate", command=command, options=stored, conditions=conditions) as writer:
-            writer.record.threshold = threshold
+        with new_record(options.archive, "calibrate", command=command, options=stored, conditions=conditions) as writer:
+            writer.record.threshold = options.threshold
             run(writer, progress)
             progress("writing the record")
     except KeyboardInterrupt:
         if writer is None:
             raise
-        raise CalibrationInterrupted(writer.record) from None
+        raise Interrupted(writer.record) from None
     except RoofcalError as error:
         if writer is None or not writer.folder.exists():
             raise
@@ -70,52 +67,32 @@ def run_calibration(
     return writer.record
 
 
-def _device_options(options: CalibrateOptions, given: Declared, threshold: float) -> DeviceOptions:
+def _device_options(options: CalibrateOptions, given: Facts, earlier: Stored | None) -> DeviceOptions:
     # A checkpoint's own precision is the default, so a name is passed on where it still resolves.
     return DeviceOptions(
-        device=options.device or (CPU if given.facts.get("gpu") == CPU else None),
+        device=options.device or (CPU if given["gpu"] == CPU else None),
         gpu=given.gpu,
-        model=given.shape if given.from_record else options.model,
+        model=given.shape if earlier else options.model,
         dtype=options.dtype,
         kv_dtype=options.kv_dtype,
         tp=1 if options.tp is None else options.tp,
         cards=options.cards,
         quick=options.quick,
         seed=options.seed,
-        threshold=threshold,
+        threshold=options.threshold,
         allow_busy=options.allow_busy,
     )
 
 
 def rerun_calibrate(
-    stored: Stored,
-    archive: Path,
-    progress: Progress = silent,
-    *,
-    url: str | None = None,
-    launch: bool = False,
-    headers: Sequence[str] = (),
-    api_key_env: str = "ROOFCAL_API_KEY",
-    command: Sequence[str] = (),
+    stored: Stored, given: RerunOptions, progress: Progress = silent, command: Sequence[str] = ()
 ) -> Record:
-    """The same calibration from its record. A record may be anyone's, so it never overrides a guard or picks a key."""
+    """The same calibration from its record. A record may be anyone's, so it never overrides a guard."""
     record = stored.record
-    try:
-        options = msgspec.convert(record.options, CalibrateOptions)
-    except msgspec.ValidationError as error:
-        raise InputError(f"{record.id} does not say how it was run: {error}. Run roofcal calibrate anew.") from None
-    require_secrets(record.id, options.for_load(""), headers)
+    launch = record.options.get("launch") if given.launch else None
+    options = repeated_options(CalibrateOptions, record, given, launch=launch, allow_busy=None)
     # What the first run chose for itself is now asked for, so that both do the same work.
     open_ = ("dtype",) if not options.has_server else () if options.trace else ("prompt_tokens", "output_tokens")
     chosen = {name: record.conditions[name].value for name in open_ if name in record.conditions}
     kept = {name: str(value) for name, value in chosen.items() if value and (options.model or options.has_server)}
-    options = replace(
-        options,
-        url=url or options.url,
-        launch=options.launch if launch else None,
-        headers=list(headers),
-        api_key_env=api_key_env,
-        allow_busy=False,
-        **kept,
-    )
-    return run_calibration(options, archive, progress, command, stored)
+    return run_calibration(options.changed(**kept), progress, command, stored)

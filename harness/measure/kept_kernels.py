@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from roofcal.calibration.device.summary import rederive
+from roofcal.calibration.specs.facts import Facts
 from roofcal.harness.measure.device import METHODS
-from roofcal.harness.measure.server_subject import CPU, Subject
 from roofcal.results.errors import InputError
 from roofcal.results.schema.conditions import declared
 from roofcal.results.schema.device import SAMPLES_FILE, SETUP_FILE
@@ -28,13 +28,12 @@ def open_kernels(name: str, archive: Path, earlier: Stored | None) -> Stored:
     return stored
 
 
-def check_kernels(record: Record, subject: Subject) -> None:
-    measured, served = record.conditions["gpu"].value, subject.gpu.id if subject.gpu else CPU
-    if measured != served:
-        raise InputError(f"{record.id} measured a {measured}, but the server runs on a {served}. Check --kernels.")
+def check_kernels(record: Record, served: Facts) -> None:
+    if (measured := record.conditions["gpu"].value) != (gpu := served.shown("gpu")):
+        raise InputError(f"{record.id} measured a {measured}, but the server runs on a {gpu}. Check --kernels.")
 
 
-def copy_kernels(stored: Stored, subject: Subject, writer: Writer) -> None:
+def copy_kernels(stored: Stored, served: Facts, writer: Writer) -> None:
     record, old = writer.record, stored.record
     setup, samples = contents = [(stored.folder / file).read_bytes() for file in _FILES]
     for file, data in zip(_FILES, contents, strict=True):
@@ -48,8 +47,8 @@ def copy_kernels(stored: Stored, subject: Subject, writer: Writer) -> None:
     record.conditions |= {key: fact for key, fact in old.conditions.items() if key.startswith("device.")}
     record.conditions.setdefault("device.measured_in", declared(old.id))
     report = findings.report
-    if (report.model, report.tp) != (subject.shape.name, subject.tp) or (subject.gpu and report.dtype != subject.dtype):
+    if served.unlike(Facts.declared(model=report.model, tp=report.tp, dtype=report.dtype if served.gpu else None)):
         message = (
             f"The kernels were measured for {report.model} in {report.dtype} at TP {report.tp}, not for this server."
         )
-        record.warnings.append(Notice("kernels_differ", f"{message} Their rung of the ladder is an extrapolation."))
+        record.warnings.append(Notice("kernels_differ", f"{message} Their step of the breakdown is an extrapolation."))

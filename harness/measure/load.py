@@ -6,30 +6,29 @@ import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
-from pathlib import Path
+from typing import Any, TypeVar
 
-import msgspec
 import numpy as np
 from msgspec.structs import replace
 
+from roofcal.harness.flags.measure import LoadOptions, RerunOptions
 from roofcal.harness.host import host_conditions, usable_cores
-from roofcal.harness.measure.load_plan import LoadOptions, Plan, plan_load, workload_conditions
+from roofcal.harness.measure.load_plan import Plan, plan_load, workload_conditions
 from roofcal.harness.measure.load_run import Target, measure_run
-from roofcal.harness.measure.load_subject import declared_conditions, usd_per_hour, with_detected
+from roofcal.harness.measure.load_subject import declared_conditions, served_conditions, usd_per_hour
+from roofcal.harness.resolve import declared_facts
 from roofcal.harness.terminal import Progress, silent
 from roofcal.loadgen.run.max_rate import MOST_RATE, find_max_rate
 from roofcal.loadgen.run.runner import Observer, call_all, shard_count
 from roofcal.loadgen.run.stopping import LostCause, Runaway
 from roofcal.loadgen.run.workers import WorkerPool, local_pool
-from roofcal.loadgen.server.endpoint import DEFAULT_TIMEOUT_S, Endpoint, make_endpoint
+from roofcal.loadgen.server.endpoint import Endpoint, make_endpoint
 from roofcal.loadgen.server.handshake import probe
 from roofcal.loadgen.server.info import ServerInfo
 from roofcal.loadgen.workload.schedules import at_rate, fit_context, longest_request
 from roofcal.loadgen.workload.traces import Trace, encode_trace, read_stored_trace
 from roofcal.results.errors import InputError
 from roofcal.results.metrics.slo import slo_text
-from roofcal.results.readers.documents import parse_json
-from roofcal.results.readers.quantities import parse_seconds
 from roofcal.results.schema.conditions import declared, detected
 from roofcal.results.schema.findings import Notice
 from roofcal.results.schema.record import Record
@@ -38,13 +37,15 @@ from roofcal.results.schema.runs import MaxRate, Run, RunSetup
 from roofcal.results.store.archive import Stored, Writer, new_record
 from roofcal.results.store.redact import REDACTED, redact_text, redact_url
 
+Repeated = TypeVar("Repeated", bound=LoadOptions)
+
 TRACE_FILE = "trace.npz"
 
 _SPARE_FILES = 32
 _MOST_LOCAL_WORKERS_A_CORE = 4
 
 
-class LoadInterrupted(KeyboardInterrupt):
+class Interrupted(KeyboardInterrupt):
     """Ctrl-C, with the record of what was measured before it."""
 
     def __init__(self, record: Record) -> None:
@@ -53,110 +54,97 @@ class LoadInterrupted(KeyboardInterrupt):
 
 
 def run_load(
-    options: LoadOptions,
-    archive: Path,
-    progress: Progress = silent,
-    command: Sequence[str] = (),
-    *,
-    trace: Trace | None = None,
+    options: LoadOptions, progress: Progress = silent, command: Sequence[str] = (), *, trace: Trace | None = None
 ) -> Record:
     """`trace` stands in for the file that the options name."""
+    if options.url is None:
+        raise InputError("no endpoint was named. Add --url, such as --url http://localhost:8000.")
     plan = plan_load(options, trace)
-    endpoint = endpoint_for(options, chat=bool(plan.own and plan.own.need_chat))
-    conditions = declared_conditions(options) | workload_conditions(plan, options)
-    stored = msgspec.to_builtins(without_secrets(options, endpoint))
+    endpoint = endpoint_for(options, options.url, chat=bool(plan.own and plan.own.need_chat))
+    # A load test needs no data sheet and no shape.
+    facts = declared_facts(options, names_suffice=True)
+    conditions = declared_conditions(facts, options.price) | workload_conditions(plan, options)
+    stored = without_secrets(options, endpoint)
     writer = None
     try:
         with (
-            new_record(archive, "load", command=command, options=stored, conditions=conditions) as writer,
+            new_record(options.archive, "load", command=command, options=stored, conditions=conditions) as writer,
             worker_pool(options) as pool,
         ):
             progress(f"probing {endpoint.url}")
             with ThreadPoolExecutor() as threads:  # while the probe waits for its replies
                 host = threads.submit(host_conditions)
                 server = probe(endpoint, options.model, own_prompts=plan.own is not None)
-            writer.record.conditions |= host.result()
+            served, writer.record.warnings = served_conditions(facts, options.price, server)
+            writer.record.conditions |= served | host.result()
             if options.allow_eos:
                 server.dialect = replace(server.dialect, ignore_eos=False, min_tokens=False)
             _Test(options, plan, Target(endpoint, server, pool), writer, progress).run()
     except KeyboardInterrupt:
         if writer is None:
             raise
-        raise LoadInterrupted(writer.record) from None
+        raise Interrupted(writer.record) from None
     return writer.record
 
 
-def rerun_load(
-    stored: Stored,
-    archive: Path,
-    progress: Progress = silent,
-    *,
-    url: str | None = None,
-    headers: Sequence[str] = (),
-    api_key_env: str = Endpoint.key_env,
-    ray: str | None = None,
-    command: Sequence[str] = (),
-) -> Record:
-    """The same test from its record. A record may be anyone's, so it picks neither the key to send nor a cluster."""
+def rerun_load(stored: Stored, given: RerunOptions, progress: Progress = silent, command: Sequence[str] = ()) -> Record:
+    """The same test from its record. A record may be anyone's, so it does not pick a Ray cluster."""
     record = stored.record
-    try:
-        options = msgspec.convert(record.options, LoadOptions)
-    except msgspec.ValidationError as error:
-        raise InputError(f"{record.id} does not say how it was run: {error}. Run roofcal load anew.") from None
-    require_secrets(record.id, options, headers)
-    workers = min(options.workers or 1, usable_cores()) if options.ray and not ray else options.workers
-    options = replace(
-        options, url=url or options.url, headers=list(headers), api_key_env=api_key_env, ray=ray, workers=workers
-    )
+    options = repeated_options(LoadOptions, record, given, ray=given.ray)
+    if record.options.get("ray") and not given.ray:
+        options = options.changed(workers=min(options.workers or 1, usable_cores()))
     if options.prompts:
         before, now = record.conditions.get("workload.prompts_sha256"), plan_load(options).own
         if not (before and now and before.value == now.digest):
             raise InputError(f"{options.prompts} has changed since {record.id}, which holds no prompt. Restore it.")
     trace = Trace(read_stored_trace(stored.folder / TRACE_FILE)) if options.trace else None
-    return run_load(options, archive, progress, command, trace=trace)
+    return run_load(options, progress, command, trace=trace)
 
 
-def require_secrets(record_id: str, options: LoadOptions, headers: Sequence[str]) -> None:
-    """A rerun needs again what its record left out."""
-    if options.headers and not headers:
+def repeated_options(kind: type[Repeated], record: Record, given: RerunOptions, **changes: object) -> Repeated:
+    """A record's options, with the secrets that it left out. It may be anyone's, so it never picks the key to send."""
+    changes |= {"url": given.url or record.options.get("url"), "archive": given.archive}
+    if REDACTED in str(record.options.get("extra_body")):
+        raise InputError(f"{record.id} had a secret in --extra-body, which is not stored. Run the command anew.")
+    try:
+        options = kind.from_record(record.options, **changes)
+    except InputError as error:
+        raise InputError(f"{record.id} does not say how it was run: {error} Run roofcal {record.kind} anew.") from None
+    if options.headers and not given.headers:
         names = ", ".join(header.partition(":")[0] for header in options.headers)
-        raise InputError(f"{record_id} was run with headers ({names}), whose values are not stored. Add --header.")
-    if REDACTED in (options.extra_body or ""):
-        raise InputError(f"{record_id} had a secret in --extra-body, which is not stored. Run the command anew.")
+        raise InputError(f"{record.id} was run with headers ({names}), whose values are not stored. Add --header.")
+    return options.changed(headers=given.headers, api_key_env=given.typed.get("api_key_env"))
 
 
-def endpoint_for(options: LoadOptions, chat: bool = False) -> Endpoint:
-    body = {} if options.extra_body is None else parse_json(options.extra_body, "--extra-body")
-    if not isinstance(body, dict):
-        raise InputError("--extra-body is not a JSON object. Write it like '{\"temperature\": 0}'.")
+def endpoint_for(options: LoadOptions, url: str, chat: bool = False) -> Endpoint:
     endpoint = make_endpoint(
-        options.url,
+        url,
         served_model=options.served_model,
         api=options.api or ("chat" if chat else None),
         api_key_env=options.api_key_env,
         headers=options.headers,
-        ca_file=Path(options.ca_file) if options.ca_file else None,
-        extra_body=body,
-        timeout_s=DEFAULT_TIMEOUT_S if options.timeout is None else parse_seconds(options.timeout, "--timeout"),
+        ca_file=options.ca_file,
+        extra_body=options.extra_body,
+        timeout_s=options.timeout,
     )
     if chat and endpoint.api != "chat":
         raise InputError(f"{options.prompts} holds messages, which only chat takes. Leave out --api.")
     return endpoint
 
 
-def without_secrets(options: LoadOptions, endpoint: Endpoint) -> LoadOptions:
-    return replace(
-        options,
-        url=endpoint.url,
-        api=endpoint.api,
-        headers=[f"{header.replace('=', ':').partition(':')[0].strip()}: {REDACTED}" for header in options.headers],
-        extra_body=options.extra_body and redact_text(options.extra_body),
-        ray=options.ray and redact_url(options.ray),
-        prompts=options.prompts and str(Path(options.prompts).absolute()),
-        ca_file=options.ca_file and str(Path(options.ca_file).absolute()),
-        rate="inf" if options.rate == math.inf else options.rate,
-        burstiness="inf" if options.burstiness == math.inf else options.burstiness,
-    )
+def without_secrets(options: LoadOptions, endpoint: Endpoint) -> dict[str, Any]:
+    """The options as a record keeps them."""
+    stored = options.stored()
+    cleaned = {
+        "url": endpoint.url,
+        "api": endpoint.api,
+        "headers": [f"{header.replace('=', ':').partition(':')[0].strip()}: {REDACTED}" for header in options.headers],
+        "extra_body": redact_text(stored.get("extra_body", "")),
+        "ray": options.ray and redact_url(options.ray),
+        "prompts": options.prompts and str(options.prompts.absolute()),
+        "ca_file": options.ca_file and str(options.ca_file.absolute()),
+    }
+    return stored | {key: value for key, value in cleaned.items() if value}
 
 
 def worker_pool(options: LoadOptions) -> AbstractContextManager[WorkerPool]:
@@ -187,7 +175,7 @@ class _Test:
         overloaded = math.inf
         for rate, concurrency in loads:
             if (rate or 0) > overloaded:
-                self._warn("rate_skipped", f"{rate:g} a second was not run, as {overloaded:g} overloaded the server.")
+                self._warn("rate_skipped", f"{rate:g} req/s was skipped: {overloaded:g} req/s overloaded the server.")
                 continue
             setup = self._measure(plan, rate, concurrency).setup
             if rate and setup and setup.stopped == "overload":
@@ -195,14 +183,13 @@ class _Test:
 
     def _describe(self) -> None:
         record, target, trace = self._record, self._target, self._plan.trace
-        record.conditions, record.warnings = with_detected(record.conditions, target.server)
         record.simulated = target.server.simulated
         record.conditions["server.url"] = declared(target.endpoint.url)
         record.conditions["client.workers"] = detected(len(target.pool))
         if self._options.ray:
             record.conditions["client.nodes"] = detected(len(set(call_all(target.pool, "node"))))
         if self._options.extra_body:
-            record.conditions["workload.extra_body"] = declared(redact_text(self._options.extra_body))
+            record.conditions["workload.extra_body"] = declared(record.options["extra_body"])
         if trace:
             self._progress(f"the trace has {len(trace.schedule):,} requests over {trace.schedule.arrival_s[-1]:,.1f} s")
             record.conditions["workload.trace_sha256"] = detected(_digest(trace.schedule))

@@ -4,14 +4,13 @@ import dataclasses
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
-from pathlib import Path
-
-from msgspec.structs import replace
+from typing import Any
 
 from roofcal.calibration.model.memory import check_deployment, require_fit
 from roofcal.calibration.server.probe_plan import FULL, QUICK
-from roofcal.calibration.specs.deployment import Deployment, Gpu
-from roofcal.harness.measure.calibrate_options import CalibrateOptions
+from roofcal.calibration.specs.deployment import Gpu
+from roofcal.calibration.specs.facts import Facts
+from roofcal.harness.flags.measure import CalibrateOptions
 from roofcal.harness.measure.device import DeviceOptions, LocalCard, local_cards, measure_device, plan_device
 from roofcal.harness.measure.kept_kernels import check_kernels, copy_kernels, open_kernels
 from roofcal.harness.measure.launch import check_launch, launched, words_of
@@ -20,7 +19,7 @@ from roofcal.harness.measure.load import TRACE_FILE, endpoint_for, without_secre
 from roofcal.harness.measure.load_run import Target
 from roofcal.harness.measure.load_subject import usd_per_hour
 from roofcal.harness.measure.server import ServerPlan, calibrate_server
-from roofcal.harness.measure.server_subject import CPU, Declared, Subject, identify
+from roofcal.harness.measure.server_subject import CPU, Subject, identify
 from roofcal.harness.measure.validation import plan_traffic
 from roofcal.harness.terminal import Progress
 from roofcal.loadgen.server.handshake import probe
@@ -29,7 +28,6 @@ from roofcal.loadgen.server.metrics import scrape
 from roofcal.loadgen.server.process import command_facts, is_this_machine, local_server
 from roofcal.loadgen.workload.traces import Trace, encode_trace, read_stored_trace
 from roofcal.results.errors import InputError, RoofcalError
-from roofcal.results.readers.quantities import parse_seconds
 from roofcal.results.schema.conditions import declared, detected, unknown
 from roofcal.results.schema.device import DeviceReport
 from roofcal.results.schema.findings import Notice
@@ -37,47 +35,41 @@ from roofcal.results.schema.record import Record
 from roofcal.results.store.archive import Stored, Writer
 from roofcal.results.store.redact import redact_line
 
-LAUNCH_TIMEOUT_S = 1800  # a large model may have to be downloaded and compiled
-
 
 class ServerJob:
     """Making one checks all that can be checked without the server."""
 
-    def __init__(
-        self, options: CalibrateOptions, given: Declared, threshold: float, archive: Path, earlier: Stored | None
-    ) -> None:
-        self.options, self.given, self.threshold = options, given, threshold
+    def __init__(self, options: CalibrateOptions, given: Facts, earlier: Stored | None) -> None:
+        self.options, self.given = options, given
         self.command = command_facts(words_of(options.launch or ""))
         if options.url is None and not self.command.get("port", "").isdecimal():
             raise InputError("--launch does not show the server's port. Add --url, such as http://127.0.0.1:8000.")
-        self.load = options.for_load(f"http://127.0.0.1:{self.command['port']}" if options.url is None else options.url)
-        self.endpoint = endpoint_for(self.load)
+        url = f"http://127.0.0.1:{self.command['port']}" if options.url is None else options.url
+        self.endpoint = endpoint_for(options, url)
         trace = Trace(read_stored_trace(earlier.folder / TRACE_FILE)) if earlier and options.trace else None
         capacity = earlier.record.server.capacity_req_s if earlier and earlier.record.server else None
-        self.traffic = dataclasses.replace(plan_traffic(self.load, trace), earlier_capacity_req_s=capacity)
-        self.kernels = open_kernels(options.kernels, archive, earlier) if options.kernels else None
-        self.timeout_s = parse_seconds(options.launch_timeout or LAUNCH_TIMEOUT_S, "--launch-timeout")
+        self.traffic = dataclasses.replace(plan_traffic(options, trace), earlier_capacity_req_s=capacity)
+        self.kernels = open_kernels(options.kernels, options.archive, earlier) if options.kernels else None
         self.is_local = is_this_machine(self.endpoint)
         if options.launch is not None:
             check_launch(options.launch, self.endpoint)
 
-    def stored_options(self) -> CalibrateOptions:
-        clean, launch = without_secrets(self.load, self.endpoint), self.options.launch
-        secret = {name: getattr(clean, name) for name in ("url", "api", "headers", "extra_body", "ca_file")}
-        return replace(self.options, launch=launch and redact_line(launch), **secret)
+    def stored_options(self) -> dict[str, Any]:
+        launch = self.options.launch
+        return without_secrets(self.options, self.endpoint) | ({"launch": redact_line(launch)} if launch else {})
 
     def run(self, writer: Writer, progress: Progress) -> None:
         record, launch = writer.record, self.options.launch
         cards = local_cards() if self.is_local else []
         with ExitStack() as stack:
-            pool = stack.enter_context(worker_pool(self.load))
+            pool = stack.enter_context(worker_pool(self.options))
             if launch is not None:
                 record.conditions["server.launch"] = declared(redact_line(launch))
-                if cards or self.options.device or self.kernels or self.given.facts.get("gpu") == CPU:
+                if cards or self.options.device or self.kernels or self.given["gpu"] == CPU:
                     subject = identify(self.given, None, self.command, [card.name for card in cards])
                     self._check(subject)
-                    self._device(subject, _of_kind(cards, subject.gpu), writer, progress)
-                stack.enter_context(launched(launch, self.endpoint, self.timeout_s, progress))
+                    self._device(subject, _of_kind(cards, subject.facts.gpu), writer, progress)
+                stack.enter_context(launched(launch, self.endpoint, self.options.launch_timeout, progress))
             progress(f"probing {self.endpoint.url}")
             server = probe(self.endpoint, self.options.model)
             process = local_server(self.endpoint)
@@ -96,11 +88,11 @@ class ServerJob:
             if traffic.plan.trace:
                 writer.append(TRACE_FILE, encode_trace(traffic.plan.trace.schedule))
             plan = ServerPlan(
-                deployment=_deployment(subject, subject.gpu or _ceilings(record.device)),
+                deployment=subject.facts.deployment(gpu=subject.facts.gpu or _ceilings(record.device)),
                 declared_limits=subject.declared_limits,
                 context_tokens=server.context_tokens,
                 speculative=bool(server.speculative),
-                data_sheet=subject.gpu is not None,
+                data_sheet=subject.facts.gpu is not None,
                 budget=QUICK if self.options.quick else FULL,
                 traffic=traffic,
                 usd_per_hour=usd_per_hour(record.conditions),
@@ -114,9 +106,9 @@ class ServerJob:
 
     def _check(self, subject: Subject) -> None:
         if self.kernels:
-            check_kernels(self.kernels.record, subject)
-        if subject.gpu:
-            deployment = _deployment(subject, subject.gpu)
+            check_kernels(self.kernels.record, subject.facts)
+        if subject.facts.gpu:
+            deployment = subject.facts.deployment()
             check_deployment(deployment)
             require_fit(deployment)
         elif not (self.is_local or self.kernels or self.options.device):
@@ -158,27 +150,27 @@ class ServerJob:
         options, record = self.options, writer.record
         record.conditions |= subject.conditions
         if self.kernels:
-            copy_kernels(self.kernels, subject, writer)
+            copy_kernels(self.kernels, subject.facts, writer)
             return
-        if subject.gpu and not options.device:
+        if subject.facts.gpu and not options.device:
             if not cards:
                 return
             if options.launch is None and not options.allow_busy:
-                reason = "the server holds the card. Use --launch, or --kernels with an earlier record"
+                reason = "the server holds the GPU. Use --launch, or --kernels with an earlier record"
                 record.conditions["device.name"] = unknown(reason)
                 return
         wanted = DeviceOptions(
-            device=options.device or ("cuda" if subject.gpu else CPU),
-            gpu=subject.gpu,
-            model=subject.shape,
+            device=options.device or ("cuda" if subject.facts.gpu else CPU),
+            gpu=subject.facts.gpu,
+            model=subject.facts.shape,
             # A CPU's ceilings are those of fp32, into which engines widen their weights.
-            dtype=subject.dtype if subject.gpu else None,
-            kv_dtype=subject.kv_dtype if subject.gpu else None,
-            tp=subject.tp,
+            dtype=subject.facts["dtype"] if subject.facts.gpu else None,
+            kv_dtype=subject.facts["kv_dtype"] if subject.facts.gpu else None,
+            tp=subject.facts["tp"],
             cards=options.cards,
             quick=options.quick,
             seed=options.seed,
-            threshold=self.threshold,
+            threshold=options.threshold,
             allow_busy=options.allow_busy,
         )
         measure_device(plan_device(wanted), writer, progress)
@@ -188,20 +180,6 @@ class ServerJob:
 def _of_kind(cards: Sequence[LocalCard], gpu: Gpu | None) -> list[LocalCard]:
     """A data sheet of the user's own that names no device is taken for this machine's."""
     return [card for card in cards if gpu and (card.name in gpu.device_names or not gpu.device_names)]
-
-
-def _deployment(subject: Subject, gpu: Gpu) -> Deployment:
-    return Deployment(
-        model=subject.shape,
-        gpu=gpu,
-        dtype=subject.dtype,
-        kv_dtype=subject.kv_dtype,
-        tp=subject.tp,
-        replicas=subject.replicas,
-        engine=subject.engine,
-        chunked_prefill=subject.chunked_prefill,
-        **subject.limits,
-    )
 
 
 def _ceilings(device: DeviceReport | None) -> Gpu:

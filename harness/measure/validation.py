@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 from roofcal.calibration.server.forecast import Simulator
 from roofcal.calibration.server.probe_plan import CONTEXT_FILL, Budget
-from roofcal.harness.measure.load_plan import LoadOptions, Plan, plan_load, workload_conditions
+from roofcal.harness.flags.measure import LoadOptions
+from roofcal.harness.measure.load_plan import Plan, plan_load, workload_conditions
 from roofcal.loadgen.workload.lengths import fixed
 from roofcal.loadgen.workload.schedules import fit_context, longest_request, open_loop
 from roofcal.loadgen.workload.traces import Trace
@@ -90,7 +91,7 @@ class Validation:
             return [ValidationLoad("trace", schedule, rate, plan.arrivals, plan.warmup_s)]
         if plan.concurrencies:
             return [self._closed(clients, capacity_req_s, budget) for clients in dict.fromkeys(plan.concurrencies)]
-        if self.options.rate is not None:
+        if self.options.rate:
             return [self._open("", rate, budget.arrivals_s) for rate in dict.fromkeys(plan.rates)]
         below = [self._open(f"{name}, ", share * capacity_req_s, budget.arrivals_s) for name, share in LOADS.items()]
         rate = float(f"{OVERLOAD * capacity_req_s:.3g}")

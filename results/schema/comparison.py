@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from roofcal.results.frames import Tabular
 from roofcal.results.schema.conditions import Scalar
 from roofcal.results.schema.findings import Notice
 
@@ -34,8 +35,10 @@ class Figure(Struct, frozen=True, kw_only=True):
     change: Change | None
 
 
-class Comparison(Struct, kw_only=True):
+class Comparison(Tabular, Struct, kw_only=True):
     """The verdict is on the candidate. `valid` is false if a record was invalid or interrupted."""
+
+    _ROWS = "figures"
 
     baseline: list[str]
     candidate: list[str]

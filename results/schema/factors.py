@@ -147,4 +147,5 @@ class SeriesFit(Struct, frozen=True, kw_only=True):
     max_batch: int | None = None
     kv_tokens: int | None = None
     chunked_prefill: bool | None = None
+    settings: dict[str, str | int | float | bool] = {}  # the other fields of its deployment
     values: list[FittedValue] = []

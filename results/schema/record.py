@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct, field
 
+from roofcal.results.frames import Brief
 from roofcal.results.schema.conditions import Conditions
 from roofcal.results.schema.device import DeviceReport, KernelFactors
 from roofcal.results.schema.factors import EngineFactors, SeriesFit
@@ -40,7 +41,7 @@ class CurvePoint(Struct, frozen=True, kw_only=True):
     usd_per_mtok: float | None = None
 
 
-class Record(Struct, kw_only=True):
+class Record(Brief, Struct, kw_only=True):
     """Everything about a run but its raw samples, which lie beside it under the names in `checksums`."""
 
     format_version: int = FORMAT_VERSION

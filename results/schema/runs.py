@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from roofcal.results.frames import Brief
 from roofcal.results.schema.findings import Notice
 
 
@@ -157,7 +158,7 @@ class RunSetup(Struct, frozen=True, kw_only=True):
     stopped: Stop | None = None
 
 
-class Run(Struct, kw_only=True):
+class Run(Brief, Struct, kw_only=True):
     """Token counts are totals over the ok requests after the warm-up."""
 
     rate: float | None

@@ -12,7 +12,7 @@ from roofcal.calibration.server.probe_plan import QUICK
 from roofcal.calibration.specs.deployment import Deployment
 from roofcal.calibration.specs.gpus import find_gpu
 from roofcal.calibration.specs.models import find_preset
-from roofcal.harness.measure.load_plan import LoadOptions
+from roofcal.harness.flags.measure import LoadOptions
 from roofcal.harness.measure.server import ServerPlan, calibrate_server
 from roofcal.harness.measure.validation import plan_traffic
 from roofcal.harness.terminal import silent
@@ -76,7 +76,7 @@ def calibrate(bench, believed=None, budget=QUICK, declared=None, context_tokens=
         context_tokens=context_tokens,
         speculative=speculative,
         budget=budget,
-        traffic=plan_traffic(LoadOptions(url="", **flags)).within(context_tokens),
+        traffic=plan_traffic(LoadOptions.parse(**flags)).within(context_tokens),
     )
     record = Record(id="test", kind="calibrate", created="", simulated=True)
     calibrate_server(plan, bench, record, silent)

@@ -1,15 +1,55 @@
+import inspect
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+import roofcal
 from roofcal.harness import api
+from tests import surface
 from tests.fake_server import fake_server
 
 
-def test_the_public_names_are_these_and_no_more():
-    functions = ["dataframe", "fit", "load", "predict", "read_record", "read_records"]
-    assert api.__all__ == ["InputError", "PredictOutput", "Record", "RoofcalError", *functions]
+def test_every_command_has_a_function_that_takes_its_flags():
+    names = {"list": "list_records", "import": "import_results"}
+    for command, declared in surface.commands():
+        name = command.removeprefix("results ")
+        if name != "show":  # which is read_record
+            flags = {parameter.name for parameter in declared.params} - {"json", "strict"}
+            function = getattr(roofcal, names.get(name, name))
+            assert set(inspect.signature(function).parameters) - {"progress"} == flags
+            assert all(f"    {flag}: " in function.__doc__ for flag in flags)
+
+
+def test_answers_have_short_reprs_and_give_a_frame():
+    subject = {"gpu": "h100", "model": "llama-3.1-8b", "dtype": "bf16"}
+    predicted = roofcal.predict(**subject, concurrency=[1, 8])
+    checked = roofcal.check(**subject, tok_s=500, concurrency=1)
+    planned = roofcal.plan(**subject, tp=1, rate=1, price={"h100": 2})
+    assert predicted.to_frame()["concurrency"].tolist() == [1, 8]
+    assert checked.to_frame()["verdict"].tolist() == ["impossible"]  # 16 GB a token at 3,350 GB/s is 209 tok/s
+    assert planned.to_frame()[["gpus", "usd_per_hour"]].to_numpy().tolist() == [[1, 2]]
+    assert roofcal.gpus().to_frame().set_index("id").loc["h100-sxm", "bandwidth_bytes_per_s"] == 3.35e12
+    sizes = roofcal.models().to_frame().set_index("name")["parameters"]
+    assert sizes["llama-3.1-8b"] == pytest.approx(8.03e9, rel=0.001)
+    assert all(len(repr(answer)) < 200 for answer in (predicted, checked, planned))
+
+
+def test_stored_records_are_compared_exported_verified_and_reported(tmp_path):
+    folder = Path(__file__).parents[1] / "fixtures/records/v1/load"
+    record = roofcal.read_record(folder)
+    assert len(repr(record)) < 200
+    assert len(record.to_frame("requests")) == sum(run.requests.scheduled for run in record.runs)
+    assert set(roofcal.compare(folder, folder).to_frame()["ratio"]) == {1}
+    assert len(roofcal.export([folder], out=tmp_path / "runs.csv").read_text().splitlines()) == 1 + len(record.runs)
+    assert roofcal.verify(folder).ok
+    assert record.id in roofcal.report(folder, out=tmp_path / "report.html").read_text()
+
+
+def test_a_server_that_cannot_start_says_why():
+    with pytest.raises(api.InputError, match="TP 3 does not divide"), roofcal.serve(port=0, tp=3):
+        pass
 
 
 @pytest.mark.parametrize("concurrency", [[16, 128], (16, 128), np.array([16, 128]), "16,128"], ids=repr)

@@ -3,7 +3,7 @@ import csv
 import pytest
 
 from roofcal.harness.answer.check import run_check
-from roofcal.harness.answer.check_output import CheckOptions
+from roofcal.harness.flags.answer import CheckOptions
 from tests.harness.answers import ROOFLINE, ask, refusal, store, text
 
 LLAMA_70B = "--model llama-3.1-70b --dtype fp8"
@@ -115,7 +115,9 @@ def test_no_published_measurement_is_called_impossible(shared):
             if tok_s:
                 told = {name: row[name] or None for name in ("gpu", "model", "kv_dtype", "concurrency")}
                 lengths = {"prompt_tokens": prompt, "output_tokens": output}
-                options = CheckOptions(tok_s=tok_s, tp=int(row["tp"]), dtype=row["weight_dtype"], **told, **lengths)
+                options = CheckOptions.parse(
+                    tok_s=tok_s, tp=int(row["tp"]), dtype=row["weight_dtype"], **told, **lengths
+                )
                 verdicts.append(run_check(options).verdict)
     assert len(verdicts) > 1500
     assert "impossible" not in verdicts

@@ -37,9 +37,9 @@ def test_factors_carried_elsewhere_are_an_extrapolation_and_leave_the_limits_beh
     store(tmp_path, engine=ROOFLINE, conditions={"server.max_batch": 48, "tp": None})
     moved = ask(cli, f"predict --calibration latest --gpu h200 {ALONE}")
     assert moved["single_stream"]["tok_s"] == stream_tok_s(0.7, 4800)
-    assert moved["factors"]["extrapolation"] == "calibrated on h100-sxm and carried to h200-sxm"
+    assert moved["factors"]["extrapolation"] == "calibrated on h100-sxm and extrapolated to h200-sxm"
     assert moved["max_batch"] > 48
-    assert "An extrapolation: calibrated on TP 1 and carried to TP 2" in text(
+    assert "An extrapolation: calibrated on TP 1 and extrapolated to TP 2" in text(
         cli, "predict --calibration latest --tp 2"
     )
 

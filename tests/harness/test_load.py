@@ -12,7 +12,7 @@ import time
 
 import pytest
 
-from roofcal.harness.measure.load import LoadOptions, rerun_load, run_load
+from roofcal.harness import api
 from roofcal.loadgen.run import stopping
 from roofcal.results.errors import InputError
 from roofcal.results.store.archive import open_record
@@ -132,9 +132,9 @@ def test_requests_beyond_the_context_are_refused_or_shortened(cli, load, tmp_pat
 def test_a_trace_is_run_again_from_its_record_alone(tmp_path):
     (trace := tmp_path / "t.csv").write_text("t,isl,osl\n0,10,1\n0.2,20,2\n0.4,30,3\n9,40,4\n")
     with fake_server() as fake:
-        first = run_load(LoadOptions(url=fake.url, trace=str(trace), time_scale=4, duration=1), tmp_path)
+        first = api.load(fake.url, trace=trace, time_scale=4, duration=1, archive=tmp_path)
         trace.unlink()
-        again = rerun_load(open_record(first.id, tmp_path), tmp_path)
+        again = api.read_record(api.rerun(first.id, archive=tmp_path).record)
     rows = read_samples(tmp_path / again.id, "run-00").requests
     assert rows["scheduled_s"] == pytest.approx([0, 0.05, 0.1])
     assert rows[["prompt_tokens", "output_tokens"]].tolist() == [(10, 1), (20, 2), (30, 3)]
@@ -143,11 +143,11 @@ def test_a_trace_is_run_again_from_its_record_alone(tmp_path):
 def test_a_record_does_not_choose_which_secret_a_rerun_sends(tmp_path, monkeypatch):
     monkeypatch.setenv("OTHER_KEY", "other-secret")
     with fake_server() as fake:
-        options = LoadOptions(url=fake.url, requests=1, output_tokens=1, api_key_env="OTHER_KEY", headers=["X-A: abc"])
-        stored = open_record(run_load(options, tmp_path).id, tmp_path)
+        options = {"requests": 1, "output_tokens": 1, "api_key_env": "OTHER_KEY", "headers": ["X-A: abc"]}
+        record = api.load(fake.url, archive=tmp_path, **options)
         with pytest.raises(InputError, match=r"headers \(X-A\)"):
-            rerun_load(stored, tmp_path)
-        rerun_load(stored, tmp_path, headers=["X-A: abc"])
+            api.rerun(record.id, archive=tmp_path)
+        api.rerun(record.id, archive=tmp_path, headers=["X-A: abc"])
     assert ["authorization" in request.headers for request in fake.scheduled] == [True, False]
 
 

@@ -9,7 +9,8 @@ from msgspec.structs import replace
 from roofcal.calibration.decide import planning
 from roofcal.calibration.decide.traffic import Traffic
 from roofcal.calibration.model.simulation import simulate
-from roofcal.harness.measure.load_plan import LoadOptions, plan_load
+from roofcal.harness.flags.measure import LoadOptions
+from roofcal.harness.measure.load_plan import plan_load
 from roofcal.harness.resolve import resolve_deployment
 from roofcal.loadgen.workload.schedules import open_loop
 from roofcal.results.metrics.latencies import request_latencies_s
@@ -94,7 +95,7 @@ def test_the_last_line_is_a_load_test_of_the_same_traffic(plan):
     )
     words = shlex.split(plan(flags, text).splitlines()[-1])
     assert words[:2] == ["roofcal", "load"]
-    options = LoadOptions(
+    options = LoadOptions.parse(
         **{flag[2:].replace("-", "_"): value for flag, value in zip(words[2::2], words[3::2], strict=True)}
     )
     load = plan_load(options)
@@ -157,7 +158,7 @@ def test_one_trial_cannot_outlast_the_whole_budget(plan, monkeypatch):
         ("--rate 1 --tp 3", "does not divide"),
         ("--rate 1 --gpu h100,b20", "Did you mean b200"),
         ("--rate 1 --gpu l40s", "no sample price"),
-        ("--rate 1 --price 1,2", "which card"),
+        ("--rate 1 --price 1,2", "which GPU"),
         ("--rate 1 --gpu h100 --price b200=4", "--gpu leaves out"),
         ("--rate 1 --price h100=1,h100-sxm=2", "twice"),
         ("--rate 1 --price h100=0", "--price"),

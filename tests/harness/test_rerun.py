@@ -74,7 +74,7 @@ def test_refusals(cli, edited, name, options, flags, message):
 
 
 def test_another_machines_record_does_not_pick_a_remote_host(cli, edited, monkeypatch):
-    monkeypatch.setattr("roofcal.harness.archive.rerun.rerun", lambda *_: pytest.fail("it would have connected"))
+    monkeypatch.setattr("roofcal.harness.archive.rerun._repeat", lambda *_: pytest.fail("it would have connected"))
     done = cli("rerun", edited("load", url="http://theirs.invalid:8000"))
     assert done.returncode == 2
     assert "--url" in done.stderr

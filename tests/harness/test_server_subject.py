@@ -4,7 +4,7 @@ import shlex
 
 import pytest
 
-from roofcal.harness.measure.calibrate_options import CalibrateOptions
+from roofcal.harness.flags.measure import CalibrateOptions
 from roofcal.harness.measure.launch import words_of
 from roofcal.harness.measure.server_subject import identify, read_declared
 from roofcal.loadgen.server.info import Dialect, ServerInfo
@@ -16,7 +16,9 @@ H100 = "NVIDIA H100 80GB HBM3"
 
 def subject(flags=None, served="default", command="", cards=(), **told):
     server = ServerInfo(dialect=Dialect(model=served), **told)
-    return identify(read_declared(CalibrateOptions(**flags or {})), server, command_facts(shlex.split(command)), cards)
+    return identify(
+        read_declared(CalibrateOptions.parse(**flags or {})), server, command_facts(shlex.split(command)), cards
+    )
 
 
 @pytest.mark.parametrize(
@@ -62,7 +64,12 @@ def test_names_that_disagree_show_nothing():
 )
 def test_a_local_server_is_read_from_its_command_and_its_cards(flags, dtype):
     found = subject(command=f"vllm serve meta-llama/Llama-3.1-70B-Instruct -tp 4 {flags}", cards=[H100] * 4)
-    assert (found.gpu.id, found.shape.layers, found.dtype, found.tp) == ("h100-sxm", 80, dtype, 4)
+    assert (found.facts.gpu.id, found.facts.shape.layers, found.facts["dtype"], found.facts["tp"]) == (
+        "h100-sxm",
+        80,
+        dtype,
+        4,
+    )
     assert {found.conditions[name].source for name in ("gpu", "model", "dtype", "tp")} == {"detected"}
 
 
@@ -74,13 +81,13 @@ def test_a_precision_that_the_command_leaves_open_is_asked_for(flags):
 
 def test_what_is_only_assumed_is_marked_unknown():
     found = subject({"gpu": "h200", "model": "qwen3-8b", "dtype": "fp8"}, engine="trtllm")
-    assert (found.tp, found.kv_dtype) == (1, "fp8")
+    assert (found.facts["tp"], found.facts["kv_dtype"]) == (1, "fp8")
     assert [found.conditions[name].source for name in ("gpu", "engine", "tp")] == ["declared", "detected", "unknown"]
 
 
 def test_a_flag_stands_against_the_evidence_with_a_warning():
     found = subject({"gpu": "h100", "model": "qwen3-8b", "dtype": "bf16"}, dtype="fp8", parameters=32_000_000_000)
-    assert found.dtype == "bf16"
+    assert found.facts["dtype"] == "bf16"
     assert [warning.code for warning in found.warnings] == ["declared_differs"] * 2
 
 

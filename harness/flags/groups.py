@@ -1,0 +1,108 @@
+"""The flags that several commands share. A flag means the same, and has the same limits, in all of them."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from roofcal.harness.flags import parsers
+from roofcal.harness.flags.options import Options, flag, switch
+from roofcal.harness.flags.parsers import count, listed, number, or_infinite, path, seconds, share
+from roofcal.results.errors import InputError
+
+if TYPE_CHECKING:
+    from roofcal.loadgen.workload.lengths import Lengths
+    from roofcal.results.metrics.slo import Slo
+
+MOST_TP = 128
+MOST_CLIENTS = 10**7
+PRICE = number()
+
+
+class DeploymentFlags(Options):
+    """Each is the field of Deployment of the same name, and a column of `fit`."""
+
+    gpu: str | None = flag("ID", "A GPU of `roofcal gpus`, such as h100, or a JSON file of your GPU's data sheet.")
+    model: str | None = flag("NAME", "A model of `roofcal models`, a config.json or a Hugging Face id.")
+    dtype: str | None = flag("TYPE", "Precision of the weights, such as bf16 or fp8.", parsers.dtype)
+    kv_dtype: str | None = flag("TYPE", "Precision of the KV cache.", parsers.kv_dtype)
+    tp: int | None = flag("N", "Tensor-parallel size.", count(MOST_TP), stored_as="value")
+    replicas: int | None = flag("N", "Copies of the model behind the endpoint.", count(100_000), stored_as="value")
+    engine: str | None = flag("NAME", "vllm, trtllm, sglang or llamacpp.", parsers.engine)
+    engine_version: str | None = flag("VERSION", "The engine's release, such as 0.35.0.")
+    max_batch: int | None = flag(
+        "N", "Most requests that a replica runs at once.", count(), spellings=("--max-batch", "--max-num-seqs")
+    )
+    kv_tokens: int | None = flag("N", "Tokens that a replica's KV cache holds.", count(10**12))
+    chunked_prefill: bool | None = switch("Whether long prompts are split across steps.", None)
+
+
+class PriceFlags(Options):
+    price: float | None = flag("USD", "Price of a GPU-hour.", PRICE)
+
+
+class CostFlags(PriceFlags):
+    utilization: float | None = flag("SHARE", "Share of the paid time that the GPUs are busy.", share())
+
+    def __post_init__(self) -> None:
+        if self.utilization and not self.price:
+            raise InputError("--utilization changes only the cost. Add --price, in USD per GPU-hour.")
+
+
+class FactorFlags(Options):
+    calibration: str | None = flag("RECORD", "Take the factors, and what the flags leave out, from this record.")
+    series: str | None = flag("NAME", "The series of a fit to use. Default: the closest.")
+    bandwidth_efficiency: float | None = flag("SHARE", "Share of peak memory bandwidth, such as 0.7.", share())
+    mfu: float | None = flag("SHARE", "Share of peak FLOP/s, such as 0.5.", share())
+    first_order: bool = switch("Use the textbook roofline, which can be checked by hand.")
+
+
+class MeanLengthFlags(Options):
+    prompt_tokens: int | None = flag("N", "Mean prompt length, such as 1000 or 8k.", count())
+    output_tokens: int | None = flag("N", "Mean output length.", count())
+
+
+class RateFlags(Options):
+    rate: tuple[float, ...] = flag("R,...", "Requests per second, open loop.", listed(or_infinite(number(1e6))), ())
+    concurrency: tuple[int, ...] = flag("N,...", "Concurrent clients, closed loop.", listed(count(MOST_CLIENTS)), ())
+
+
+class SeedFlags(Options):
+    seed: int = flag("N", "Fixes arrivals, lengths and random data.", count(2**63 - 1, 0), 0, stored_as="value")
+
+
+class WorkloadFlags(SeedFlags):
+    """What is sent."""
+
+    prompt_tokens: Lengths | None = flag(
+        "LENGTHS",
+        "Such as 2k, 100..2000, normal:1000,200, lognormal:1000,800, exponential:200 or p50=1k,p99=8k.",
+        parsers.lengths,
+    )
+    output_tokens: Lengths | None = flag("LENGTHS", "As for --prompt-tokens.", parsers.lengths)
+    trace: Path | None = flag("FILE", "A table of arrival times and lengths to replay.", path)
+    time_scale: float = flag("X", "Speed of the trace: 2 is twice as fast.", number(), 1.0, stored_as="value")
+
+
+class SloFlags(Options):
+    slo: Slo = flag("BOUNDS", "Latency objectives, such as ttft.p99=500ms,tpot.p99=30ms.", parsers.slo, ())
+
+
+class CredentialFlags(Options):
+    api_key_env: str = flag("NAME", "Environment variable that holds the API key.", default="ROOFCAL_API_KEY")
+    headers: tuple[str, ...] = flag(
+        "'NAME: VALUE'", "An extra header. Repeatable.", default=(), spellings=("--header",), repeats=True
+    )
+
+
+class EndpointFlags(CredentialFlags):
+    url: str | None = flag("URL", "The endpoint, with or without /v1.")
+    served_model: str | None = flag("NAME", "The model name to request. Default: the one that the server lists.")
+    api: str | None = flag("API", "completions or chat. Default: completions, where it is served.")
+    ca_file: Path | None = flag("FILE", "Certificate of a private CA.", path)
+    extra_body: dict[str, Any] | None = flag("JSON", "More fields for each request.", parsers.json_object)
+    timeout: float = flag("TIME", "A request that takes longer has failed.", seconds(), 600.0)
+
+
+class ArchiveFlags(Options):
+    archive: Path = flag("DIR", "Folder of records.", path, Path("records"), stored_as=None)

@@ -1,0 +1,23 @@
+"""What a server tells of its deployment, as Facts."""
+
+from roofcal.calibration.specs.dtypes import parse_dtype
+from roofcal.calibration.specs.facts import FIELDS, Facts
+from roofcal.calibration.specs.gpus import GPUS
+from roofcal.loadgen.server.info import ServerInfo
+from roofcal.results.errors import InputError
+
+
+def known_precision(text: str | None) -> str | None:
+    """Our name for a precision that an engine spells in its own way. None where we have none."""
+    try:
+        return text and parse_dtype(text)
+    except InputError:
+        return None
+
+
+def server_facts(server: ServerInfo) -> Facts:
+    """Every field of ServerInfo that is named like one of a deployment. What we do not know stays as it was spelled."""
+    told = {name: getattr(server, name, None) for name in FIELDS}
+    told |= {name: known_precision(told[name]) or told[name] for name in ("dtype", "kv_dtype")}
+    told |= {"gpu": GPUS.get(server.gpu or "", server.gpu), "engine_version": server.version}
+    return Facts.detected("the server says so", **told)
