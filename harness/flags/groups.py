@@ -33,6 +33,12 @@ class DeploymentFlags(Options):
     max_batch: int | None = flag(
         "N", "Most requests that a replica runs at once.", count(), spellings=("--max-batch", "--max-num-seqs")
     )
+    max_step_tokens: int | None = flag(
+        "N", "Most tokens in one engine step.", count(), spellings=("--max-step-tokens", "--max-num-batched-tokens")
+    )
+    gpu_memory_utilization: float | None = flag(
+        "SHARE", "The engine's memory share: vLLM's flag of this name, or its equivalent in another engine.", share()
+    )
     kv_tokens: int | None = flag("N", "Tokens that a replica's KV cache holds.", count(10**12))
     chunked_prefill: bool | None = switch("Whether long prompts are split across steps.", None)
 
