@@ -1,4 +1,4 @@
-"""The bytes of each request. A prompt is a slice of one random pool behind a head of its own, so it costs a copy."""
+"""Build the bytes of each request. A synthetic prompt is a few unique tokens, then a slice of one random pool."""
 
 import random
 from collections.abc import Sequence
@@ -31,8 +31,8 @@ _POOL = 1 << 17
 _HEAD = 8
 _STRIDE = 2**61 - 1  # a prime, so that no two keys share a head
 
-# The user's own prompt: text, or the messages of a chat.
-OwnPrompt = str | list[dict[str, Any]]
+# The user's own prompt: text, the messages of a chat, or a request's fields with either as "prompt" or "messages".
+OwnPrompt = str | list[dict[str, Any]] | dict[str, Any]
 
 
 @cache
@@ -65,7 +65,7 @@ class Content:
 
 
 class Bodies:
-    """The JSON of a request, in the server's dialect."""
+    """Builds the JSON of a request, in the server's dialect."""
 
     def __init__(self, endpoint: Endpoint, dialect: Dialect, seed: int) -> None:
         self.dialect = dialect
@@ -78,7 +78,8 @@ class Bodies:
             fields["ignore_eos"] = True
         if dialect.cache_salt:
             fields["cache_salt"] = f"{seed:032x}"
-        self._open = msgspec.json.encode(fields | dict(endpoint.extra_body))[:-1]
+        self._fields = fields | dict(endpoint.extra_body)
+        self._open = msgspec.json.encode(self._fields)[:-1]
         self._limit = b',"%s":' % dialect.length_field.encode()
         self._least = dialect.min_tokens and "min_tokens" not in endpoint.extra_body
 
@@ -94,10 +95,13 @@ class Bodies:
         return self._body(b'"prompt":"%s"' % symbols, output_tokens)
 
     def own(self, prompt: OwnPrompt, output_tokens: int) -> bytes:
-        if self.dialect.api == "completions":
-            return self._body(b'"prompt":' + msgspec.json.encode(prompt), output_tokens)
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        return self._body(b'"messages":' + msgspec.json.encode(messages), output_tokens)
+        """Build the request for one of the user's prompts. Its own fields override ours and those of --extra-body."""
+        given = prompt if isinstance(prompt, dict) else {"prompt" if isinstance(prompt, str) else "messages": prompt}
+        least = {"min_tokens": output_tokens} if self._least else {}
+        body = self._fields | {self.dialect.length_field: output_tokens} | least | given
+        if self.dialect.api == "chat" and "messages" not in given:
+            body["messages"] = [{"role": "user", "content": body.pop("prompt")}]
+        return msgspec.json.encode(body)
 
     def _body(self, prompt: bytes, output_tokens: int) -> bytes:
         least = b',"min_tokens":%d' % output_tokens if self._least else b""
@@ -105,7 +109,7 @@ class Bodies:
 
 
 class Requests:
-    """The whole HTTP request for each index of a schedule."""
+    """Builds the whole HTTP request for each index of a schedule."""
 
     def __init__(
         self, endpoint: Endpoint, dialect: Dialect, schedule: Schedule, seed: int, own: Sequence[OwnPrompt] = ()
@@ -126,7 +130,7 @@ class Requests:
         return b"%s%s\r\ncontent-length: %d\r\n\r\n%s" % (self._head, name, len(body), body)
 
     def _prompt(self, index: int, tokens: int) -> bytes:
-        """Requests have the even keys, and shared blocks the odd ones."""
+        """Assemble a prompt: shared blocks (odd keys of `Content`), then the request's own tokens (even keys)."""
         schedule, segment = self._schedule, self._bodies.content.segment
         left = self._bodies.symbols(tokens)
         parts = []
@@ -142,7 +146,7 @@ class Requests:
         return b"".join(parts) + segment(2 * index, left)
 
     def without_prompt(self, index: int, message: str) -> str:
-        """A server's message without whatever it quotes of the user's own prompt."""
+        """Cut from a server's error message whatever it quotes of the user's own prompt."""
         if not self._own:
             return message
         prompt, kept = " ".join(str(self._own[index % len(self._own)]).split()), list(message)

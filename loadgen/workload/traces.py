@@ -1,44 +1,48 @@
-"""Schedules from traces: Azure's, Mooncake's, BurstGPT's, or any table of times and lengths."""
+"""Read a trace into a schedule: Azure's, Mooncake's, BurstGPT's, Bailian's, or any table of times and lengths."""
 
 import io
-import json
 import zipfile
 from array import array
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from roofcal.loadgen.workload.lengths import MOST_TOKENS
+from roofcal.loadgen.workload.trace_times import TIME_NAMES, Times
 from roofcal.results.errors import InputError
-from roofcal.results.readers.tables import Row, Table, fold
+from roofcal.results.readers.documents import parse_json
+from roofcal.results.readers.tables import Row, Table, fold, listed
+from roofcal.results.schema.findings import Notice
 from roofcal.results.schema.requests import Prefixes, Schedule
 
 MOONCAKE_BLOCK_TOKENS = 512
+_BLOCK_SIZES = (512, 256, 128, 64, 32, 16, 1024, 8, 4, 1)
 
-_TIMES = ("timestamp", "time", "arrival", "arrival_time", "arrived_at", "start", "start_time", "offset", "ts", "t")
-_MOONCAKE = ("timestamp", "inputlength")
-_UNITS = {"s": 1.0, "sec": 1.0, "seconds": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9, "days": 86_400.0}
-_SERIAL_DAYS = (42_005, 54_789)  # the years 2015 to 2049, as spreadsheets count
 PROMPT_NAMES = ("context_tokens", "input_length", "request_tokens", "input_tokens", "prompt_length", "prompt_len")
-OUTPUT_NAMES = ("generated_tokens", "output_length", "response_tokens", "completion_tokens", "output_len", "max_tokens")
+OUTPUT_NAMES = ("generated_tokens", "output_length", "response_tokens", "completion_tokens", "output_len")
+SESSION_NAMES = ("session_id", "conversation_id", "chat_id")
 _COLUMNS = {
-    "timestamp": [*(f"{name}_{unit}" for name in _TIMES for unit in _UNITS), *_TIMES, "datetime", "date", "created_at"],
+    "timestamp": TIME_NAMES,
     "prompt_tokens": [*PROMPT_NAMES, "input_len", "num_prefill_tokens", "isl", "input", "prompt"],
-    "output_tokens": [*OUTPUT_NAMES, "num_decode_tokens", "osl", "output"],
+    "output_tokens": [*OUTPUT_NAMES, "num_decode_tokens", "osl", "output", "max_tokens"],
     "hash_ids": [],
+    "session": SESSION_NAMES,
+    "delay": ["delay_ms", "delay_s", "think_time"],
 }
+_NO_SESSIONS = "and sessions cannot be replayed yet. Give each row its own time and whole prompt length, and remove"
 
 
 @dataclass(frozen=True)
 class Trace:
     schedule: Schedule
     skipped: int = 0  # rows with a length of 0, which is how logs show a failed request
+    notices: list[Notice] = field(default_factory=list)
 
 
 def read_trace(path: Path, time_scale: float = 1.0) -> Schedule:
-    """In order of time, from 0. A `time_scale` of 2 is twice as fast."""
+    """Read a trace's requests in order of time, from 0. A `time_scale` of 2 is twice as fast."""
     return faster(load_trace(path).schedule, time_scale)
 
 
@@ -46,38 +50,39 @@ def faster(schedule: Schedule, time_scale: float) -> Schedule:
     return schedule if time_scale == 1 else replace(schedule, arrival_s=schedule.arrival_s / time_scale)
 
 
-def load_trace(path: Path) -> Trace:
+def load_trace(path: Path, time_unit: str | None = None) -> Trace:
+    """Read a trace, with warnings about what was left out or assumed. `time_unit` is that of bare numbers."""
     table = Table(path, _COLUMNS, required=["timestamp", "prompt_tokens", "output_tokens"])
-    times, prompts, outputs, blocks = array("d"), array("i"), array("i"), _Blocks()
-    dated, skipped = None, 0
+    times, prompts, outputs, blocks, sessions = Times(table, time_unit), array("i"), array("i"), _Blocks(), array("q")
+    has_blocks, has_delays, skipped = "hash_ids" in table, "delay" in table, 0
+    # BurstGPT's sessions are only labels: each row has its own time and its whole prompt.
+    has_sessions = "session" in table and fold(table.title("prompt_tokens")) != "requesttokens"
     for row in table:
-        time, is_date = _time(row)
-        if dated not in (None, is_date):
-            raise row.error(f"{table.title('timestamp')} mixes dates with bare numbers. Use one or the other.")
-        dated, prompt, output = is_date, tokens_in(row, "prompt_tokens"), tokens_in(row, "output_tokens")
+        if has_delays and row.number("delay"):
+            raise row.error(f"this request waits for an earlier reply, {_NO_SESSIONS} {table.title('delay')}.")
+        prompt, output = tokens_in(row, "prompt_tokens"), tokens_in(row, "output_tokens")
         if not (prompt and output):
             skipped += 1
             continue
-        times.append(time)
+        times.add(row)
         prompts.append(prompt)
         outputs.append(output)
-        if "hash_ids" in table:
+        if has_blocks:
             blocks.add(row)
-    if not times:
+        if has_sessions and (session := row.text("session")):
+            sessions.append(hash(session))
+    if not prompts:
         raise InputError(f"{path} holds no request with a prompt and an output. Add a row for each request.")
+    if len(np.unique(sessions)) < len(sessions):
+        raise InputError(f"{path} has sessions of several turns, {_NO_SESSIONS} {table.title('session')}.")
+    arrival_s, notices = times.arrival_s(), times.notices
     # Ties go by their lengths, so that the order of the rows does not matter.
-    order = np.lexsort((outputs, prompts, times))
-    moments = np.asarray(times)[order]
-    arrival_s = ((moments - moments[0]) * (1.0 if dated else _unit_s(table, moments))).round(6)
+    order = np.lexsort((outputs, prompts, times.values))
+    prefixes = blocks.prefixes(order, prompts, notices)
+    if unused := table.unused("session", "delay"):
+        notices.append(Notice("unused_columns", f"These columns of {path.name} are not used: {listed(unused)}."))
     lengths = (np.asarray(values, np.int32)[order] for values in (prompts, outputs))
-    return Trace(Schedule(arrival_s, next(lengths), next(lengths), prefixes=blocks.prefixes(order, prompts)), skipped)
-
-
-def _time(row: Row) -> tuple[float, bool]:
-    found = row.instant("timestamp")
-    if found is None:
-        raise row.error(f"{row.table.title('timestamp')} is empty. Give each request a time.")
-    return found
+    return Trace(Schedule(arrival_s[order], next(lengths), next(lengths), prefixes=prefixes), skipped, notices)
 
 
 def tokens_in(row: Row, name: str) -> int:
@@ -86,25 +91,6 @@ def tokens_in(row: Row, name: str) -> int:
         shown = "empty" if tokens is None else f"{tokens:.12g}"
         raise row.error(f"{row.table.title(name)} is {shown}. Give a number of tokens, up to {MOST_TOKENS:,}.")
     return tokens
-
-
-def _unit_s(table: Table, moments: NDArray[np.float64]) -> float:
-    """From the column's name; else from the size of a Unix time; else milliseconds for Mooncake; else seconds."""
-    title, first = fold(table.title("timestamp")), moments[0]
-    for unit, seconds in _UNITS.items():
-        if any(title == fold(name + unit) for name in _TIMES) and title != "ts":
-            return seconds
-    for least, seconds in ((1e18, 1e-9), (1e15, 1e-6), (1e12, 1e-3), (1e9, 1.0)):
-        if first >= least:
-            return seconds
-    whole = bool((moments % 1 == 0).all())
-    if not whole and _SERIAL_DAYS[0] < first < _SERIAL_DAYS[1] and moments[-1] - first < 100:
-        raise InputError(
-            f"{table.path}: {table.title('timestamp')} {first:.6f} may be seconds, or a spreadsheet's date in days. "
-            "Name the column time_s or time_days."
-        )
-    like_mooncake = not table.is_csv and whole and (title, fold(table.title("prompt_tokens"))) == _MOONCAKE
-    return 1e-3 if "hash_ids" in table or like_mooncake else 1.0
 
 
 class _Blocks:
@@ -118,15 +104,15 @@ class _Blocks:
         ids = row.value("hash_ids")
         if not isinstance(ids, list):
             try:
-                ids = json.loads(row.text("hash_ids") or "[]")
-            except (ValueError, RecursionError):
+                ids = parse_json(row.text("hash_ids") or "[]", "hash_ids")
+            except InputError:
                 ids = None
         if not isinstance(ids, list) or not all(type(one) in (int, float, str) for one in ids):
             raise row.error("hash_ids is not a list of block ids. Write it like [0, 1, 7].")
         self._blocks.extend(self._numbers.setdefault(one, len(self._numbers)) for one in ids)
         self._counts.append(len(ids))
 
-    def prefixes(self, order: NDArray[np.intp], prompts: "array[int]") -> Prefixes | None:
+    def prefixes(self, order: NDArray[np.intp], prompts: "array[int]", notices: list[Notice]) -> Prefixes | None:
         if not self._blocks:
             return None
         counts = np.asarray(self._counts)
@@ -134,12 +120,16 @@ class _Blocks:
         sources = np.repeat((np.cumsum(counts) - counts)[order] - starts[:-1], counts[order]) + np.arange(starts[-1])
         # Other traces in this form have smaller blocks, which shows in how many a prompt has.
         tokens = np.asarray(prompts)
-        sizes = (size for size in (512, 256, 128, 64, 32, 16) if (abs(counts - tokens / size) < 1).mean() > 0.9)
-        return Prefixes(np.asarray(self._blocks)[sources], starts, next(sizes, MOONCAKE_BLOCK_TOKENS))
+        sizes = (size for size in _BLOCK_SIZES if (abs(counts - tokens / size) < 1)[counts > 0].mean() > 0.9)
+        if (size := next(sizes, None)) is None:
+            size = MOONCAKE_BLOCK_TOKENS
+            message = f"No block size fits the trace's hash_ids, so Mooncake's {size} tokens is assumed."
+            notices.append(Notice("trace_assumed", f"{message} Give one id for each block of a prompt."))
+        return Prefixes(np.asarray(self._blocks)[sources], starts, size)
 
 
 def encode_trace(schedule: Schedule) -> bytes:
-    """As NumPy's .npz, for a record, which then needs no trace file to be run again."""
+    """Encode a schedule as NumPy's .npz, so that its record can be rerun without the trace file."""
     arrays = {name: getattr(schedule, name) for name in ("arrival_s", "prompt_tokens", "output_tokens")}
     if prefixes := schedule.prefixes:
         arrays |= {"blocks": prefixes.blocks, "starts": prefixes.starts, "block_tokens": prefixes.block_tokens}

@@ -18,7 +18,7 @@ from roofcal.results.schema.record import Record
 from roofcal.results.schema.runs import Latency, Run
 from roofcal.results.schema.server import Probe
 from roofcal.results.store.archive import Stored
-from roofcal.results.store.samples import read_pieces
+from roofcal.results.store.samples import read_pieces, require_intact
 
 # How far a whole run moves from one start to the next, which nothing inside the run can show (standard deviations).
 RUN_DRIFT = 0.015
@@ -78,6 +78,7 @@ def measures(stored: Stored) -> dict[tuple[str, str], Measure]:
     for fit in record.fits:
         found += _factors(fit.series, fit.factors, decides=fit.measured_rows > 0, valid=record.valid)
     for run in record.runs:
+        require_intact(stored, run, may_be_absent=True)
         found += _run(run, stored.folder)
     if had_busy_host(record):
         found = [replace(item, disturbed=True) for item in found]

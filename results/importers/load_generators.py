@@ -1,16 +1,17 @@
-"""The result files of other load generators. One name means different things in each, so fields map by meaning."""
+"""Read other load generators' result files. One name means different things in each, so fields map by meaning."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from roofcal.results.errors import InputError
 from roofcal.results.importers import mlperf
+from roofcal.results.importers.checks import contradiction
+from roofcal.results.importers.fields import MOST, Field
 from roofcal.results.readers.documents import REMARKS, parse_json, read_text
+from roofcal.results.readers.tables import listed
 from roofcal.results.schema.conditions import Scalar
 from roofcal.results.schema.findings import Notice
 from roofcal.results.schema.runs import Latency
@@ -18,7 +19,6 @@ from roofcal.results.schema.runs import Latency
 MAX_RESULT_BYTES = 512 * 2**20  # GuideLLM keeps every prompt and reply
 
 _TO_MS = {"ns": 1e-6, "us": 1e-3, "ms": 1.0, "s": 1e3, "sec": 1e3}
-_MOST = 1e18
 
 
 @dataclass(kw_only=True)
@@ -47,57 +47,8 @@ class PeerResult:
     told: dict[str, Scalar | None]  # conditions that the file states
 
 
-@dataclass(frozen=True)
-class _Node:
-    """A place in a JSON document. What is absent reads as None, and what is malformed is named."""
-
-    value: Any
-    source: str
-    where: str = ""
-
-    def __getitem__(self, keys: str) -> "_Node":
-        """The first of several dotted paths, separated by |, that holds something."""
-        for path in keys.split("|"):
-            value = self.value
-            for key in path.split("."):
-                value = value.get(key) if isinstance(value, dict) else None
-            if value is not None:
-                break
-        return _Node(value, self.source, f"{self.where}.{path}".lstrip("."))
-
-    def items(self) -> list["_Node"]:
-        values = self.value if isinstance(self.value, list) else []
-        return [_Node(value, self.source, f"{self.where}[{index}]") for index, value in enumerate(values)]
-
-    def first(self) -> "_Node":
-        return next(iter(self.items()), _Node(None, self.source, self.where))
-
-    def text(self) -> str | None:
-        return str(self.value)[:200] if isinstance(self.value, str | int | float) and self.value != "" else None
-
-    def number(self, scale: float = 1.0, least: float = 0.0) -> float | None:
-        """None too for the infinite rate and the NaN mean of nothing that the tools write."""
-        try:
-            number = math.nan if self.value is None else float(self.value)
-        except (TypeError, ValueError, OverflowError):
-            number = -math.inf
-        if math.isnan(number) or number == math.inf:
-            return None
-        if isinstance(self.value, bool) or not least <= number <= _MOST:
-            raise InputError(f"{self.source}: {self.where} cannot be {str(self.value)[:40]!r}. Correct the file.")
-        return number * scale
-
-    def whole(self) -> int | None:
-        return None if (number := self.number(least=-_MOST)) is None else int(number)
-
-    def latency(self, keys: str, to_ms: float, least: float = 0.0) -> Latency | None:
-        """`keys` names the mean, p50, p90, p99 and max."""
-        values = [self[key].number(to_ms, least) for key in keys.split()]
-        return Latency(*values) if any(values) else None
-
-
 def read_results(path: Path) -> list[PeerResult]:
-    """Every result in a file, whose tool is told by its content."""
+    """Read every result in a file. Its content shows which tool wrote it."""
     text = read_text(path, MAX_RESULT_BYTES)
     if "MLPerf Results Summary" in text[:10_000] and not text.lstrip().startswith(("{", "[")):
         return [_mlperf(mlperf.parse_summary(text, path), str(path))]
@@ -113,11 +64,12 @@ def read_results(path: Path) -> list[PeerResult]:
     else:
         document = parse_json(text, path)
         documents = document if isinstance(document, list) and document else [document]
-    return [_result(_Node(document, str(path))) for document in documents]
+    return [_result(Field(document, str(path))) for document in documents]
 
 
-def _result(document: _Node) -> PeerResult:
-    readers: dict[str, Callable[[_Node], PeerResult]] = {
+def _result(document: Field) -> PeerResult:
+    readers: dict[str, Callable[[Field], PeerResult]] = {
+        "total_output_tokens_retokenized|server_info|mean_e2e_latency_ms": _sglang,
         "output_throughput": _vllm,
         "output_token_throughput.avg|aiperf_version": _aiperf,
         "benchmarks": _guidellm,
@@ -135,13 +87,14 @@ def _result(document: _Node) -> PeerResult:
                 f"{document.source} looks like {result.tool}'s, but lacks the number of requests or the output "
                 "throughput. Give the file as the tool wrote it."
             )
+    result.told["source.unused_fields"] = listed(document.unread())
     return result
 
 
 def _unrecognised(source: object) -> InputError:
     return InputError(
-        f"{source} is not a result that roofcal reads. Give the JSON of `vllm bench serve --save-result`, GuideLLM, "
-        "AIPerf (profile_export_aiperf.json) or inference-perf, or an mlperf_log_summary.txt."
+        f"{source} is not a result that roofcal reads. Give the JSON of `vllm bench serve --save-result`, SGLang's "
+        "bench_serving, GuideLLM, AIPerf (profile_export_aiperf.json) or inference-perf, or an mlperf_log_summary.txt."
     )
 
 
@@ -150,25 +103,51 @@ def _capped(cap: float | None) -> list[Notice]:
     return [Notice("client_cap", message)] if cap else []
 
 
-def _vllm(file: _Node) -> PeerResult:
+def _mixed(what: str, fix: str, *, invalidates: bool) -> Notice:
+    return Notice("several_stages", f"The file averages over {what}, so it describes no one load. {fix}", invalidates)
+
+
+def _vllm(file: Field) -> PeerResult:
+    told: dict[str, Scalar | None] = {"model": file["model_id"].text(), "source.date": file["date"].text()}
+    return PeerResult(tool="vllm bench serve", runs=[_bench_serving_run(file)], told=told)
+
+
+def _sglang(file: Field) -> PeerResult:
+    server = file["server_info"]
+    model = server["model_path"].text()
+    told: dict[str, Scalar | None] = {"model": model, "engine": model and "sglang"}
+    told["engine_version"] = model and server["version"].text()
+    if all(server[name].whole() in (None, 1) for name in ("dp_size", "pp_size")):
+        told["tp"] = server["tp_size"].whole()
+    return PeerResult(tool="SGLang bench_serving", runs=[_bench_serving_run(file)], told=told)
+
+
+def _bench_serving_run(file: Field) -> PeerRun:
+    """Read the flat form that began as vLLM's benchmark_serving.py, and that SGLang's follows."""
+
     def latency(name: str) -> Latency | None:
         return file.latency(
             f"mean_{name}_ms median_{name}_ms|p50_{name}_ms p90_{name}_ms p99_{name}_ms max_{name}_ms", 1
         )
 
-    rate, cap = file["request_rate"].number(), file["max_concurrency"].number()
+    replayed = file["request_rate"].value == "trace"
+    rate, cap = None if replayed else file["request_rate"].number(), file["max_concurrency"].number()
     ok, asked = file["completed"].number(), file["num_prompts"].number()
     ramped = file["ramp_up_strategy"].text() is not None
-    load = "open" if rate or ramped else "closed" if cap else "offline" if file["request_rate"].text() else None
+    unpaced = "closed" if cap else "offline" if file["request_rate"].text() else None
+    load = "open" if rate or ramped or replayed else unpaced
+    errors = file["errors"].items()  # SGLang's only trace of a failure, and only with --output-details
+    counts = [file["failed"].number(), asked and max(asked - (ok or 0), 0)]
+    counts += [sum(bool(error.value) for error in errors)] if errors else []
     shape = file["burstiness"]
     arrivals = "poisson" if shape.value is None else {None: "constant", 1.0: "poisson"}.get(shape.number(), "gamma")
     run = PeerRun(
         load=load,
         rate=None if ramped else rate,
         concurrency=cap if load == "closed" else None,
-        arrivals=arrivals if load == "open" else None,
+        arrivals="trace" if replayed else arrivals if load == "open" else None,
         ok=ok,
-        failed=file["failed"].number() or max((asked or 0) - (ok or 0), 0),
+        failed=max((count for count in counts if count is not None), default=None),
         prompt_tokens=file["total_input_tokens"].number(),
         output_tokens=file["total_output_tokens"].number(),
         req_s=file["request_throughput"].number(),
@@ -182,12 +161,17 @@ def _vllm(file: _Node) -> PeerResult:
         },
         warnings=_capped(cap) if load == "open" else [],
     )
-    told: dict[str, Scalar | None] = {"model": file["model_id"].text(), "source.date": file["date"].text()}
-    return PeerResult(tool="vllm bench serve", runs=[run], told=told)
+    if ramped:
+        run.warnings.append(_mixed("a ramp", "Run each rate apart.", invalidates=False))
+    if asked and (ok or 0) > asked:
+        run.warnings.append(contradiction(f"{ok:,.0f} requests completed, of {asked:,.0f} that were sent"))
+    if (duration_s := file["duration"].number()) and ok and run.req_s and not 0.9 < ok / duration_s / run.req_s < 1.1:
+        run.warnings.append(contradiction(f"{ok:,.0f} requests in {duration_s:.4g} s are not {run.req_s:.4g} req/s"))
+    return run
 
 
-def _vllm_e2e(file: _Node) -> Latency | None:
-    """Whole-request times are summarised only when asked for, but --save-detailed lists them."""
+def _vllm_e2e(file: Field) -> Latency | None:
+    """Summarise end-to-end latency from the list that --save-detailed writes, since vLLM does so only on request."""
     pairs = zip(file["latencies"].items(), file["errors"].items(), strict=False)
     times_ms = [time_ms for seconds, error in pairs if not error.value and (time_ms := seconds.number(1e3))]
     if not times_ms:
@@ -196,7 +180,7 @@ def _vllm_e2e(file: _Node) -> Latency | None:
     return Latency(float(np.mean(times_ms)), p50, p90, p99, most)
 
 
-def _aiperf(file: _Node) -> PeerResult:
+def _aiperf(file: Field) -> PeerResult:
     def latency(name: str) -> Latency | None:
         unit = file[name]["unit"].text() or "ms"
         if unit not in _TO_MS:
@@ -207,14 +191,16 @@ def _aiperf(file: _Node) -> PeerResult:
     phases = [phase for phase in config["phases"].items() if phase["kind"].text() != "warmup"]
     phase = phases[-1] if phases else config["loadgen"]
     rate, cap = phase["rate|request_rate"].number(), phase["concurrency"].number()
-    ok = file["request_count.avg"].number() or 0
+    ok, errors = file["request_count.avg"].number() or 0, file["error_summary"]
+    is_aiperf = file["aiperf_version|error_summary"].value is not None  # else its forerunner, which counts no errors
+    failed = None if errors.value is None else sum(error["count"].number() or 0 for error in errors.items())
     run = PeerRun(
         load="open" if rate else "closed" if cap else None,
         rate=rate,
         concurrency=None if rate else cap,
         arrivals=phase["type|request_rate_mode"].text() if rate else None,
         ok=ok,
-        failed=sum(error["count"].number() or 0 for error in file["error_summary"].items()),
+        failed=failed or file["error_request_count.avg"].number() or failed,
         prompt_tokens=file["total_isl.avg"].number() or file["input_sequence_length.avg"].number(ok),
         output_tokens=file["total_osl.avg"].number() or file["output_sequence_length.avg"].number(ok),
         req_s=file["request_throughput.avg"].number(),
@@ -229,7 +215,9 @@ def _aiperf(file: _Node) -> PeerResult:
         },
         warnings=_capped(cap) if rate else [],
     )
-    if file["was_cancelled"].value is True:
+    if len({(phase["rate|request_rate"].number(), phase["concurrency"].number()) for phase in phases}) > 1:
+        run.warnings.append(_mixed(f"{len(phases)} phases", "Run each phase apart.", invalidates=True))
+    if file["was_cancelled"].value is True or file["is_complete"].value is False:
         run.warnings.append(Notice("cancelled", "The run was cancelled before its end. Run it again.", True))
     told: dict[str, Scalar | None] = {
         "model": config["models.items"].first()["name"].text() or config["endpoint.model_names"].first().text(),
@@ -237,10 +225,10 @@ def _aiperf(file: _Node) -> PeerResult:
         "source.version": file["aiperf_version"].text(),
         "source.date": file["start_time"].text(),
     }
-    return PeerResult(tool="AIPerf", runs=[run], told=told)
+    return PeerResult(tool="AIPerf" if is_aiperf else "GenAI-Perf", runs=[run], told=told)
 
 
-def _guidellm(file: _Node) -> PeerResult:
+def _guidellm(file: Field) -> PeerResult:
     benchmarks = file["benchmarks"]
     told: dict[str, Scalar | None] = {
         "model": benchmarks.first()["config.backend.model|worker.backend_model"].text(),
@@ -250,7 +238,7 @@ def _guidellm(file: _Node) -> PeerResult:
     return PeerResult(tool="GuideLLM", runs=[_guidellm_run(item) for item in benchmarks.items()], told=told)
 
 
-def _guidellm_run(benchmark: _Node) -> PeerRun:
+def _guidellm_run(benchmark: Field) -> PeerRun:
     metrics, strategy = benchmark["metrics"], benchmark["config.strategy|args.strategy"]
 
     def latency(name: str, least: float = 0.0) -> Latency | None:
@@ -276,12 +264,12 @@ def _guidellm_run(benchmark: _Node) -> PeerRun:
             "ttft_ms": latency("time_to_first_token_ms"),
             "tpot_ms": latency("inter_token_latency_ms"),  # its time_per_output_token_ms includes the first token
             "e2e_ms": latency("request_latency"),
-            "send_lag_ms": latency("request_dispatch_delay", -_MOST),
+            "send_lag_ms": latency("request_dispatch_delay", -MOST),
         },
     )
 
 
-def _inference_perf(file: _Node) -> PeerResult:
+def _inference_perf(file: Field) -> PeerResult:
     keys, done, load = "mean median p90 p99 max", file["successes"], file["load_summary"]
     ok, rate, concurrency = done["count"].number(), load["requested_rate"].number(), load["concurrency"].number()
     run = PeerRun(
@@ -299,14 +287,18 @@ def _inference_perf(file: _Node) -> PeerResult:
             "tpot_ms": done["latency.time_per_output_token"].latency(keys, 1e3),
             "itl_ms": done["latency.inter_token_latency"].latency(keys, 1e3),
             "e2e_ms": done["latency.request_latency"].latency(keys, 1e3),
-            "send_lag_ms": load["schedule_delay"].latency(keys, 1e3, -_MOST),
+            "send_lag_ms": load["schedule_delay"].latency(keys, 1e3, -MOST),
         },
     )
+    if run.load is None and load["send_duration"].value is None:
+        run.warnings.append(_mixed("all stages", "Import the stage_N_lifecycle_metrics.json files.", invalidates=True))
+    if (sent := load["count"].number()) and (ok or 0) + (run.failed or 0) > sent:
+        run.warnings.append(contradiction(f"more requests ended than the {sent:,.0f} that were sent"))
     return PeerResult(tool="inference-perf", runs=[run], told={})
 
 
 def _mlperf(summary: mlperf.Summary, source: str) -> PeerResult:
-    file = _Node({name.replace(".", "_").replace(" ", "_"): text for name, text in summary.fields.items()}, source)
+    file = Field({name.replace(".", "_").replace(" ", "_"): text for name, text in summary.fields.items()}, source)
 
     def latency(name: str) -> Latency | None:
         kinds = ("mean", "50_00_percentile", "90_00_percentile", "99_00_percentile", "max")

@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -36,6 +36,12 @@ _QUOTE_IT = "Put quotes around any cell that holds the delimiter."
 def fold(name: str) -> str:
     """Strip case and punctuation from a column's name, so that `TTFT (ms)` matches `ttft_ms`."""
     return re.sub(r"[\W_]", "", name.casefold())
+
+
+def listed(names: Collection[str]) -> str:
+    """List column names for a message, cut short where they are long or many."""
+    more = f" and {len(names) - 40:,} more" if len(names) > 40 else ""
+    return ", ".join(name[:40] for name in islice(names, 40)) + more
 
 
 @dataclass(slots=True)
@@ -109,7 +115,7 @@ class Table:
         self.header = self._csv_header() if self.is_csv else self._keys()
         self.places = self._match(self.header)
         if missing := [name for name in required if name not in self.places]:
-            found = ", ".join(title[:30] for title in self.header[:20] if title) or "none"
+            found = listed([title for title in self.header if title]) or "none"
             fix = "Add or rename it" if self.places else "Save the sheet as CSV, with a header row"
             raise InputError(f"{path} has no column named {' or '.join(missing)} (found: {found}). {fix}.")
         for title in map(self.title, self.places):
@@ -125,6 +131,15 @@ class Table:
     def title(self, name: str) -> str:
         """The column's name as the file spells it."""
         return self.header[self.places[name]] if name in self.places else name
+
+    def unused(self, *ignored: str) -> list[str]:
+        """Name the columns that were not recognised, and those in `ignored`. An empty one with no name is none."""
+        used = {place for name, place in self.places.items() if name not in ignored}
+        return [
+            title or f"column {place + 1}"
+            for place, title in enumerate(self.header)
+            if place not in used and (title or any(row.cells[place] for row in islice(self, 100)))
+        ]
 
     def error(self, line: int, message: str) -> InputError:
         return InputError(f"{self.path}, {'row' if self._form in ('array', 'parquet') else 'line'} {line}: {message}")

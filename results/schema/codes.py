@@ -8,7 +8,7 @@ To add a code, raise it as a literal, `Notice("code", ...)` or `Cause("code", ..
 WARNINGS = {
     "Load runs": {
         "client_lag": "Over 1% of requests, and at least three, were sent over 10 ms late; or the client read replies "
-        "over 20 ms late for 0.5% of the run. Invalid.",
+        "over 20 ms late for 0.5% of the run. In an import, the mean delay is over 50 ms and 10% of TTFT. Invalid.",
         "host_pause": "The client got no CPU for over 20 ms. Invalid above 0.5% of the run.",
         "client_jitter": "Shorter client delays, which affect only the tail of ITL.",
         "failed_requests": "Some requests failed. Invalid above 1%.",
@@ -28,6 +28,10 @@ WARNINGS = {
         "too_few_requests": "The SLO was met, but on too few samples to claim it at 99% confidence.",
         "rate_skipped": "A rate of a sweep was not run, because a lower one overloaded the server.",
         "trace_rows_skipped": "Trace rows with a length of 0 were left out.",
+        "trace_assumed": "The unit of a trace's times, or the block size of its `hash_ids`, was assumed.",
+        "coarse_times": "A trace's times are whole seconds and most are shared, so its requests go in bursts.",
+        "unused_columns": "Some columns or fields of a trace, a prompt file or a table to fit were not used.",
+        "prompt_fields": "Rows of a prompt file have fields beside the prompt, which were sent as given.",
         "fields_rejected": "The server rejects some optional request fields, so they were not sent.",
         "lengths_cut": "Requests were shortened to fit the server's context length.",
         "one_gpu_assumed": "The TP size is unknown, so the cost counts one GPU per replica.",
@@ -120,6 +124,9 @@ WARNINGS = {
     },
     "Importing": {
         "client_cap": "The other tool limited the requests in flight, so latencies may hide queueing.",
+        "contradicts_itself": "The file's own figures cannot all be true. A TPOT that its latencies rule out is "
+        "withheld. Invalid.",
+        "several_stages": "The file averages over several loads. Invalid, but for a ramp.",
         "cancelled": "The imported run was cancelled. Invalid.",
         "estimated_counts": "The file has no request or token counts, so totals are rates x duration.",
         "mlperf_invalid": "MLPerf LoadGen judged the run INVALID. Invalid when imported.",

@@ -18,7 +18,7 @@ from roofcal.results.schema.record import Record
 from roofcal.results.schema.requests import error_kind
 from roofcal.results.schema.runs import Run
 from roofcal.results.store.archive import Stored
-from roofcal.results.store.samples import read_samples
+from roofcal.results.store.samples import read_samples, require_intact
 from roofcal.results.text import figure
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069
 
 
 def rows(records: Iterable[Stored], table: str) -> Iterator[Cells]:
-    """A row's own value, such as a fitted series' GPU, stands in place of the record's."""
+    """Yield the rows of one of TABLES. A row's own value, such as a fitted series' GPU, overrides the record's."""
     if table not in TABLES:
         raise InputError(f"there is no table {table[:40]!r}. {did_you_mean(table, TABLES)}")
     for stored in records:
@@ -60,7 +60,7 @@ def to_frame(records: Iterable[Stored], table: str = "runs") -> "pd.DataFrame":
 
 
 def encode(records: Iterable[Stored], table: str, form: str) -> tuple[bytes, list[str]]:
-    """The table as csv, parquet or markdown, and the record of each row."""
+    """Encode a table as csv, parquet or markdown. Also returns the record id of each row."""
     found = list(islice(rows(records, table), MAX_ROWS + 1))
     if len(found) > MAX_ROWS:
         raise InputError(f"the table has over {MAX_ROWS:,} rows, which is the limit. Export fewer records at a time.")
@@ -72,7 +72,7 @@ def encode(records: Iterable[Stored], table: str, form: str) -> tuple[bytes, lis
 
 
 def _frame(found: Sequence[Cells]) -> "pd.DataFrame":
-    """A column that mixes numbers and text is all text, so that Parquet can hold it."""
+    """Build a DataFrame. A column that mixes numbers and text becomes text, so that Parquet can hold it."""
     import pandas as pd
 
     columns = {name: [row.get(name) for row in found] for name in _columns(found)}
@@ -88,13 +88,13 @@ def _frame(found: Sequence[Cells]) -> "pd.DataFrame":
 def _csv(found: Sequence[Cells]) -> str:
     columns, text = _columns(found), io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(map(_csv_cell, columns))
-    writer.writerows([_csv_cell(row.get(name)) for name in columns] for row in found)
+    writer.writerow(map(csv_cell, columns))
+    writer.writerows([csv_cell(row.get(name)) for name in columns] for row in found)
     return text.getvalue()
 
 
 def _markdown(found: Sequence[Cells]) -> str:
-    """For people, so it rounds, and leaves out the dotted conditions and the empty columns."""
+    """Write a table for people to read: rounded, without the dotted conditions and the empty columns."""
     columns = [name for name in _columns(found) if "." not in name and any(row.get(name) is not None for row in found)]
     lines = [map(_markdown_cell, columns), ["---"] * len(columns)]
     lines += [[_markdown_cell(row.get(name)) for name in columns] for row in found]
@@ -114,8 +114,8 @@ def _text(value: object) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def _csv_cell(value: object) -> str:
-    """A spreadsheet runs text that opens like a formula, unless an apostrophe leads. It may also split at a ;."""
+def csv_cell(value: object) -> str:
+    """Write a cell so that a spreadsheet keeps it as text: an apostrophe leads any formula, also after a ;."""
     text = _text(value)
     return re.sub(r"""(^|;)(?=[\s"]*[=+@-])""", r"\1'", text) if isinstance(value, str) else text
 
@@ -160,6 +160,7 @@ def _requests(stored: Stored) -> Iterator[Cells]:
     for number, run in enumerate(stored.record.runs, 1):
         if run.setup is None:
             continue
+        require_intact(stored, run)
         requests = read_samples(stored.folder, run.setup.name).requests
         head = {"run": number, "valid": run.valid, **_load(stored.record, run)}
         columns = {"request": requests["index"], "warmup": requests["scheduled_s"] < run.setup.warmup_s}

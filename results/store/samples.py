@@ -18,7 +18,8 @@ from roofcal.results.errors import InputError
 from roofcal.results.metrics.summary import summarize_pieces
 from roofcal.results.schema.requests import REQUEST, STALL, Outcome, Samples, in_schedule_order, join_samples
 from roofcal.results.schema.runs import Run, RunSetup, ServerSample
-from roofcal.results.store.archive import Writer
+from roofcal.results.store.archive import Stored, Writer
+from roofcal.results.store.manifest import file_checksum
 
 SETUP, SAMPLES, SERVER = ".setup.jsonl", ".samples", ".server.jsonl"
 
@@ -62,13 +63,13 @@ def _decode_block(data: bytes) -> Samples:
 
 
 def run_names(folder: Path) -> list[str]:
-    """The runs that were begun in a record, in order, whether or not they ended."""
+    """List the runs that were begun in a record, in order, whether or not they ended."""
     names = (path.name.removesuffix(SETUP) for path in folder.glob(f"*{SETUP}") if path.stat().st_size)
     return sorted(names, key=lambda name: (len(name), name))
 
 
 def read_pieces(folder: Path, name: str) -> Iterator[Samples]:
-    """A run's samples, about a megabyte at a time, in the order in which the requests ended."""
+    """Read a run's samples, about a megabyte at a time, in the order in which the requests ended."""
     path = _file(folder, name, SAMPLES)
     if not path.exists():
         return
@@ -88,8 +89,24 @@ def read_pieces(folder: Path, name: str) -> Iterator[Samples]:
 
 
 def read_samples(folder: Path, name: str) -> Samples:
-    """All of a run's samples in memory, in the order of the schedule."""
+    """Read all of a run's samples into memory, in the order of the schedule."""
     return in_schedule_order(join_samples(list(read_pieces(folder, name))))
+
+
+def require_intact(stored: Stored, run: Run, *, may_be_absent: bool = False) -> None:
+    """Refuse a run whose samples are not those that its summary came from.
+
+    A file that was cut short reads like that of a killed run, so only the record can tell.
+    """
+    path = _file(stored.folder, run.setup.name if run.setup else "", SAMPLES)
+    if run.setup is None or (may_be_absent and not path.exists()):
+        return
+    if checksum := stored.record.checksums.get(path.name):
+        is_intact = path.is_file() and file_checksum(path) == checksum
+    else:
+        is_intact = sum(len(piece.requests) for piece in read_pieces(stored.folder, run.setup.name)) >= run.requests.ok
+    if not is_intact:
+        raise InputError(f"{path} is damaged: it was cut short, changed or removed. Restore it from a copy, or rerun.")
 
 
 def read_readings(folder: Path, name: str) -> list[ServerSample]:
@@ -97,7 +114,7 @@ def read_readings(folder: Path, name: str) -> list[ServerSample]:
 
 
 def derive_run(folder: Path, name: str) -> Run:
-    """The summary of a stored run, from its files alone."""
+    """Summarise a stored run from its files alone."""
     setups = _read_lines(_file(folder, name, SETUP), RunSetup)
     if not setups:
         raise InputError(f"{_file(folder, name, SETUP)} is missing or empty. Restore it from a copy, or rerun.")
@@ -106,7 +123,7 @@ def derive_run(folder: Path, name: str) -> Run:
 
 
 def _file(folder: Path, name: str, suffix: str) -> Path:
-    """A name comes from a record, which may be anyone's, so it never leads out of the folder."""
+    """Build the path of a run's file. A record may be anyone's, so a name never leads out of the folder."""
     return folder / Path(name + suffix).name
 
 

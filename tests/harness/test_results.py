@@ -66,6 +66,21 @@ def test_a_killed_run_is_shown_from_its_samples(cli, archive):
     assert cli("results", "report").returncode == 0
 
 
+@pytest.mark.parametrize("was_killed", [False, True])
+@pytest.mark.parametrize("kept", [0, 0.5])
+def test_samples_that_were_cut_short_are_refused(cli, archive, was_killed, kept):
+    load_record(archive)
+    opened = new_record(archive, "load")
+    add_run(writer := opened.__enter__(), steady())
+    writer.checkpoint() if was_killed else opened.__exit__(None, None, None)
+    assert len(cli("results", "export", "latest", "--table", "requests").stdout.splitlines()) == 201
+    data = (samples := writer.folder / "run-00.samples").read_bytes()
+    samples.write_bytes(data[: int(len(data) * kept)])
+    for command in (["export", "latest", "--table", "requests"], ["compare", "latest~1", "latest"]):
+        done = cli("results", *command)
+        assert (done.returncode, done.stdout, "run-00.samples is damaged" in done.stderr) == (2, "", True)
+
+
 def problems(cli):
     done = cli("results", "verify", "--json")
     (result,) = checked("results-verify", done)["records"]

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from roofcal.loadgen.workload.own_prompts import read_prompts
@@ -114,3 +116,75 @@ def test_own_prompts_are_text_or_messages(saved):
     assert (own.prompts[0], own.output_tokens, own.need_chat) == (" Hi ", [5, 0], True)
     with pytest.raises(InputError, match="line 2: there is no prompt"):
         read_prompts(saved('{"prompt":"a"}\n{"prompt":7}\n'))
+
+
+def jsonl(times, **more):
+    return "\n".join(json.dumps({"timestamp": time, "input_length": 32, "output_length": 1} | more) for time in times)
+
+
+def csv(times, header="time,isl,osl"):
+    return "\n".join([header, *(f"{time},32,1" for time in times)])
+
+
+@pytest.mark.parametrize(
+    ("text", "span_s", "codes"),
+    [
+        (jsonl([0.5, 1, 3.5], hash_ids=[1, 2]), 3, ["trace_assumed"]),
+        (jsonl([0, 1, 3], hash_ids=[1, 2], parent_chat_id=-1), 3, ["unused_columns"]),
+        (jsonl([0, 1000, 3000], hash_ids=[1, 2]), 3, []),
+        (jsonl([0, 1000, 3000], hash_ids=[1, 2, 3]), 3, ["trace_assumed"]),
+        (jsonl([0, 50]), 0.05, ["trace_assumed"]),
+        (csv([0, 20, 40]), 40, ["trace_assumed"]),
+        (csv([0, 2000], "Timestamp,Request tokens,Response tokens"), 2000, []),
+        (csv([20240131235959, 20240201000002]), 3, []),
+        (csv([20240131235959250, 20240201000002251]), 3.001, []),
+        (csv([20240131235959, 20240201000002], "time_ns,isl,osl"), 0.069764, []),
+        (csv([1_700_000_000_000_000, 1_700_000_003_000_000]), 3, []),
+        (csv([0, 0, 0, 1, 1, 3]), 3, ["coarse_times"]),
+        (csv(["2024-05-10 10:00", "2024-05-10 10:01"]), 60, []),
+    ],
+)
+def test_the_unit_of_time_comes_from_evidence_and_an_assumption_is_stated(saved, text, span_s, codes):
+    trace = load_trace(saved(text))
+    assert (trace.schedule.arrival_s[-1], [notice.code for notice in trace.notices]) == (span_s, codes)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        csv([0, 30, 60], "timestamp,input_length,output_length"),
+        csv([0, 3000, 6000]),
+        jsonl([0, 1, 2]),
+        jsonl([0.5, 300, 600.5], hash_ids=[1, 2]),
+        csv([86_400_000_000_000, 86_400_000_000_900]),
+    ],
+)
+def test_a_unit_in_doubt_is_asked_about_and_can_be_given(saved, text):
+    with pytest.raises(InputError, match="give --time-unit"):
+        load_trace(saved(text))
+    in_s, in_ms = (load_trace(saved(text), unit).schedule.arrival_s[-1] for unit in ("s", "ms"))
+    assert in_s == pytest.approx(1000 * in_ms)
+    assert in_s in (60, 6000, 2, 600, 900)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (csv(["5/13/2024 10:00", "5/13/2024 10:00", "5/13/2024 10:01"]), "too coarse"),
+        (csv([202405131000, 202405131000]), "too coarse"),
+        (csv([20240513100000, 20240513106100]), "line 3: .* is not a date"),
+        (csv(["23:59:58", "00:00:01"]), "cross midnight"),
+        ("t\tisl\tosl\n0\t3.000\t1\n1\t512\t1\n", "line 2: isl '3.000' could be 3000 or 3"),
+        ("t\tisl\tosl\n0\t1\t1\n1,250\t1\t1\n", "could be 1250 or 1.25"),
+        (jsonl([0, 2000], session_id="a"), "sessions of several turns.*remove session_id"),
+        (jsonl([0]) + '\n{"delay": 500, "input_length": 1, "output_length": 1}', "line 2: .*sessions cannot"),
+    ],
+)
+def test_a_trace_that_would_be_replayed_wrongly_is_refused(saved, text, words):
+    with pytest.raises(InputError, match=words):
+        load_trace(saved(text))
+
+
+def test_columns_that_are_not_used_are_named(saved):
+    (notice,) = load_trace(saved(",t,isl,osl,max_tokens,Model,session_id,\n0,0,1,1,1,a,x,\n")).notices
+    assert notice.message == "These columns of trace are not used: column 1, max_tokens, Model, session_id."

@@ -1,0 +1,133 @@
+"""Turn a trace's time column into seconds. Its unit is settled by evidence in the file, or asked about."""
+
+import re
+from array import array
+
+import numpy as np
+from numpy.typing import NDArray
+
+from roofcal.results.errors import InputError, did_you_mean
+from roofcal.results.readers.cells import to_instant_s
+from roofcal.results.readers.tables import Row, Table, fold
+from roofcal.results.schema.findings import Notice
+
+UNITS_S = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9, "days": 86_400.0}
+_SUFFIXES = {unit: unit for unit in UNITS_S} | {"sec": "s", "seconds": "s", "millis": "ms", "milliseconds": "ms"}
+_STEMS = ("timestamp", "time", "arrival", "arrival_time", "arrived_at", "start", "start_time", "offset", "ts", "t")
+_NAMED_UNITS = {fold(stem + suffix): unit for stem in _STEMS for suffix, unit in _SUFFIXES.items()}
+TIME_NAMES = [*_NAMED_UNITS, *_STEMS, "datetime", "date", "created_at"]
+del _NAMED_UNITS["ts"]  # short for timestamp, and not t_s
+
+_UNIX_S = (1e9, 2.5e9)  # the years 2001 to 2049
+_SERIAL_DAYS = (42_005, 54_789)  # the years 2015 to 2049, as spreadsheets count
+_COMPACT_DATE = re.compile(r"(20\d\d(?:0[1-9]|1[0-2])[0-3]\d)((?:[0-5]\d){0,2}|(?:[0-5]\d){3}(?:\.\d+|\d{3}|\d{6})?)")
+# Read as seconds, a mean gap over the first suggests milliseconds, and one over the second leaves real doubt.
+_LONG_GAP, _DOUBTFUL_GAP = 5, 60
+
+
+class Times:
+    """Collects the time of each row. `unit` is the user's word on bare numbers."""
+
+    def __init__(self, table: Table, unit: str | None = None) -> None:
+        if unit is not None and unit not in UNITS_S:
+            raise InputError(f"--time-unit cannot be {unit[:20]!r}. {did_you_mean(unit, UNITS_S)}")
+        self._table, self._title, self._declared = table, table.title("timestamp"), unit
+        self._unit = unit or _NAMED_UNITS.get(fold(self._title))
+        self._is_dated = self._is_compact = False
+        self.values = array("d")
+        self.notices: list[Notice] = []
+
+    def add(self, row: Row) -> None:
+        if not self.values:
+            self._is_compact = not self._unit and bool(_COMPACT_DATE.fullmatch(row.text("timestamp") or ""))
+        found = self._compact_date(row) if self._is_compact else row.instant("timestamp")
+        if found is None:
+            raise row.error(f"{self._title} is empty. Give each request a time.")
+        if self.values and found[1] != self._is_dated:
+            raise row.error(f"{self._title} mixes dates with bare numbers. Use one or the other.")
+        self._is_dated = found[1]
+        self.values.append(found[0])
+
+    def arrival_s(self) -> NDArray[np.float64]:
+        """Seconds after the earliest request, in the order of the rows."""
+        values = np.asarray(self.values)
+        if self._is_dated:
+            self._check_dates(values)
+        unit = "s" if self._is_dated else self._unit or self._unit_by_size(values) or self._unit_by_form(values)
+        arrival_s: NDArray[np.float64] = ((values - values.min()) * UNITS_S[unit]).round(6)
+        if arrival_s.any() and not (arrival_s % 1).any() and (shared := _shared(arrival_s)) > len(values) / 2:
+            message = (
+                f"The trace's times are whole seconds, so {shared:,} of its {len(values):,} requests are sent together "
+                "with another. That overstates queueing and TTFT. Use finer times if you have them."
+            )
+            self.notices.append(Notice("coarse_times", message))
+        return arrival_s
+
+    def _compact_date(self, row: Row) -> tuple[float, bool] | None:
+        """Parse the likes of 20231116181559, with or without milliseconds."""
+        if (text := row.text("timestamp")) is None:
+            return None
+        try:
+            if not (match := _COMPACT_DATE.fullmatch(text)):
+                raise ValueError
+            return to_instant_s(f"{match[1]}T{match[2][:6]:0<6}.{match[2][6:].lstrip('.') or 0}", lambda: False), True
+        except ValueError:
+            fix = "Correct it, or give --time-unit if these are not dates."
+            raise row.error(f"{self._title} {text[:40]!r} is not a date, as the first row's is. {fix}") from None
+
+    def _check_dates(self, values: NDArray[np.float64]) -> None:
+        where = f"{self._table.path}: {self._title}"
+        if self._declared:
+            raise InputError(f"{where} holds dates, which need no unit. Leave out --time-unit.")
+        if not (values % 60).any() and _shared(values):
+            raise InputError(
+                f"{where} has no seconds, which is too coarse: each minute's requests would be sent as one burst. "
+                "Spreadsheets drop the seconds when they save a CSV. Export the trace again with them."
+            )
+        if np.ptp(values) < 86_400 and values.max() < _UNIX_S[0] and (np.diff(values) < -43_200).any():
+            raise InputError(f"{where} has times of day that may cross midnight. Put the date in the same column.")
+
+    def _unit_by_size(self, values: NDArray[np.float64]) -> str | None:
+        """Recognise Unix times, whose size shows their unit."""
+        first = float(values.min())
+        for unit in ("s", "ms", "us", "ns"):
+            if _UNIX_S[0] <= first * UNITS_S[unit] < _UNIX_S[1]:
+                return unit
+        if first >= _UNIX_S[0]:
+            raise self._question(f"{first:.0f} is not a Unix time, and may be in any unit", "ns")
+        if _SERIAL_DAYS[0] < first < _SERIAL_DAYS[1] and np.ptp(values) < 100 and (values % 1).any():
+            raise self._question(f"{first:.6f} may be seconds, or a spreadsheet's date in days", "days")
+        return None
+
+    def _unit_by_form(self, values: NDArray[np.float64]) -> str:
+        """Use the unit of the published trace whose columns these are, or else seconds, unless the gaps cast doubt."""
+        table, span = self._table, float(np.ptp(values))
+        gap, is_whole = span / max(len(values) - 1, 1), not (values % 1).any()
+        names = set(map(fold, table.header))
+        if not span or names & {"chatid", "parentchatid", "requesttokens"}:  # Bailian and BurstGPT
+            return "s"
+        has_names = {"timestamp", "inputlength"} <= names
+        is_mooncake = "hash_ids" in table or (has_names and not table.is_csv)
+        if is_mooncake and is_whole:
+            unit, is_odd, is_doubtful = "ms", span < 1000, span < 1000 and gap < 4
+        else:
+            unit, is_odd = "s", is_mooncake or (is_whole and gap > _LONG_GAP)
+            is_doubtful = gap > (_LONG_GAP if is_mooncake else _DOUBTFUL_GAP) or (has_names and is_whole)
+        if is_doubtful:
+            raise self._question(
+                f"may be seconds or milliseconds, for a span of {span:,g} s or {span / 1e3:,g} s", "ms"
+            )
+        if is_odd:
+            message = f"The trace's {self._title} was read as {unit}, for a span of {span * UNITS_S[unit]:,g} s."
+            self.notices.append(Notice("trace_assumed", f"{message} If that is wrong, give --time-unit."))
+        return unit
+
+    def _question(self, doubt: str, other: str) -> InputError:
+        fix = f"Name the column time_s or time_{other}, or give --time-unit s or {other}."
+        return InputError(f"{self._table.path}: {self._title} {doubt}. {fix}")
+
+
+def _shared(values: NDArray[np.float64]) -> int:
+    """Count the values that another equals."""
+    counts = np.unique(values, return_counts=True)[1]
+    return int(counts[counts > 1].sum())
