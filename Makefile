@@ -18,7 +18,7 @@ FLAGS = $(strip $(call flag,URL,url) $(call flag,GPU,gpu) $(call flag,MODEL,mode
 
 .DEFAULT_GOAL := help
 .PHONY: help install calibrate load demo test test-slow test-servers test-browser test-ray test-null-gpu gpu-check \
-	lint test-install backtest bench
+	gpu-wheels lint test-install backtest bench
 
 help: ## List the targets
 	@awk -F':.*## ' '/^[a-z-]+:.*## /{printf "  make %-14s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -66,7 +66,11 @@ test-install: $(VENV)/.installed-lint ## Install from a wheel and from a git URL
 test-null-gpu: ## Run the CUDA path over a stand-in driver, on torch 2.11 and the newest release
 	tests/null_gpu/check $(NULL_GPU_TORCH)
 
-gpu-check: ## On a real GPU: run its tests and a full calibration against the targets, with no network
+gpu-wheels: ## Download into .whl what gpu-check needs on an offline machine (GPU_PYTHON, GPU_ARCH, HAVE)
+	@$(PYTHON) scripts/gpu_wheels.py gather $(or $(WHEELS),.whl) $(call flag,GPU_PYTHON,python) $(call flag,GPU_ARCH,machine) \
+		$(if $(filter command line,$(origin HAVE)),--have $(call quote,$(HAVE)))
+
+gpu-check: ## On a real GPU, with no network: run its tests and three calibrations against the targets
 	benchmarks/gpu_check.sh $(ARGS)
 
 backtest: install ## Score the model on published measurements (needs ../shared)

@@ -1,35 +1,95 @@
-"""The GPU tests, then two calibrations, against the targets for an H100 or H200. Run it with `make gpu-check`.
+"""Run the GPU tests and three calibrations, and compare them with the targets for an H100 or H200.
 
-usage: gpu_check.py [ARCHIVE]
+Any warning, skipped case or skipped test that the GPU's model does not explain fails the check.
+usage: gpu_check.py FOLDER for the records and test results     (run it with `make gpu-check`)
 """
 
+import re
 import subprocess
 import sys
 import time
+from collections import defaultdict
 from pathlib import Path
+from xml.etree import ElementTree
 
 import msgspec
 
+from roofcal.calibration.device.notices import largest_decode_attention
+from roofcal.calibration.device.trials import WRONG_VALUES
 from roofcal.calibration.specs.gpus import GPUS
 from roofcal.harness import terminal
-from roofcal.harness.views.calibrate import show_calibration
+from roofcal.harness.views.device import show_device
 from roofcal.results.store.archive import open_record
 
 ROOT = Path(__file__).resolve().parent.parent
 MBU_TARGETS = {"h100-sxm": 0.65, "h200-sxm": 0.58}
 BUDGET_S = 480
+SMALL_GPU_WARNINGS = {"partial_model", "cases_skipped"}
+USUAL_TEST_SKIP = r"has no (bf16|fp8|nvfp4)"
 
 
-def calibrate(archive):
-    command = [sys.executable, "-P", "-m", "roofcal.harness", "calibrate", "--device", "cuda:0", "--json"]
-    done = subprocess.run([*command, "--archive", archive], stdout=subprocess.PIPE, check=False)
+def unexpected(record):
+    """List what went wrong in a run, other than for want of a data sheet or, on a GPU without targets, of memory.
+
+    A skipped case raises a warning, unless the GPU lacks its precision or it is a candidate kernel's trial.
+    A candidate may decline a case, but not crash or give wrong values.
+    """
+    codes = dict.fromkeys(warning.code for warning in record.warnings)
+    small = "partial_model" in codes and record.device.gpu not in MBU_TARGETS
+    usual = {"unknown_card"} | (SMALL_GPU_WARNINGS if small else set())
+    broken = [
+        skip for skip in record.device.skips if skip.reason.startswith((WRONG_VALUES, "its process", "no answer"))
+    ]
+    return [code for code in codes if code not in usual] + [f"broken kernels: {len(broken)}"] * bool(broken)
+
+
+def show_run(record):
+    show_device(record)
+    terminal.show_warnings(record.warnings)
+    by_reason = defaultdict(list)
+    for skip in record.device.skips:
+        by_reason[skip.reason].append(skip.case)
+    for reason, cases in by_reason.items():
+        terminal.say(f"skipped ({reason}): {'; '.join(cases)}")
+
+
+def calibrate(name, folder, *flags):
+    """Run one calibration and print it. Returns its record, or None where it failed, and a row for the table."""
+    terminal.heading(name)
+    command = [sys.executable, "-P", "-m", "roofcal.harness", "calibrate", "--device", "cuda:0", "--json", *flags]
+    done = subprocess.run([*command, "--archive", folder / "records"], stdout=subprocess.PIPE, check=False)
     if done.returncode:
-        sys.exit(done.returncode)
-    return open_record(msgspec.json.decode(done.stdout)["record"], Path(archive)).record
+        return None, clean(name, [f"exit status {done.returncode}"])
+    record = open_record(msgspec.json.decode(done.stdout)["record"], folder / "records").record
+    show_run(record)
+    return record, clean(name, unexpected(record))
+
+
+def junit_problems(path, has_targets):
+    """List the failures and unexplained skips in pytest's report. A run in which nothing passed is a problem too."""
+    tests = list(ElementTree.parse(path).iter("testcase")) if path.exists() else []
+    usual = USUAL_TEST_SKIP if has_targets else rf"{USUAL_TEST_SKIP}|needs \d+ GB"
+    failed = sum(test.find("failure") is not None or test.find("error") is not None for test in tests)
+    skips = [skip.get("message", "") for test in tests for skip in test.iter("skipped")]
+    odd = sum(not re.search(usual, reason) for reason in skips)
+    found = {f"{failed} failed": failed, f"{odd} skipped": odd, "none passed": len(tests) == failed + len(skips)}
+    return [text for text, happened in found.items() if happened]
+
+
+def run_tests(folder, has_targets):
+    terminal.heading("GPU tests")
+    report = folder / "tests.xml"
+    flags = ["-q", "-rfEs", "--tb=short", "-p", "no:cacheprovider", "-m", "gpu", f"--junitxml={report}"]
+    status = subprocess.run([sys.executable, "-P", "-m", "pytest", *flags, "tests/kernels"], cwd=ROOT).returncode
+    return clean("GPU tests", junit_problems(report, has_targets) or ([f"exit status {status}"] if status else []))
+
+
+def clean(name, problems):
+    return [name, ", ".join(problems) or "clean", "clean", "MISSED" if problems else "met"]
 
 
 def largest_difference(first, second):
-    """Between the two runs' ceilings, factors and whole passes."""
+    """The largest relative difference between two runs' ceilings, factors and whole passes."""
 
     def figures(record):
         report, factors = record.device, record.factors.kernel
@@ -43,48 +103,49 @@ def largest_difference(first, second):
 
 
 def target_rows(first, second):
-    """(name, value, bound, whether that is a floor, format). A bound is None where the card has no such target."""
+    """List (name, value, bound, whether that is a floor, format). A bound is None if the GPU has no such target."""
     report, factors = first.device, first.factors.kernel
     hopper = report.gpu in MBU_TARGETS
     pin_rate = first.conditions["device.pin_rate_bytes_per_s"].value
     pin_rate = pin_rate or (report.gpu in GPUS and GPUS[report.gpu].bandwidth_bytes_per_s)
     read, burst = report.read_bytes_per_s, report.burst_flops_per_s.get("bf16")
     worst_gap = max((abs(gap.gap) for gap in first.gaps), default=None)
+    attention = largest_decode_attention(report)
+    kv_share = attention and read and attention.bytes_per_s / read.value
+    difference = second and largest_difference(first, second)
     return [
         ("read ceiling, of the pin rate", read and pin_rate and read.value / pin_rate, hopper and 0.9, True, ".1%"),
         ("burst bf16, TFLOP/s", burst and burst.value / 1e12, hopper and 750, True, ".0f"),
+        ("decode attention, of the read ceiling", kv_share, hopper and 0.85, True, ".1%"),
         ("whole-step MBU at batch 1", factors and factors.plain_mbu, MBU_TARGETS.get(report.gpu), True, ".1%"),
         ("worst whole-pass gap", worst_gap, hopper and 0.1, False, ".1%"),
-        ("difference between two runs", largest_difference(first, second), hopper and 0.02, False, ".1%"),
+        ("difference between two runs", difference, hopper and 0.02, False, ".1%"),
     ]
 
 
 def judged(name, value, bound, is_floor, form):
     shown = "-" if value is None else format(value, form)
     if not bound:
-        return [name, shown, "-", "no target for this card"]
+        return [name, shown, "-", "no target for this GPU"]
     met = value is not None and (value >= bound if is_floor else value <= bound)
     return [name, shown, f"at {'least' if is_floor else 'most'} {bound:{form}}", "met" if met else "MISSED"]
 
 
 def main():
-    start, archive = time.monotonic(), sys.argv[1] if sys.argv[1:] else "records"
-    first = calibrate(archive)  # first, as it says in one line if there is no idle card
-    pytest = [sys.executable, "-P", "-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "gpu", "tests/kernels"]
-    tests = subprocess.run(pytest, cwd=ROOT, check=False)
-    second = calibrate(archive)
-    show_calibration(first)
+    start, folder = time.monotonic(), Path(sys.argv[1]).resolve()
+    first, first_row = calibrate("default run", folder)  # before the tests, as it says in one line if the GPU is busy
+    if first is None:
+        sys.exit(2)
+    steps = [first_row, run_tests(folder, first.device.gpu in MBU_TARGETS)]
+    if not any(skip.reason.startswith("fp8 needs compute capability") for skip in first.device.skips):
+        steps.append(calibrate("quick fp8 run", folder, "--quick", "--dtype", "fp8")[1])
+    second, second_row = calibrate("default run again", folder)
     rows = [judged(*row) for row in target_rows(first, second)]
     if not first.valid:  # its figures meet nothing
         rows = [[*row[:-1], "run invalid"] for row in rows]
-    rows.append(judged("seconds in all", time.monotonic() - start, BUDGET_S, False, ".0f"))
-    for name, good in (
-        ("GPU tests pass", tests.returncode == 0),
-        ("both runs are valid", first.valid and second.valid),
-    ):
-        rows.append([name, "yes" if good else "no", "yes", "met" if good else "MISSED"])
-    terminal.heading(f"{'SIMULATED ' * first.simulated}{first.device.name}: records {first.id} and {second.id}")
-    terminal.table(["target", "value", "wanted", ""], rows, "lrll")
+    rows += [judged("seconds in all", time.monotonic() - start, BUDGET_S, False, ".0f"), *steps, second_row]
+    terminal.heading(f"{'SIMULATED ' * first.simulated}{first.device.name}")
+    terminal.table(["target", "value", "wanted", ""], rows, "llll")
     sys.exit(int(any(row[-1] == "MISSED" for row in rows)))
 
 
