@@ -1,4 +1,4 @@
-"""One rank of a torchrun job: load every card at once, then time all-reduces. usage: ranks FOLDER
+"""One rank of a torchrun job: load every GPU at once, then time all-reduces. usage: ranks FOLDER
 
 FOLDER holds the job. Each rank appends its samples to a file of its own there.
 """
@@ -19,6 +19,7 @@ from roofcal.calibration.device.setup import Setup
 from roofcal.kernels import timing
 from roofcal.kernels.case_runner import CaseRunner
 from roofcal.kernels.linear import FLOATS, relative_error
+from roofcal.kernels.nvml import error_counts
 from roofcal.kernels.protocol import RANKS_JOB, Order
 from roofcal.results.schema.device import Case, CaseSamples
 
@@ -29,7 +30,7 @@ _QUEUEING_CYCLES = 10_000_000  # about 5 ms, in which the host queues a sample's
 
 
 def all_reduce_samples(case: Case, group: dist.ProcessGroup, device: torch.device) -> CaseSamples:
-    """Every rank of the group makes the same number of calls, and each sample is that of the slowest."""
+    """Time one all-reduce size. Every rank makes the same number of calls, and each sample is the slowest rank's."""
     cuda, dtype = device.type == "cuda", FLOATS[case.dtype]
     pattern = torch.arange(case.traffic_bytes // dtype.itemsize, dtype=torch.int32, device=device) % 7 + 1
     start = (pattern * (dist.get_rank() + 1)).to(dtype)
@@ -63,15 +64,19 @@ def all_reduce_samples(case: Case, group: dist.ProcessGroup, device: torch.devic
     )
 
 
+def _uuid(index: int) -> str:
+    return f"GPU-{torch.cuda.get_device_properties(index).uuid}"
+
+
 def run_rank(setup: Setup, orders: list[Order], keep: Callable[[CaseSamples], None]) -> None:
     rank, cuda = int(os.environ["RANK"]), setup.device.kind == "cuda"
     card = setup.cards[rank]
     if cuda:
-        device = replace(setup.device, index=card, uuid=f"GPU-{torch.cuda.get_device_properties(card).uuid}")
+        device = replace(setup.device, index=card, uuid=_uuid(card))
     else:
         device = replace(setup.device, threads=max(1, setup.device.threads // len(setup.cards)))
     bench = CaseRunner(replace(setup, device=device))
-    # The ranks meet over gloo, so that the cards are measured even where NCCL does not start.
+    # The ranks meet over gloo, so that the GPUs are measured even where NCCL does not start.
     dist.init_process_group("gloo", timeout=timedelta(seconds=90))
     reductions = [order.case for order in orders if order.case.op == "all_reduce"]
     for order in orders[: len(orders) - len(reductions)]:
@@ -81,6 +86,8 @@ def run_rank(setup: Setup, orders: list[Order], keep: Callable[[CaseSamples], No
     group = dist.new_group(members, timedelta(seconds=60), "cpu:gloo,cuda:nccl" if cuda else "gloo")
     for case in reductions if rank in members else ():
         samples = all_reduce_samples(case, group, bench.device)
+        if rank == 0 and cuda and case is reductions[-1]:  # the links have now carried all of their traffic
+            samples = replace(samples, error_counts={gpu: error_counts(_uuid(gpu)) for gpu in setup.cards})
         if rank == 0:
             keep(samples)
     dist.barrier()

@@ -21,7 +21,7 @@ _CAPABILITY_NEEDED = {"bf16": (8, 0), "fp8": (8, 9), "nvfp4": (10, 0)}
 
 
 def _lacks(name: str, capability: tuple[int, int]) -> dict[str, str]:
-    """By capability, as torch counts emulated bf16 as supported and leaves the nvfp4 check to its caller."""
+    """List the precisions that a GPU cannot run. torch's own checks count emulated bf16, and leave out nvfp4."""
     lacks = {
         dtype: "{} needs compute capability {}.{}, and the {} has {}.{}".format(dtype, *needed, name, *capability)
         for dtype, needed in _CAPABILITY_NEEDED.items()
@@ -33,7 +33,7 @@ def _lacks(name: str, capability: tuple[int, int]) -> dict[str, str]:
 
 
 def is_stand_in(conditions: Conditions) -> bool:
-    """A vGPU's guest is shown the same VBIOS of zeros as the stand-in driver gives, and is a real card."""
+    """Whether the driver is the tests' stand-in. A real vGPU reports the same VBIOS of zeros."""
     blank = conditions["device.vbios"].value == _STAND_IN_VBIOS
     return "NULL_GPU" in os.environ or (blank and conditions["device.virtualisation"].value != "vGPU")
 
@@ -49,7 +49,7 @@ def describe(index: int, *, measured: bool, untouched: list[str]) -> DeviceInfo:
         "device.multiprocessors": detected(card.multi_processor_count),
         "device.pin_rate_bytes_per_s": detected(pin_rate, "2 x memory clock x bus width")
         if pin_rate
-        else unknown("the card does not report its memory bus"),
+        else unknown("the GPU does not report its memory bus"),
         "software.torch": detected(str(torch.__version__)),
         "software.cuda": detected(str(torch.version.cuda)),
     }

@@ -23,6 +23,7 @@ _OTHER_FACTORS = {
     "attention_mfu": Factor("prefill attention MFU"),
     "decode_launch_s": Factor("decode GEMM overhead", "µs"),
     "prefill_launch_s": Factor("prefill GEMM overhead", "µs"),
+    "kv_share_of_ceiling": Factor("decode attention rate / read ceiling"),
     "step_overhead_s": Factor("per-step overhead", "ms"),
     "plain_mbu": Factor("plain MBU (bytes / time / peak)"),
     "plain_mfu": Factor("plain MFU (FLOPs / time / peak)"),

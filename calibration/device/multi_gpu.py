@@ -4,8 +4,18 @@ import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from roofcal.calibration.device.passes import Fits
-from roofcal.results.schema.device import AllReduce, CardSummary, Case, CaseSamples, CaseSummary, DeviceReport
+from roofcal.results.schema.device import (
+    AllReduce,
+    CardSummary,
+    Case,
+    CaseSamples,
+    CaseSummary,
+    DeviceReport,
+    PassSummary,
+)
 
 _SLOW_GPU = 0.93  # of the other GPUs' median. Healthy ones differ by a few percent under the power cap.
 
@@ -62,3 +72,15 @@ def all_reduce_summary(fits: Fits, timed: Sequence[CaseSummary]) -> AllReduce | 
     fit, ranks = fits[case.suite, case.dtype], case.batch
     bus_rate = fit.bytes_per_s.value * 2 * (ranks - 1) / ranks
     return AllReduce(ranks=ranks, latency_s=fit.launch_s, bytes_per_s=fit.bytes_per_s, bus_bytes_per_s=bus_rate)
+
+
+def with_latency_split_out(report: DeviceReport, summary: PassSummary) -> PassSummary:
+    """Add a pass's tok/s without the fixed cost of its two all-reduces a layer.
+
+    NCCL takes 19 µs for a small message on 8 H100s where vLLM's own kernel takes 5, so an engine lies between the two.
+    """
+    if not report.all_reduce or report.all_reduce.ranks != report.tp:
+        return summary
+    tokens = summary.batch * (1 if summary.phase == "decode" else summary.context)
+    time_s = tokens / summary.tok_s - 2 * report.layers * report.all_reduce.latency_s.value
+    return replace(summary, tok_s_without_allreduce_latency=tokens / time_s)

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from roofcal.calibration.device.cases import label, phase_of
 from roofcal.calibration.device.fit import Roofline, fit_roofline, median_estimate
 from roofcal.calibration.device.health import assess
-from roofcal.calibration.device.multi_gpu import all_reduce_summary, gpu_summaries
+from roofcal.calibration.device.multi_gpu import all_reduce_summary, gpu_summaries, with_latency_split_out
 from roofcal.calibration.device.notices import device_notices, factor_notices, largest_decode_attention
 from roofcal.calibration.device.operations import operation
 from roofcal.calibration.device.passes import Fits, pass_gap, summarise_pass
@@ -213,7 +213,7 @@ def summarise(setup: Setup, samples: Sequence[CaseSamples], threshold: float) ->
     report.all_reduce = all_reduce_summary(fits, timed)
 
     passes = sorted((summary for summary in timed if summary.case.suite == "pass"), key=lambda s: s.case.op)
-    report.passes = [summarise_pass(setup, fits, summary, report) for summary in passes]
+    report.passes = [with_latency_split_out(report, summarise_pass(setup, fits, s, report)) for s in passes]
     predicted = {summary.case: summary.predicted_s.value for summary in report.passes if summary.predicted_s}
     report.cases = [replace(s, fitted_s=predicted[s.label]) if s.label in predicted else s for s in timed]
     report.skips = [Skip(label(sample.case, sample.card), sample.skipped) for sample in samples if sample.skipped]

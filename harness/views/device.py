@@ -6,7 +6,7 @@ from roofcal.harness import terminal
 from roofcal.results.schema.device import DeviceReport, KernelFactors, PassSummary, value_of
 from roofcal.results.schema.findings import Estimate, Gap
 from roofcal.results.schema.record import Record
-from roofcal.results.text import figure, interval, percent
+from roofcal.results.text import figure, gibibytes, interval, percent
 
 _MOST_CAUSES = 3
 _FACTOR_ROWS = (
@@ -29,7 +29,7 @@ def _arithmetic(flops_per_s: float | None) -> str:
 
 def _title(record: Record, report: DeviceReport) -> str:
     threads = record.conditions.get("device.threads")
-    size = f"{threads.value} threads" if threads else f"{report.memory_bytes / 1e9:.0f} GB"
+    size = f"{threads.value} threads" if threads else gibibytes(report.memory_bytes)
     shard = f", one shard of TP {report.tp}" if report.tp > 1 else ""
     layers = f", {report.layers_run} of {report.layers} layers" if 0 < report.layers_run < report.layers else ""
     simulated = "SIMULATED: " if any(warning.code == "simulated_device" for warning in record.warnings) else ""
@@ -48,15 +48,16 @@ def _ceilings(report: DeviceReport) -> Iterator[str]:
         return f" ({percent(rate.value / peak)})" if rate and peak else ""
 
     peak_bytes, peak_flops = report.peak_bytes_per_s, report.peak_flops_per_s
-    yield f"Peaks of {report.gpu}, {report.peaks_basis}: {_bandwidth(peak_bytes)}, {_arithmetic(peak_flops)} dense."
+    peaks = f"{_bandwidth(peak_bytes)}, {_arithmetic(peak_flops)} dense"
+    yield f"{report.peaks_basis.capitalize()} peaks of the {report.gpu}: {peaks}."
     yield (
-        f"Ceilings: read {_bandwidth(value_of(read))}{beside(read, peak_bytes)},"
+        f"Measured ceilings: read {_bandwidth(value_of(read))}{beside(read, peak_bytes)},"
         f" GEMM {_arithmetic(value_of(burst))} in bursts{beside(burst, peak_flops)}"
         f" and {_arithmetic(value_of(sustained))} sustained{beside(sustained, peak_flops)}."
     )
 
 
-def _card_lines(report: DeviceReport) -> Iterator[str]:
+def _gpu_lines(report: DeviceReport) -> Iterator[str]:
     if others := {dtype: rate for dtype, rate in report.burst_flops_per_s.items() if dtype != report.dtype}:
         yield f"Other precisions, in bursts: {', '.join(f'{d} {_arithmetic(r.value)}' for d, r in others.items())}."
     if health := report.health:
@@ -65,15 +66,17 @@ def _card_lines(report: DeviceReport) -> Iterator[str]:
         notes = "; ".join(failed) or (f"not checked: {', '.join(unknown)}" if unknown else "no check failed")
         yield f"Health: {health.verdict} ({notes})."
     if report.cards:
-        rates = sorted(report.cards, key=lambda card: card.sustained_flops_per_s or 0)
-        slowest, fastest = rates[0], rates[-1]
-        yield (
-            f"{len(rates)} at once: from {_arithmetic(slowest.sustained_flops_per_s)} (card {slowest.card})"
-            f" to {_arithmetic(fastest.sustained_flops_per_s)} (card {fastest.card})."
-        )
+        noun = "GPU" if report.kind == "cuda" else "rank"
+        rates = sorted(report.cards, key=lambda gpu: gpu.sustained_flops_per_s or 0)
+        ends = (f"{_arithmetic(gpu.sustained_flops_per_s)} ({noun} {gpu.card})" for gpu in (rates[0], rates[-1]))
+        yield f"Sustained GEMM on {len(rates)} {noun}s at once: {' to '.join(ends)}."
     if reduce := report.all_reduce:
         latency, bus = figure(reduce.latency_s.value * 1e6), _bandwidth(reduce.bus_bytes_per_s)
-        yield f"All-reduce on {reduce.ranks} ranks: {latency} µs latency, {bus} bus bandwidth."
+        yield f"{_library(report)} all-reduce on {reduce.ranks} ranks: {latency} µs latency, {bus} bus bandwidth."
+
+
+def _library(report: DeviceReport) -> str:
+    return "NCCL" if report.kind == "cuda" else "Gloo"
 
 
 def _factor_rows(report: DeviceReport, factors: KernelFactors) -> Iterator[list[str]]:
@@ -107,6 +110,7 @@ def _pass_row(summary: PassSummary, gap: Gap | None, with_energy: bool) -> list[
         figure(summary.measured_s.value * 1e3),
         percent(gap.gap if gap else None, signed=True),
         figure(summary.tok_s),
+        *([figure(summary.tok_s_without_allreduce_latency)] if summary.tok_s_without_allreduce_latency else []),
         f"{percent(summary.plain_mbu)} MBU" if decode else f"{percent(summary.plain_mfu)} MFU",
         *([figure(summary.joules_per_token)] if with_energy else []),
         "" if not (gap and gap.flagged) else "FLAG" if gap.conclusive else "flag, inconclusive",
@@ -118,11 +122,12 @@ def _show_passes(record: Record, report: DeviceReport) -> None:
     energy = any(summary.joules_per_token for summary in report.passes)
     speed = "tok/s" if report.passes[0].tok_s_basis == "measured" else "tok/s, extrapolated"
     header = [
-        "whole pass",
+        "forward pass",
         "predicted ms",
         "measured ms",
         "gap",
         speed,
+        *(["without all-reduce latency"] if report.passes[0].tok_s_without_allreduce_latency else []),
         "of peak",
         *(["J/token"] if energy else []),
         "",
@@ -146,13 +151,16 @@ def _meaning(report: DeviceReport) -> Iterator[str]:
     prefills = [summary for summary in report.passes if summary.phase == "prefill"]
     if steps and prefills:
         one, most, prompt = steps[0], max(steps, key=lambda step: step.tok_s), prefills[-1]
-        together = f", {figure(most.tok_s)} in a batch of {most.batch}" if most.batch > one.batch else ""
-        yield (
-            f"Tokens a second, before a server's overheads: {figure(one.tok_s)} at batch {one.batch}{together},"
-            f" {figure(prompt.tok_s)} in prefill."
-        )
+        together = f", {figure(most.tok_s)} tok/s at batch {most.batch}" if most.batch > one.batch else ""
+        decode = f"decode {figure(one.tok_s)} tok/s at batch {one.batch}{together}"
+        yield f"Tokens a second, before server overheads: {decode}; prefill {figure(prompt.tok_s)} tok/s."
+        if without := one.tok_s_without_allreduce_latency:
+            yield (
+                f"{_library(report)}'s all-reduce latency is {percent(1 - one.tok_s / without)} of the smallest step."
+                f" An engine with its own kernel should lie between {figure(one.tok_s)} and {figure(without)} tok/s."
+            )
     if report.compute_bound_batch:
-        yield f"Weight streaming turns compute-bound near batch {figure(report.compute_bound_batch, 2)}."
+        yield f"Decode GEMMs become compute-bound near batch {figure(report.compute_bound_batch, 2)}."
 
 
 def show_device(record: Record) -> None:
@@ -160,11 +168,11 @@ def show_device(record: Record) -> None:
     if report is None:
         return
     terminal.say(_title(record, report), "bold")
-    for line in (*_ceilings(report), *_card_lines(report)):
+    for line in (*_ceilings(report), *_gpu_lines(report)):
         terminal.say(line)
     if record.factors.kernel:
         terminal.say()
-        header = ["factor", "fitted on", "value (95% interval)", "rate", "peak", "fixed cost", "fit error"]
+        header = ["factor", "fitted on", "value (95% interval)", "rate", "peak", "overhead", "fit error"]
         terminal.table(header, _factor_rows(report, record.factors.kernel), "lll")
     if report.passes:
         _show_passes(record, report)

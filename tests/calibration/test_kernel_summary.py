@@ -90,6 +90,9 @@ def test_several_cards_name_the_slow_one_and_add_the_all_reduce():
     assert together.report.all_reduce.bus_bytes_per_s == pytest.approx(375e9, rel=0.01)
     added_s = 1 / together.report.passes[0].tok_s - 1 / alone.report.passes[0].tok_s
     assert added_s == pytest.approx(2 * 80 * 20e-6, rel=0.02)
+    step = together.report.passes[0]
+    assert step.tok_s_without_allreduce_latency == pytest.approx(alone.report.passes[0].tok_s, rel=0.005)
+    assert alone.report.passes[0].tok_s_without_allreduce_latency is None
     assert ("no_all_reduce" in codes(alone), codes(together) - {"cases_skipped"}) == (True, {"slow_card"})
 
 

@@ -136,5 +136,12 @@ def test_a_shared_card_is_refused_unless_the_user_insists(null_gpu, calibrate, t
     assert (record.device.health.verdict, record.device.cases[0].telemetry.other_processes) == ("shared", 1)
 
 
-def test_a_hot_card_is_called_throttled(calibrate):
+def test_a_hot_gpu_is_called_throttled(calibrate):
     assert calibrate("--quick", NULL_GPU_FAULT="thermal").device.health.verdict == "throttled"
+
+
+def test_a_worn_gpu_is_called_degraded(calibrate):
+    health = calibrate("--quick", NULL_GPU_FAULT="worn").device.health
+    passed = {check.name: check.passed for check in health.checks}
+    assert [passed[name] for name in ("remapped_rows", "pcie", "nvlink", "memory_temperature")] == [False] * 3 + [True]
+    assert health.verdict == "degraded"
