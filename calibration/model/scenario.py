@@ -10,6 +10,7 @@ from roofcal.calibration.model import closed_form, counts, first_order, memory
 from roofcal.calibration.model.closed_form import Prediction
 from roofcal.calibration.model.step import Factors, step_timer
 from roofcal.calibration.specs.deployment import Deployment, Workload
+from roofcal.results.metrics.cost import usd_per_mtok as usd_per_mtok
 
 Bound = Literal["bandwidth", "compute", "capacity"]
 
@@ -112,8 +113,3 @@ class Scenario:
     @cached_property
     def _predictor(self) -> closed_form.Predictor:
         return closed_form.Predictor(self.deployment, self.factors)
-
-
-def usd_per_mtok(usd_per_hour: float, tok_s: float, utilization: float = 1.0) -> float:
-    """The GPUs are paid for all the time, and make tokens for a share of it."""
-    return usd_per_hour / 3600 / tok_s * 1e6 / utilization

@@ -1,4 +1,4 @@
-"""What a record offers to a comparison: its figures, each with the evidence for how far it would move in a repeat."""
+"""Extract a record's figures for a comparison, each with evidence of its run-to-run noise."""
 
 import math
 from collections import defaultdict
@@ -50,7 +50,7 @@ class Offered:
 
 @dataclass(frozen=True, kw_only=True)
 class Measure:
-    """One figure. Its noise is told by `series`, else by `parts`, else by `error`; with none it has no interval."""
+    """One figure. Its noise comes from `series`, else `parts`, else `error`; with none it has no interval."""
 
     case: str
     metric: str
@@ -72,7 +72,7 @@ class Measure:
 
 
 def measures(stored: Stored) -> dict[tuple[str, str], Measure]:
-    """By case and metric. Where a load was run twice, the later run stands."""
+    """List a record's figures by case and metric. Where a load was run twice, the later run is used."""
     record = stored.record
     found = [*(_device(record.device, record.valid) if record.device else ()), *_server(record)]
     for fit in record.fits:
@@ -86,7 +86,7 @@ def measures(stored: Stored) -> dict[tuple[str, str], Measure]:
 
 
 def is_backlogged(run: Run) -> bool:
-    """Requests came faster than they were served, so their latencies grow with the length of the run."""
+    """Say whether requests came faster than they were served, so that latency grows with run length."""
     return run.saturated or (run.rate is None and run.concurrency is None)
 
 
@@ -124,7 +124,7 @@ def _run(run: Run, folder: Path) -> Iterator[Measure]:
 
 
 def _batches(run: Run) -> int:
-    """Requests that are open together share their fate, so a batch spans two of their lifetimes."""
+    """Count the nearly independent stretches of a run. Each spans two request lifetimes."""
     count = run.measured_requests or run.requests.ok
     if run.e2e_ms and run.e2e_ms.mean:
         life_ms = run.e2e_ms.mean
@@ -136,7 +136,7 @@ def _batches(run: Run) -> int:
 
 
 def _summary_error(latency: Latency | None, batches: int) -> float | None:
-    """Without samples, assume the worst: a whole batch tells no more than one request."""
+    """Estimate the relative error from percentiles alone, counting each stretch as one request."""
     if latency is None or not latency.mean or latency.p50 is None or batches < 2:
         return None
     # In a normal distribution, p90 and p99 lie 1.28 and 2.33 deviations above the median.
@@ -145,7 +145,7 @@ def _summary_error(latency: Latency | None, batches: int) -> float | None:
 
 
 def _measured_rows(run: Run, folder: Path) -> Rows | None:
-    """In the order of the schedule. None for an import."""
+    """Read a run's measured requests in schedule order. An import has none."""
     if run.setup is None:
         return None
     pieces = [p.requests[measured(p.requests, run.setup.warmup_s)] for p in read_pieces(folder, run.setup.name)]
@@ -159,7 +159,7 @@ def _offered(run: Run, rows: Rows) -> Offered:
 
 
 def _gain(series: dict[str, Values], metric: str) -> float:
-    """Open-loop load stretches latency by 1 / (1 - utilisation), and any disturbance with it.
+    """Estimate how much queueing magnifies noise. Open-loop load stretches latency by 1 / (1 - utilisation).
 
     The stretch shows in TPOT against that of the luckiest requests, and in the tail of TTFT once requests wait.
     """
@@ -208,7 +208,7 @@ def _device(device: DeviceReport, valid: bool) -> Iterator[Measure]:
 
 
 def _drift(change: float | None) -> float:
-    """From the change in a case that was timed at both ends of the run."""
+    """Estimate run-to-run drift from a case that was timed at both ends of the run."""
     return max(RUN_DRIFT, abs(math.log1p(max(change or 0, -0.99))) / 2)
 
 

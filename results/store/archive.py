@@ -62,14 +62,14 @@ class Writer:
 
 
 def _on_one_line(condition: Condition) -> Condition:
-    """A name from a server must not be able to pose as a line of our output."""
+    """Join the lines of a value, so that a name from a server cannot pose as a line of our output."""
     if isinstance(condition.value, str) and "\n" in condition.value:
         return Condition(" ".join(condition.value.splitlines()), condition.source, condition.note)
     return condition
 
 
 def write_atomically(path: Path, data: bytes) -> None:
-    """A reader sees the old file or the new one, whatever happens to this process or the disk."""
+    """Write a file so that a reader sees the old one or the new one, even after a crash."""
     draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
         with draft.open("wb") as file:
@@ -117,7 +117,7 @@ def new_record(
 
 
 def _claim_folder(archive: Path, kind: Kind, now: datetime) -> Path:
-    """mkdir is atomic, so two runs at once never share a folder."""
+    """Create a record's folder. mkdir is atomic, so two runs at once never share one."""
     try:
         archive.mkdir(parents=True, exist_ok=True)
         while True:
@@ -164,7 +164,7 @@ def _seal(writer: Writer) -> None:
 
 
 def find_folder(name: str, archive: Path) -> Path:
-    """The folder of the record that an id, a unique prefix or ending, a path, `latest` or `latest~N` names."""
+    """Find a record's folder by its id, a unique prefix or ending of it, a path, `latest` or `latest~N`."""
     if match := re.fullmatch(r"latest(?:~(\d{1,9}))?", name):
         return _latest(archive, int(match[1] or 0))
     path = Path(os.path.expanduser(name))
