@@ -136,7 +136,7 @@ def replay_setup(gpu, model, dtype, tp):
         rotation_bytes=rotation_bytes(device),
         cards=tuple(range(tp)) if tp > 1 else (),
     )
-    return replace(setup, layers_run=0 if why_no_pass(setup.model) else layers_that_fit(setup))
+    return replace(setup, layers_run=0 if why_no_pass(setup) else layers_that_fit(setup))
 
 
 def replay_samples(published, setup):

@@ -10,12 +10,12 @@ from typing import Literal
 
 import torch
 
-from roofcal.calibration.device.cases import layer_ops_case
+from roofcal.calibration.device.cases import layer_ops_case, moe_ops_case
 from roofcal.calibration.device.operations import operation
 from roofcal.calibration.device.setup import Setup
 from roofcal.calibration.device.trials import WRONG_VALUES
 from roofcal.kernels import stop_rule, timing, work
-from roofcal.kernels.nvml import Watcher
+from roofcal.kernels.nvml import Watcher, error_counts
 from roofcal.kernels.protocol import Order, Response, first_line
 from roofcal.kernels.small_ops import PlainOps
 from roofcal.kernels.turns import Turns
@@ -85,7 +85,8 @@ class CaseRunner:
     def _fused_ops(self) -> PlainOps:
         from roofcal.kernels.fused_ops import FusedOps
 
-        ops, case = FusedOps(self.device), layer_ops_case(self.setup.shard, 130, self.setup.dtype)
+        ops, make = FusedOps(self.device), moe_ops_case if self.setup.model.experts else layer_ops_case
+        case = make(self.setup.shard, 130, self.setup.dtype)
         error, right = self._check(Workspace(self.setup, self.device, ops).build(case))
         if right is False:
             raise ValueError(f"Triton's values are wrong (relative error {error})")
@@ -107,9 +108,6 @@ class CaseRunner:
     def _measure(self, order: Order) -> CaseSamples:
         case = order.case
         built, fallback = self.build(case, order.fused)
-        value_error, values_ok = self._check(built) if case.suite == "backend" else (None, None)
-        if values_ok is False:  # no figure rests on a trial, so it need not void the run
-            return CaseSamples(case=case, skipped=WRONG_VALUES, value_error=value_error)
         if self.cuda:
             unit, calls = timing.cuda_unit(built.calls, graph=order.graph)
             sample = timing.steady_sampler(unit)
@@ -125,8 +123,10 @@ class CaseRunner:
         with self.watcher.watching() if self.watcher else nullcontext():
             times_s = sample(repeats, count)
         waited_share = _waited_share(before_s, sum(times_s))
-        if case.suite != "backend":  # after timing, so that a fault that takes heat or a graph replay shows
-            value_error, values_ok = self._check(built)
+        value_error, values_ok = self._check(built)  # after timing, so that a fault that takes heat or a replay shows
+        if values_ok is False and case.suite == "backend":  # no figure rests on a trial, so it need not void the run
+            return CaseSamples(case=case, skipped=WRONG_VALUES, value_error=value_error)
+        device, counted = self.setup.device, self.cuda and case.suite in ("ceiling", "drift", "cards")
         return CaseSamples(
             case=case,
             times_s=[max(time_s, 1e-9) / (repeats * calls) for time_s in times_s],
@@ -137,6 +137,7 @@ class CaseRunner:
             values_ok=values_ok,
             waited_share=waited_share,
             telemetry=self.watcher.telemetry() if self.watcher else None,
+            error_counts={device.index: error_counts(device.uuid)} if counted else {},
         )
 
     def _flush_cache(self) -> None:
@@ -170,6 +171,6 @@ def _why_no_backend(told: list[warnings.WarningMessage], backend: str) -> str | 
     """torch raises only "No available kernel". The reason is the warning after the one that names the backend."""
     texts = [str(warning.message).partition(" (Triggered")[0] for warning in told]
     for heading, reason in pairwise(texts):
-        if backend and backend in heading.lower() and "not used because" in heading:
+        if backend and backend.removesuffix("_gqa") in heading.lower() and "not used because" in heading:
             return reason[:200]
     return None

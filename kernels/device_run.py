@@ -24,9 +24,13 @@ _STAGES = {
     "decode_gemm": "weight streaming",
     "burst_gemm": "prefill GEMMs in bursts",
     "prefill_gemm": "prefill GEMMs",
+    "decode_experts": "grouped GEMMs for experts",
+    "prefill_experts": "grouped GEMMs for experts",
+    "scaled_gemm": "row-wise and block fp8",
     "decode_attention": "decode attention",
     "prefill_attention": "prefill attention",
     "layer_ops": "small operations",
+    "moe_ops": "small operations",
     "token_ops": "small operations",
     "drift": "the first case again",
 }
@@ -154,7 +158,9 @@ class DeviceRun:
     def _trials_due(self, case: Case) -> list[Case]:
         """A case that is slow or late goes without, once its operation has had a trial at another size."""
         known = self._known
-        tried = any(s.times_s and (s.case.suite, s.case.op) == ("backend", case.op) for s in known)
+        tried = any(
+            s.times_s and (s.case.suite, s.case.op, s.case.dtype) == ("backend", case.op, case.dtype) for s in known
+        )
         slow = _least_time_s(case, known) > _LONGEST_TRIAL_CALL * self.effort.longest_call_s
         if self._gave_up or (tried and (slow or self.elapsed_s > _OVERTIME * self._budget_s)):
             return []

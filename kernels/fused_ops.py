@@ -5,7 +5,9 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from roofcal.kernels import triton_kernels
+from roofcal.kernels.kv_cache import KvCache
 from roofcal.kernels.linear import FLOATS, FP4_BLOCK, FP8_GAIN, Operand
+from roofcal.kernels.routing import Routing
 from roofcal.kernels.small_ops import EPSILON, PlainOps
 
 # Sixteen 128-bit loads in flight for each thread, and a short program, so that no multiprocessor idles at the end.
@@ -45,7 +47,9 @@ class FusedOps(PlainOps):
         triton_kernels.to_nvfp4[tiled_rows, cdiv(tiled_blocks, 128)](values, packed, scales, rows, width, 128)
         return Operand(packed, scales)
 
-    def add_norm(self, update: Tensor, residual: Tensor, weight: Tensor, dtype: str) -> tuple[Tensor, Operand]:
+    def add_norm(
+        self, update: Tensor, residual: Tensor, weight: Tensor, dtype: str, scale: float = 1.0
+    ) -> tuple[Tensor, Operand]:
         rows, width = residual.shape
         block = next_power_of_2(width)
         summed, (normed, gain) = torch.empty_like(residual), self._output(residual, width, dtype)
@@ -59,18 +63,19 @@ class FusedOps(PlainOps):
             block,
             EPSILON,
             gain,
+            scale,
             num_warps=min(max(block // 512, 1), 16),
         )
         return summed, self._finish(normed, dtype)
 
-    def silu_gate(self, gate_up: Tensor, dtype: str) -> Operand:
+    def silu_gate(self, gate_up: Tensor, dtype: str, scale: float = 1.0) -> Operand:
         rows, width = len(gate_up), gate_up.shape[1] // 2
         out, gain = self._output(gate_up, width, dtype)
-        triton_kernels.silu_gate[rows, cdiv(width, _BLOCK)](gate_up, out, width, _BLOCK, gain)
+        triton_kernels.silu_gate[rows, cdiv(width, _BLOCK)](gate_up, out, width, _BLOCK, gain, scale)
         return self._finish(out, dtype)
 
-    def rotate_and_cache(self, qkv: Tensor, angles: Tensor, keys: Tensor, values: Tensor, start: int) -> Tensor:
-        batch, kv_heads, capacity, head_dim = keys.shape
+    def rotate_and_cache(self, qkv: Tensor, angles: Tensor, kv: KvCache, start: int, scale: float = 1.0) -> Tensor:
+        (batch, table_width), (_, kv_heads, page, head_dim) = kv.table.shape, kv.keys.shape
         tokens, heads = len(qkv) // batch, qkv.shape[1] // head_dim - 2 * kv_heads
         sizes = kv_heads, heads // kv_heads, head_dim // 2
         queries = qkv.new_empty(batch, tokens, heads, head_dim)
@@ -78,13 +83,23 @@ class FusedOps(PlainOps):
             qkv,
             angles,
             queries,
-            keys,
-            values,
+            kv.keys,
+            kv.values,
+            kv.table,
             start,
             tokens,
-            capacity,
+            page,
+            table_width,
             *sizes,
             *map(next_power_of_2, sizes[1:]),
+            0 if kv.unit == 1 else FP8_GAIN,
+            scale,
             num_warps=1,
         )
         return queries
+
+    def combine(self, outputs: Tensor, logits: Tensor, routing: Routing) -> Tensor:
+        (tokens, active), width = routing.rows.shape, outputs.shape[1]
+        out, sizes = outputs.new_empty(tokens, width), (width, logits.shape[1], active, next_power_of_2(active), _BLOCK)
+        triton_kernels.combine[tokens, cdiv(width, _BLOCK)](outputs, logits, routing.experts, routing.rows, out, *sizes)
+        return out

@@ -21,10 +21,18 @@ _CHUNK_ELEMENTS = 2**24
 
 
 class Operand(NamedTuple):
-    """Rows of k values. fp8 has one scale. nvfp4 has two values a byte, and a tiled fp8 scale for every 16."""
+    """Rows of k values. fp8 has one scale, or one for each row or block.
+
+    nvfp4 has two values a byte, a tiled fp8 scale for every 16, and a global scale that keeps those in fp8's range.
+    """
 
     data: Tensor
     scale: Tensor | None = None
+    global_scale: float = 1.0
+
+    def expert(self, index: int | slice) -> "Operand":
+        """One or several of a stack of matrices."""
+        return Operand(self.data[index], None if self.scale is None else self.scale[index])
 
 
 def _tiled(scales: Tensor) -> Tensor:
@@ -66,9 +74,9 @@ def random_operand(rows: int, k: int, dtype: str, device: torch.device, std: flo
     if dtype == "fp8":
         data = torch.cat([to_fp8(chunk).view(torch.uint8) for chunk in chunks])
         return Operand(data.view(torch.float8_e4m3fn), fp8_scale(device, std))
-    parts = [to_nvfp4(chunk * std) for chunk in chunks]
+    parts = [to_nvfp4(chunk) for chunk in chunks]
     scales = torch.cat([part.scale.view(torch.uint8) for part in parts if part.scale is not None])
-    return Operand(torch.cat([part.data for part in parts]), scales.view(torch.float8_e4m3fn))
+    return Operand(torch.cat([part.data for part in parts]), scales.view(torch.float8_e4m3fn), std)
 
 
 def repeated(operand: Operand, copies: int) -> list[Operand]:
@@ -80,22 +88,27 @@ def repeated(operand: Operand, copies: int) -> list[Operand]:
         return list(tensor.view(torch.uint8).expand(copies, *[-1] * tensor.dim()).contiguous().view(tensor.dtype))
 
     pairs = zip(spread(operand.data), spread(operand.scale), strict=True)
-    return [Operand(data, scale) for data, scale in pairs if data is not None]
+    return [Operand(data, scale, operand.global_scale) for data, scale in pairs if data is not None]
 
 
 def rolled(operand: Operand, shift: int) -> Operand:
     """Another random matrix, at the cost of a copy. Drawing every layer anew would take a CPU seconds."""
-    data, scale = operand
-    return Operand(data.view(torch.uint8).roll(shift, 0).view(data.dtype), None if scale is None else scale.clone())
+    data, scale, global_scale = operand
+    shifted = data.view(torch.uint8).roll(shift, 0).view(data.dtype)
+    return Operand(shifted, None if scale is None else scale.clone(), global_scale)
 
 
 def linear(x: Operand, weight: Operand) -> Tensor:
-    """x @ weight.T. Quantised products come out in bf16."""
+    """x @ weight.T, in bf16 where they are quantised.
+
+    The weight's global scale is left for the next operation to apply, which saves torch a launch.
+    """
     if x.scale is None or weight.scale is None:
         return F.linear(x.data, weight.data)
     fp8 = x.data.dtype == torch.float8_e4m3fn
     left, right = (data if fp8 else data.view(torch.float4_e2m1fn_x2) for data in (x.data, weight.data))
-    return torch._scaled_mm(left, right.t(), x.scale, weight.scale, out_dtype=torch.bfloat16, use_fast_accum=fp8)
+    fast = fp8 and weight.scale.shape[1:] in ((), (1,))  # block scales rule it out
+    return torch._scaled_mm(left, right.t(), x.scale, weight.scale.t(), out_dtype=torch.bfloat16, use_fast_accum=fast)
 
 
 Projection = Callable[[Operand], Tensor]
@@ -109,16 +122,22 @@ def projection(weight: Operand, kernel: str) -> Projection:
     return lambda x: multiply(x.data)
 
 
-def widened(operand: Operand, rows: int | None = None) -> Tensor:
-    """The exact values of the first `rows`, in float64."""
-    data, scale = operand.data[:rows], operand.scale
+def widened(operand: Operand, rows: slice = slice(0, None)) -> Tensor:
+    """The exact values of these rows, in float64. They start at a multiple of 128."""
+    data, scale = operand.data[rows], operand.scale
     if scale is None:
         return data.double()
     if data.dtype == torch.float8_e4m3fn:
-        return data.float().double() * scale
+        if not scale.dim():
+            return data.float().double() * scale
+        height = len(operand.data) // len(scale)
+        scales = scale[torch.arange(rows.start, rows.start + len(data), device=data.device) // height]
+        return (data.float().double().view(*scales.shape, -1) * scales[:, :, None]).flatten(1)
     codes = torch.stack([data % 16, data // 16], dim=2).flatten(1).long()
     table = torch.tensor([*_FP4_VALUES, *(-value for value in _FP4_VALUES)], dtype=torch.float64, device=data.device)
-    scales = _untiled(scale.float(), len(data), codes.shape[1] // FP4_BLOCK)
+    blocks = codes.shape[1] // FP4_BLOCK
+    tiles = scale.view(-1, 128 * (blocks + -blocks % 4))[rows.start // 128 :][: -(-len(data) // 128)]
+    scales = _untiled(tiles.float(), len(data), blocks) * operand.global_scale
     return table[codes] * scales.repeat_interleave(FP4_BLOCK, dim=1)
 
 

@@ -82,6 +82,8 @@ def cuda_unit(calls: Sequence[Call], *, graph: bool) -> tuple[Call, int]:
         with torch.cuda.graph(captured, stream=torch.cuda.current_stream()):
             for _ in range(rounds):
                 rotate()
+    except torch.OutOfMemoryError:  # the capture has ended cleanly, and eager launches would be the wrong cure
+        raise
     except RuntimeError as error:
         raise CaptureError(str(error)) from error
     captured.replay()  # the first replay uploads the graph

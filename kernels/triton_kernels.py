@@ -39,50 +39,55 @@ def add_norm(
     BLOCK: tl.constexpr,
     EPSILON: tl.constexpr,
     GAIN: tl.constexpr,
+    SCALE: tl.constexpr,
 ):
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
     at = tl.program_id(0).to(tl.int64) * WIDTH + columns
     gains = tl.load(weight + columns, mask=inside, other=0.0).to(tl.float32)
-    total = tl.load(update + at, mask=inside, other=0.0).to(tl.float32)
+    total = tl.load(update + at, mask=inside, other=0.0).to(tl.float32) * SCALE
     total += tl.load(residual + at, mask=inside, other=0.0).to(tl.float32)
     _store(summed + at, total, inside, 0)
     _store(normed + at, total * tl.rsqrt(tl.sum(total * total, 0) / WIDTH + EPSILON) * gains, inside, GAIN)
 
 
 @triton.jit
-def silu_gate(gate_up, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr, GAIN: tl.constexpr):
+def silu_gate(gate_up, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr, GAIN: tl.constexpr, SCALE: tl.constexpr):
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
-    gate = tl.load(gate_up + row * (2 * WIDTH) + columns, mask=inside, other=0.0).to(tl.float32)
-    up = tl.load(gate_up + row * (2 * WIDTH) + WIDTH + columns, mask=inside, other=0.0).to(tl.float32)
+    gate = tl.load(gate_up + row * (2 * WIDTH) + columns, mask=inside, other=0.0).to(tl.float32) * SCALE
+    up = tl.load(gate_up + row * (2 * WIDTH) + WIDTH + columns, mask=inside, other=0.0).to(tl.float32) * SCALE
     _store(out + row * WIDTH + columns, gate * tl.sigmoid(gate) * up, inside, GAIN)
 
 
 @triton.jit
-def _rotate(source, target, cos, sin, mask, HALF: tl.constexpr):
+def _rotate(source, target, cos, sin, mask, HALF: tl.constexpr, GAIN: tl.constexpr):
     first = tl.load(source, mask=mask, other=0.0).to(tl.float32)
     second = tl.load(source + HALF, mask=mask, other=0.0).to(tl.float32)
-    _store(target, first * cos - second * sin, mask, 0)
-    _store(target + HALF, second * cos + first * sin, mask, 0)
+    _store(target, first * cos - second * sin, mask, GAIN)
+    _store(target + HALF, second * cos + first * sin, mask, GAIN)
 
 
-@triton.jit(do_not_specialize=["start", "tokens", "capacity"])
+@triton.jit(do_not_specialize=["start", "tokens", "page", "table_width"])
 def rotate_and_cache(
     qkv,
     angles,
     queries,
     keys,
     values,
+    table,
     start,
     tokens,
-    capacity,
+    page,
+    table_width,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HALF: tl.constexpr,
     GROUP_BLOCK: tl.constexpr,
     HALF_BLOCK: tl.constexpr,
+    GAIN: tl.constexpr,
+    SCALE: tl.constexpr,
 ):
     """One program for each token and KV head. `tokens` is the number of new ones in each sequence."""
     row = tl.program_id(0).to(tl.int64)
@@ -90,20 +95,48 @@ def rotate_and_cache(
     position = start + row % tokens
     lanes = tl.arange(0, HALF_BLOCK)[None, :]
     inside = lanes < HALF
-    cos = tl.load(angles + position * (2 * HALF) + lanes, mask=inside, other=0.0).to(tl.float32)
-    sin = tl.load(angles + position * (2 * HALF) + HALF + lanes, mask=inside, other=0.0).to(tl.float32)
+    cos = tl.load(angles + position * (2 * HALF) + lanes, mask=inside, other=0.0).to(tl.float32) * SCALE
+    sin = tl.load(angles + position * (2 * HALF) + HALF + lanes, mask=inside, other=0.0).to(tl.float32) * SCALE
     source = qkv + row * ((GROUP + 2) * KV_HEADS * 2 * HALF)
 
     members = tl.arange(0, GROUP_BLOCK)[:, None]
     at = (head * GROUP + members) * (2 * HALF) + lanes
-    _rotate(source + at, queries + row * (GROUP * KV_HEADS * 2 * HALF) + at, cos, sin, inside & (members < GROUP), HALF)
+    _rotate(
+        source + at, queries + row * (GROUP * KV_HEADS * 2 * HALF) + at, cos, sin, inside & (members < GROUP), HALF, 0
+    )
 
-    slot = ((row // tokens * KV_HEADS + head) * capacity + position) * (2 * HALF) + lanes
+    page_number = tl.load(table + row // tokens * table_width + position // page).to(tl.int64)
+    slot = ((page_number * KV_HEADS + head) * page + position % page) * (2 * HALF) + lanes
     key = source + (GROUP * KV_HEADS + head) * (2 * HALF) + lanes
-    _rotate(key, keys + slot, cos, sin, inside, HALF)
+    _rotate(key, keys + slot, cos, sin, inside, HALF, GAIN)
     for part in tl.static_range(2):
-        value = tl.load(key + (2 * KV_HEADS + part) * HALF, mask=inside)
-        tl.store(values + slot + part * HALF, value, mask=inside)
+        value = tl.load(key + (2 * KV_HEADS + part) * HALF, mask=inside).to(tl.float32)
+        _store(values + slot + part * HALF, value * SCALE, inside, GAIN)
+
+
+@triton.jit
+def combine(
+    outputs,
+    logits,
+    experts,
+    rows,
+    out,
+    WIDTH: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    ACTIVE: tl.constexpr,
+    ACTIVE_BLOCK: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """Sum a token's rows of `outputs`, weighted by the softmax of its experts' logits."""
+    token, choices = tl.program_id(0).to(tl.int64), tl.arange(0, ACTIVE_BLOCK)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    real, inside = choices < ACTIVE, columns < WIDTH
+    chosen = tl.load(experts + token * ACTIVE + choices, mask=real, other=0)
+    scores = tl.load(logits + token * EXPERTS + chosen, mask=real, other=float("-inf")).to(tl.float32)
+    weights = tl.exp(scores - tl.max(scores, 0))
+    at = tl.load(rows + token * ACTIVE + choices, mask=real, other=0)[:, None] * WIDTH + columns[None, :]
+    parts = tl.load(outputs + at, mask=real[:, None] & inside[None, :], other=0.0).to(tl.float32)
+    _store(out + token * WIDTH + columns, tl.sum(parts * weights[:, None], 0) / tl.sum(weights, 0), inside, 0)
 
 
 @triton.jit

@@ -1,5 +1,6 @@
 """Turn a case into calls to time, with a check of their values."""
 
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -7,12 +8,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from roofcal.calibration.device.cases import cold_bytes, layer_kv_bytes, new_tokens, phase_of
+from roofcal.calibration.device.cases import attention_widths, cold_bytes, new_tokens, phase_of
 from roofcal.calibration.device.plan import copies
 from roofcal.calibration.device.setup import Setup
-from roofcal.calibration.specs.deployment import ModelShape
-from roofcal.kernels.attention import attend, attend_one
-from roofcal.kernels.decoder import Decoder
+from roofcal.kernels.attention import PAGED, attend
+from roofcal.kernels.checks import (
+    QUANTISER_TOLERANCES,
+    TOLERANCES,
+    CheckedOps,
+    attention_error,
+    chunks,
+    product_error,
+    worst,
+)
+from roofcal.kernels.decoder import Decoder, Pass
+from roofcal.kernels.experts import routing_of
+from roofcal.kernels.kv_cache import KvCache, random_caches
 from roofcal.kernels.linear import (
     FLOATS,
     Operand,
@@ -21,27 +32,22 @@ from roofcal.kernels.linear import (
     random_operand,
     relative_error,
     repeated,
-    widened,
 )
 from roofcal.kernels.small_ops import PlainOps, rotary_angles
 from roofcal.kernels.timing import Call
-from roofcal.kernels.workspace import Work, Workspace
+from roofcal.kernels.workspace import Recorded, Work, Workspace
 from roofcal.results.schema.device import Case
 
-# Rounding stays several times below these. A wrong layout or index gives errors near 1.
-_TOLERANCES = {"fp32": 2e-3, "bf16": 3e-2, "fp16": 1e-2, "fp8": 6e-2, "nvfp4": 6e-2}
-# Two right quantisers round values near a midpoint in opposite directions, by a whole step of the format.
-QUANTISER_TOLERANCES = _TOLERANCES | {"nvfp4": 0.15}
-_CHECKED_ROWS, _CHECKED_COLUMNS = 160, 256  # past the first tile of nvfp4's scales
+_COPY_PIECE = 2**26  # floats. In a graph, one copy of 2 GiB runs at half speed on a GB200 (pytorch/pytorch#191284).
+_LOGITS_TOLERANCE = 0.5  # between two runs of one pass. Unrelated logits differ by 1.4.
 _ROW = 4096
 _MIB_OF_FLOATS = 2**18
 
 
 def _random_floats(count: int, device: torch.device) -> Tensor:
-    """One MiB of normal values over and over, and then another."""
-    floats = torch.empty(count // _MIB_OF_FLOATS, _MIB_OF_FLOATS, device=device)
-    floats.copy_(torch.randn(_MIB_OF_FLOATS, device=device))[-1].normal_()
-    return floats.flatten()
+    """One MiB of normal values over and over, each time with another mean, so that a wrong offset shows."""
+    means = torch.randn(count // _MIB_OF_FLOATS, 1, device=device)
+    return (torch.randn(_MIB_OF_FLOATS, device=device) + means).flatten()
 
 
 def floats_to_read(space: Workspace, size_bytes: int) -> Tensor:
@@ -60,12 +66,16 @@ def read_work(space: Workspace, case: Case) -> Work:
     else:
         call = partial(source.view(-1, _ROW).sum, 1)
 
-    def error() -> float:
-        sums = torch.as_tensor(call())
-        tail = source.view(len(sums), -1)[-64:]  # an offset that wrapped would find other values
-        return relative_error(sums[-64:], tail.double().sum(1))
+    recorded = Recorded(call)
 
-    return Work([call], error, _TOLERANCES["fp32"])
+    def error() -> float:
+        sums = recorded.take()
+        runs = source.view(len(sums), -1)
+        return relative_error(
+            sums, torch.cat([runs[rows].double().sum(1) for rows in chunks(len(runs), runs.shape[1], runs.device)])
+        )
+
+    return Work([recorded], error, TOLERANCES["fp32"])
 
 
 def copy_work(space: Workspace, case: Case) -> Work:
@@ -73,8 +83,15 @@ def copy_work(space: Workspace, case: Case) -> Work:
     space.clear()
     source, target = _random_floats(case.traffic_bytes // 4, space.device).chunk(2)
     target.zero_()
-    call = partial(target.copy_, source)
-    return Work([call], lambda: relative_error(call()[-_ROW:], source[-_ROW:]), 0.0)
+    pieces = list(zip(torch.split(target, _COPY_PIECE), torch.split(source, _COPY_PIECE), strict=True))
+
+    def copy() -> Tensor:
+        for into, piece in pieces:
+            into.copy_(piece)
+        return target
+
+    recorded = Recorded(copy)
+    return Work([recorded], lambda: float(not torch.equal(recorded.take(), source)), 0.0)
 
 
 def gemm_weights(setup: Setup, case: Case, device: torch.device) -> list[Operand]:
@@ -94,102 +111,135 @@ def gemm_work(space: Workspace, case: Case) -> Work:
         if case.backend not in laid_out:
             laid_out[case.backend] = [projection(weight, case.backend) for weight in weights]
         calls = [partial(project, x) for project in laid_out[case.backend]]
-
-    def error() -> float:
-        # On the host, so that the reference shares no library with what it checks.
-        rows, columns = widened(x, _CHECKED_ROWS)[::11].cpu(), widened(weights[-1], _CHECKED_COLUMNS)[::7].cpu()
-        result = torch.as_tensor(calls[-1]())[:_CHECKED_ROWS:11, :_CHECKED_COLUMNS:7]
-        return relative_error(result, rows @ columns.T)
-
-    return Work(calls, error, _TOLERANCES[case.dtype])
+    recorded = Recorded(calls[-1])
+    return Work([*calls[:-1], recorded], lambda: product_error(recorded.take(), x, weights[-1]), TOLERANCES[case.dtype])
 
 
 def attention_work(space: Workspace, case: Case) -> Work:
     """A decode step finds its cache cold. A prefill has only just written it."""
     space.clear()
-    setup, device = space.setup, space.device
-    shape, decode = setup.shard, phase_of(case) == "decode"
-    tokens = 1 if decode else case.context
-    count = copies(setup, layer_kv_bytes(shape, case.batch * case.context, case.dtype)) if decode else 1
-    random = partial(torch.randn, dtype=FLOATS[case.dtype], device=device)
-    queries = random(case.batch, tokens, shape.heads, shape.head_dim)
-    first = random(2, case.batch, shape.kv_heads, case.context, shape.head_dim)
-    caches = first.expand(count, *first.shape).contiguous()
-    calls = [partial(attend, queries, keys, values, case.backend) for keys, values in caches]
+    setup, shape, phase = space.setup, space.setup.shard, phase_of(case)
+    _, key_width, value_width = attention_widths(phase, shape)
+    random = partial(torch.randn, dtype=FLOATS[setup.activation_dtype], device=space.device)
+    queries = random(case.batch, new_tokens(case) // case.batch, shape.heads, key_width)
+    if phase == "decode":
+        count, paged = copies(setup, cold_bytes(case)), case.backend == PAGED
+        caches = random_caches(shape, case.batch, case.context, case.dtype, count, space.device, paged=paged)
+    else:
+        keys, values = (random(case.batch, case.kv_heads, case.context, width) for width in (key_width, value_width))
+        caches = [KvCache(keys, values, torch.arange(case.batch, device=space.device)[:, None], key_width**-0.5)]
+    *calls, last = (partial(attend, queries, kv, case.context, case.backend) for kv in caches)
+    recorded = Recorded(last)
 
     def error() -> float:
-        token = tokens // 2  # in a prefill, one that must not see the later half
-        seen, group = case.context if decode else token + 1, shape.heads // shape.kv_heads
-        reference = attend_one(queries[-1, token, -group:].cpu(), *caches[-1, :, -1, -1, :seen].cpu())
-        result = calls[-1]().view(case.batch, tokens, shape.heads, shape.head_dim)
-        return relative_error(result[-1, token, -group:], reference)
+        return attention_error(recorded.take(), queries, caches[-1], case.context)
 
-    return Work(calls, error, _TOLERANCES[case.dtype])
+    return Work([*calls, recorded], error, TOLERANCES[setup.activation_dtype])
 
 
-def _layer_inputs(shape: ModelShape, tokens: int, like: Tensor) -> list[Tensor]:
+def _tolerance(setup: Setup, dtype: str) -> float:
+    """Of operations that write both `dtype` and the KV cache."""
+    return max(QUANTISER_TOLERANCES[dtype], QUANTISER_TOLERANCES[setup.kv_dtype])
+
+
+def _small_ops_work(space: Workspace, run: Callable[[PlainOps], object], dtype: str) -> Work:
+    """The inputs are not rotated: in a real pass the GEMM before has only just written them."""
+    space.clear()
+    ops = space.ops
+
+    def error() -> float:
+        checked = CheckedOps(ops, space.device)
+        run(checked)
+        return worst(checked.errors)
+
+    return Work([partial(run, ops)], error, _tolerance(space.setup, dtype))
+
+
+def _activations(space: Workspace, rows: int, *widths: int) -> list[Tensor]:
+    dtype = FLOATS[space.setup.activation_dtype]
+    return [torch.randn(rows, width, dtype=dtype, device=space.device) for width in widths]
+
+
+def _attention_ops(space: Workspace, case: Case, mlp_dtype: str) -> Callable[[PlainOps], Operand]:
+    """A layer's small operations up to the input of its MLP, which they return."""
+    shape, tokens = space.setup.shard, case.batch
     queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
-    widths = shape.hidden, shape.hidden, queries + 2 * keys, queries, 2 * shape.intermediate
-    return [
-        *(like.new_empty(tokens, width).normal_() for width in widths),
-        like.new_empty(shape.hidden).uniform_(0.8, 1.2),
-        rotary_angles(tokens, shape.head_dim, like),
-        like.new_zeros(2, 1, shape.kv_heads, tokens, shape.head_dim),
-    ]
+    update, residual, qkv, mixed = _activations(space, tokens, shape.hidden, shape.hidden, queries + 2 * keys, queries)
+    weight, angles = update.new_empty(shape.hidden).uniform_(0.8, 1.2), rotary_angles(tokens, shape.head_dim, update)
+    (kv,) = random_caches(shape, 1, tokens, space.setup.kv_dtype, 1, space.device, paged=False)
 
+    def run(ops: PlainOps) -> Operand:
+        summed, _ = ops.add_norm(update, residual, weight, case.dtype)
+        ops.rotate_and_cache(qkv, angles, kv, 0)
+        ops.operand(mixed, case.dtype)
+        return ops.add_norm(update, summed, weight, mlp_dtype)[1]
 
-def _layer_ops(ops: PlainOps, dtype: str, inputs: list[Tensor]) -> list[Operand]:
-    update, residual, qkv, mixed, gate_up, weight, angles, cache = inputs
-    residual, first = ops.add_norm(update, residual, weight, dtype)
-    queries = ops.rotate_and_cache(qkv, angles, cache[0], cache[1], 0)
-    residual, second = ops.add_norm(update, residual, weight, dtype)
-    results = [first, second, ops.operand(mixed, dtype), ops.silu_gate(gate_up, dtype)]
-    return [*results, Operand(residual), Operand(queries), Operand(cache)]
+    return run
 
 
 def layer_ops_work(space: Workspace, case: Case) -> Work:
-    """The inputs are not rotated: in a real pass the GEMM before has only just written them."""
-    space.clear()
-    setup, ops, device = space.setup, space.ops, space.device
-    like = torch.empty(0, dtype=FLOATS[setup.kv_dtype], device=device)
-    call = partial(_layer_ops, ops, case.dtype, _layer_inputs(setup.shard, case.batch, like))
+    before_mlp = _attention_ops(space, case, case.dtype)
+    (gate_up,) = _activations(space, case.batch, 2 * space.setup.shard.intermediate)
+    return _small_ops_work(space, lambda ops: (before_mlp(ops), ops.silu_gate(gate_up, case.dtype)), case.dtype)
 
-    def error() -> float:
-        inputs = _layer_inputs(setup.shard, min(case.batch, _CHECKED_ROWS), like)
-        expected = _layer_ops(PlainOps(device), case.dtype, [tensor.double() for tensor in inputs])
-        pairs = zip(_layer_ops(ops, case.dtype, inputs), expected, strict=True)
-        return float(np.max([relative_error(widened(result), widened(wanted)) for result, wanted in pairs]))
 
-    return Work([call], error, QUANTISER_TOLERANCES[case.dtype])
+def moe_ops_work(space: Workspace, case: Case) -> Work:
+    shape, dtype = space.setup.shard, case.dtype
+    before_mlp = _attention_ops(space, case, space.setup.activation_dtype)
+    routing = routing_of(shape, case.batch, space.device)
+    gate_up, outputs = _activations(space, len(routing.tokens), 2 * shape.moe_intermediate, shape.hidden)
+    (shared,) = _activations(space, case.batch, 2 * shape.shared_experts * shape.moe_intermediate)
+    router = _activations(space, shape.experts, shape.hidden)[0] * shape.hidden**-0.5
+
+    def run(ops: PlainOps) -> None:
+        normed = before_mlp(ops).data
+        ops.dispatch(normed, routing, dtype)
+        ops.silu_gate(gate_up, dtype)
+        update = ops.combine(outputs, F.linear(normed, router), routing)
+        if shape.shared_experts:
+            ops.operand(normed, dtype)
+            ops.silu_gate(shared, dtype)
+            update += normed
+
+    return _small_ops_work(space, run, dtype)
 
 
 def token_ops_work(space: Workspace, case: Case) -> Work:
-    space.clear()
-    setup, ops, device, shape = space.setup, space.ops, space.device, space.setup.shard
-    random = partial(torch.randn, dtype=FLOATS[setup.kv_dtype], device=device)
-    table, weight, logits = random(case.batch, shape.hidden), random(shape.hidden), random(case.batch, shape.vocab)
-    tokens = torch.arange(case.batch, device=device)
+    shape, dtype = space.setup.shard, space.setup.activation_dtype
+    table, logits = _activations(space, case.batch, shape.hidden, shape.vocab)
+    tokens, weight = torch.arange(case.batch, device=space.device), table.new_empty(shape.hidden).uniform_(0.8, 1.2)
 
-    def call() -> Tensor:
+    def run(ops: PlainOps) -> None:
         rows = F.embedding(tokens, table)
         logits.argmax(1)
-        return ops.add_norm(rows, torch.zeros_like(rows), weight, setup.kv_dtype)[1].data
+        ops.add_norm(rows, torch.zeros_like(rows), weight, dtype)
 
-    def error() -> float:
-        return relative_error(call(), table.double() / table.double().square().mean(1, keepdim=True).sqrt() * weight)
-
-    return Work([call], error, _TOLERANCES[setup.kv_dtype])
+    return _small_ops_work(space, run, dtype)
 
 
 def pass_work(space: Workspace, case: Case) -> Work:
-    """A float64 model would not fit beside this one, so the check is that the logits have the size that they must."""
-    setup, ops = space.setup, space.ops
-    decoder = space.keep(
-        ("decoder", type(ops).__name__), lambda: Decoder(setup.shard, setup.dtype, setup.kv_dtype, ops, space.device)
-    )
-    cache = decoder.new_cache(case.batch, case.context)
-    count = new_tokens(case) // case.batch
-    tokens = torch.randint(decoder.shape.vocab, (case.batch, count), device=cache.angles.device)
-    logits = partial(decoder.logits, tokens, cache, case.context - count, case.backend, dict(case.kernels))
-    # A normed vector of mean square 1 meets a head of variance 1 / k.
-    return Work([lambda: logits().argmax(1)], lambda: abs(float(logits().float().square().mean().sqrt()) - 1), 0.5)
+    """The check runs the pass again, holding kernel after kernel against a reference, and compares the timed logits.
+
+    The logits alone would not do: attention over a random cache adds so little to them that it could be left out.
+    """
+    setup, ops, device = space.setup, space.ops, space.device
+    decoder = space.keep("decoder", lambda: Decoder(setup.shard, setup.dtype, setup.activation_dtype, device))
+    count, tolerance = new_tokens(case) // case.batch, _tolerance(setup, case.dtype)
+    kv_dtype = setup.kv_dtype if phase_of(case) == "decode" else setup.activation_dtype
+    caches = decoder.new_caches(case.batch, case.context, kv_dtype, paged=case.backend == PAGED)
+    tokens = torch.randint(decoder.shape.vocab, (case.batch, count), device=device)
+    forward = Pass(decoder, ops, dict(case.kernels, attention=case.backend), tokens, caches, case.context - count)
+
+    def step() -> Tensor:
+        logits = forward.logits()
+        logits.argmax(1)
+        return logits
+
+    recorded = Recorded(step)
+
+    def error() -> float:
+        timed, checked = recorded.take(), CheckedOps(ops, device)
+        change = relative_error(timed, forward.logits(checked))
+        return worst([*checked.errors, change * tolerance / _LOGITS_TOLERANCE])
+
+    return Work([recorded], error, tolerance)

@@ -16,11 +16,27 @@ _Kept = TypeVar("_Kept")
 
 
 class Work(NamedTuple):
-    """`calls` is one rotation. `error` compares a call's result with a float64 reference."""
+    """`calls` is one rotation. `error` compares a result with a reference: that of the last timed call, if any."""
 
     calls: Sequence[Call]
     error: Callable[[], float]
     tolerance: float
+
+
+class Recorded:
+    """A call that keeps its last result. Inside a graph, that is the memory which every replay writes."""
+
+    def __init__(self, call: Callable[[], Any]) -> None:
+        self._call, self._result = call, None
+
+    def __call__(self) -> None:
+        self._result = None  # freed first, so that it takes no more memory than the other calls
+        self._result = self._call()
+
+    def take(self) -> torch.Tensor:
+        """The result since the last `take`. If there is none, the call is made now."""
+        result, self._result = self._result, None
+        return torch.as_tensor(self._call() if result is None else result)
 
 
 class Workspace:

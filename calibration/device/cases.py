@@ -2,33 +2,45 @@
 
 from typing import Literal, NamedTuple
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from roofcal.calibration.device.operations import Phase, operation
-from roofcal.calibration.device.setup import Setup
+from roofcal.calibration.device.setup import Setup, activation_dtype
+from roofcal.calibration.model.counts import experts_touched
 from roofcal.calibration.specs.deployment import ModelShape
 from roofcal.calibration.specs.dtypes import bytes_per_weight, unquantised
-from roofcal.results.schema.device import Case, Suite
+from roofcal.results.schema.device import Case, Op, Suite
+
+FP8_BLOCK = 128  # the side of a block of weights that share one scale
 
 
 class Matrix(NamedTuple):
-    """Weights of n x k. An expert sees only its `token_share` of a prompt."""
+    """Weights of n x k, and the layers that have them. A routed matrix is one of each expert's."""
 
     name: str
     n: int
     k: int
-    token_share: float = 1.0
+    layers: Literal["all", "dense", "moe"] = "all"
+    routed: bool = False
+
+
+def dense_layers(shape: ModelShape) -> int:
+    return shape.dense_layers if shape.experts else shape.layers
 
 
 def layer_matrices(shape: ModelShape) -> list[Matrix]:
-    """Projections that read the same input are fused, as engines fuse them."""
-    hidden, matrices = shape.hidden, _attention_matrices(shape)
-    if not shape.experts or shape.dense_layers:
-        matrices += [Matrix("gate_up", 2 * shape.intermediate, hidden), Matrix("down", hidden, shape.intermediate)]
-    if shape.experts:
-        width, share = shape.moe_intermediate, shape.active_experts / shape.experts
-        matrices += [Matrix("expert_gate_up", 2 * width, hidden, share), Matrix("expert_down", hidden, width, share)]
-    return matrices
+    """A layer's matrices. Projections that read the same input are fused, as engines fuse them."""
+
+    def mlp(prefix: str, width: int, layers: Literal["dense", "moe"], routed: bool = False) -> list[Matrix]:
+        sizes = {"gate_up": (2 * width, shape.hidden), "down": (shape.hidden, width)}
+        return [Matrix(prefix + name, n, k, layers, routed) for name, (n, k) in sizes.items()]
+
+    return [
+        *_attention_matrices(shape),
+        *(mlp("", shape.intermediate, "dense") if not shape.experts or shape.dense_layers else ()),
+        *(mlp("shared_", shape.shared_experts * shape.moe_intermediate, "moe") if shape.shared_experts else ()),
+        *(mlp("expert_", shape.moe_intermediate, "moe", routed=True) if shape.experts else ()),
+    ]
 
 
 def _attention_matrices(shape: ModelShape) -> list[Matrix]:
@@ -49,11 +61,11 @@ def head_matrix(shape: ModelShape) -> Matrix:
     return Matrix("head", shape.vocab, shape.hidden)
 
 
-def why_no_pass(shape: ModelShape) -> str | None:
-    """Why the whole pass is not built for this architecture, or None where it is."""
-    if shape.experts:
+def why_no_pass(setup: Setup) -> str | None:
+    """Why no whole pass is built for this model and precision, or None where one is."""
+    if setup.model.experts:
         return "the whole pass is not built for a mixture of experts"
-    return "the whole pass is not built for latent attention" if shape.kv_lora_rank else None
+    return "the whole pass is not built for latent attention" if setup.model.kv_lora_rank else None
 
 
 def _bytes(elements: float, dtype: str) -> int:
@@ -62,7 +74,7 @@ def _bytes(elements: float, dtype: str) -> int:
 
 def gemm_case(suite: Suite, matrix: Matrix, rows: int, dtype: str) -> Case:
     """Weights and input are in `dtype`. The output is never quantised."""
-    name, n, k, _ = matrix
+    name, n, k = matrix[:3]
     traffic = _bytes((n + rows) * k, dtype) + _bytes(rows * n, unquantised(dtype))
     return Case(
         suite=suite,
@@ -77,33 +89,70 @@ def gemm_case(suite: Suite, matrix: Matrix, rows: int, dtype: str) -> Case:
     )
 
 
+def experts_reached(shape: ModelShape, tokens: int) -> int:
+    """How many of a layer's experts so many tokens are expected to reach under uniform routing."""
+    return round(shape.experts * experts_touched(shape, tokens))
+
+
+def matrix_case(phase: Phase, shape: ModelShape, matrix: Matrix, tokens: int, dtype: str) -> Case:
+    """A layer's matrix times so many tokens. For a routed one, that is a grouped GEMM over the experts they reach."""
+    if not matrix.routed:
+        return gemm_case("decode_gemm" if phase == "decode" else "prefill_gemm", matrix, tokens, dtype)
+    suite: Suite = "decode_experts" if phase == "decode" else "prefill_experts"
+    case, experts = gemm_case(suite, matrix, tokens * shape.active_experts, dtype), experts_reached(shape, tokens)
+    traffic = case.traffic_bytes + (experts - 1) * cold_bytes(case)
+    return replace(case, op="grouped_gemm", experts=experts, traffic_bytes=traffic)
+
+
+def attention_widths(phase: Phase, shape: ModelShape) -> tuple[int, int, int]:
+    """The KV heads that the kernel sees, and the width of a key and of a value.
+
+    Latent attention decodes straight from its one compressed head, and expands that to full heads for a prefill.
+    """
+    if not shape.kv_lora_rank:
+        return shape.kv_heads, shape.head_dim, shape.head_dim
+    if phase == "decode":
+        return 1, shape.kv_lora_rank + shape.qk_rope_head_dim, shape.kv_lora_rank
+    return shape.heads, shape.head_dim, shape.head_dim - shape.qk_rope_head_dim
+
+
 def attention_case(phase: Phase, shape: ModelShape, batch: int, context: int, dtype: str) -> Case:
-    """One layer. Decode has one query a sequence; a causal prefill has half of all pairs."""
-    queries = 1 if phase == "decode" else context
-    pairs = context if phase == "decode" else context * (context + 1) // 2
-    elements = 2 * batch * shape.head_dim * (shape.kv_heads * context + shape.heads * queries)
-    op: Literal["decode_attention", "prefill_attention"] = (
-        "decode_attention" if phase == "decode" else "prefill_attention"
-    )
+    """One layer's attention over a cache in `dtype`. A causal prefill computes half of all pairs of tokens."""
+    decode, (kv_heads, key_width, value_width) = phase == "decode", attention_widths(phase, shape)
+    queries, pairs = (1, context) if decode else (context, context * (context + 1) // 2)
+    latent, width = decode and shape.kv_lora_rank, key_width + value_width
+    cached = batch * context * kv_heads * (key_width if latent else width)
+    op: Op = "latent_attention" if latent else "decode_attention" if decode else "prefill_attention"
     return Case(
-        suite=op,
+        suite="decode_attention" if decode else "prefill_attention",
         op=op,
         name="attention",
-        kv_heads=shape.kv_heads,
+        kv_heads=kv_heads,
         dtype=dtype,
         batch=batch,
         context=context,
-        traffic_bytes=_bytes(elements, dtype),
-        flops=4 * batch * shape.heads * shape.head_dim * pairs,
+        traffic_bytes=_bytes(cached, dtype) + _bytes(batch * queries * shape.heads * width, unquantised(dtype)),
+        flops=2 * batch * shape.heads * width * pairs,
     )
 
 
+def _attention_ops_elements(shape: ModelShape) -> int:
+    """What one token reads and writes in two residual norms, and in the rotary embedding with the cache write."""
+    return 2 * 4 * shape.hidden + 2 * (shape.heads + 2 * shape.kv_heads) * shape.head_dim
+
+
 def layer_ops_case(shape: ModelShape, tokens: int, dtype: str) -> Case:
-    """Two residual norms, the rotary embedding with the cache write, the activation, and what a GEMM's input needs."""
-    queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
-    elements = 2 * 4 * shape.hidden + 2 * (queries + 2 * keys) + 3 * shape.intermediate
-    traffic = _bytes(tokens * elements, unquantised(dtype))
+    """A dense layer's norms, rotary embedding, cache write and activation, and the quantising of its GEMMs' inputs."""
+    traffic = _bytes(tokens * (_attention_ops_elements(shape) + 3 * shape.intermediate), unquantised(dtype))
     return Case(suite="layer_ops", op="layer_ops", name="layer", dtype=dtype, batch=tokens, traffic_bytes=traffic)
+
+
+def moe_ops_case(shape: ModelShape, tokens: int, dtype: str) -> Case:
+    """The same for a layer of experts, with its router, the copies to the experts and the sum of their outputs."""
+    activations = 3 * (shape.active_experts + shape.shared_experts) * shape.moe_intermediate
+    elements = _attention_ops_elements(shape) + activations + (3 + 2 * shape.active_experts) * shape.hidden
+    traffic = _bytes(tokens * elements, unquantised(dtype))
+    return Case(suite="moe_ops", op="moe_ops", name="moe", dtype=dtype, batch=tokens, traffic_bytes=traffic)
 
 
 def token_ops_case(shape: ModelShape, tokens: int, dtype: str) -> Case:
@@ -120,16 +169,21 @@ def all_reduce_case(ranks: int, elements: int, dtype: str) -> Case:
 def pass_parts(
     phase: Phase, shape: ModelShape, batch: int, context: int, dtype: str, kv_dtype: str
 ) -> list[tuple[Case, int]]:
-    """The kernels of a whole pass of a dense model, each with its number of calls."""
-    tokens = batch if phase == "decode" else batch * context
-    suite: Suite = "decode_gemm" if phase == "decode" else "prefill_gemm"
-    return [
-        *((gemm_case(suite, matrix, tokens, dtype), shape.layers) for matrix in layer_matrices(shape)),
-        (gemm_case("decode_gemm", head_matrix(shape), batch, kv_dtype), 1),  # quantisation leaves the head alone
-        (attention_case(phase, shape, batch, context, kv_dtype), shape.layers),
-        (layer_ops_case(shape, tokens, dtype), shape.layers),
+    """The kernels of a whole pass, each with its number of calls. A prefill attends to keys that are not quantised."""
+    tokens, activations = batch if phase == "decode" else batch * context, activation_dtype(dtype, kv_dtype)
+    layers = {"all": shape.layers, "dense": dense_layers(shape), "moe": shape.layers - dense_layers(shape)}
+    parts = [
+        *(
+            (matrix_case(phase, shape, matrix, tokens, dtype), layers[matrix.layers])
+            for matrix in layer_matrices(shape)
+        ),
+        (gemm_case("decode_gemm", head_matrix(shape), batch, activations), 1),  # quantisation leaves the head alone
+        (attention_case(phase, shape, batch, context, kv_dtype if phase == "decode" else activations), shape.layers),
+        (layer_ops_case(shape, tokens, dtype), layers["dense"]),
+        (moe_ops_case(shape, tokens, dtype), layers["moe"]),
         (token_ops_case(shape, batch, dtype), 1),
     ]
+    return [(case, calls) for case, calls in parts if calls]
 
 
 def pass_case(phase: Phase, shape: ModelShape, batch: int, context: int, dtype: str, kv_dtype: str) -> Case:
@@ -170,7 +224,11 @@ def layer_kv_bytes(shape: ModelShape, tokens: int, kv_dtype: str) -> int:
 
 
 def layer_weight_bytes(shape: ModelShape, dtype: str) -> int:
-    return sum(_bytes(matrix.n * matrix.k, dtype) for matrix in layer_matrices(shape))
+    """The weights of the largest kind of layer."""
+    sizes = {"all": 0, "dense": 0, "moe": 0}
+    for matrix in layer_matrices(shape):
+        sizes[matrix.layers] += _bytes(matrix.n * matrix.k * (shape.experts if matrix.routed else 1), dtype)
+    return sizes["all"] + max(sizes["dense"], sizes["moe"])
 
 
 def cold_bytes(case: Case) -> int:
@@ -182,8 +240,9 @@ def label(case: Case, card: int | None = None) -> str:
     """A case in a few words."""
     text = operation(case).label.format(**asdict(case), kib=case.traffic_bytes >> 10)
     notes = [
+        "fp8 cache" if operation(case).part == "attention" and case.dtype == "fp8" else "",
         case.backend if case.suite in ("ceiling", "backend") else "",
-        "prefill" if case.suite == "prefill_gemm" else "",
+        "prefill" if case.suite in ("prefill_gemm", "prefill_experts") else "",
         case.pace if operation(case).part == "gemm" and case.pace != "steady" else "",
         "again" if case.suite == "drift" else "",
         "" if card is None else f"card {card}",

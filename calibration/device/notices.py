@@ -92,7 +92,7 @@ def _coverage(setup: Setup, report: DeviceReport, samples: Sequence[CaseSamples]
         yield Notice("unknown_card", f"{message} Declare one with --gpu FILE.")
     if reason := device.lacks.get(setup.dtype):
         yield Notice("precision_skipped", f"The GEMMs and forward passes were skipped: {reason}. Try another --dtype.")
-    elif reason := why_no_pass(model):
+    elif reason := why_no_pass(setup):
         yield Notice("no_whole_pass", f"The factors are not checked on {model.name}, as {reason}.")
     elif 0 < setup.layers_run < model.layers:
         why = "fit in memory" if device.kind == "cuda" else "fit a CPU's memory and time"
@@ -103,7 +103,7 @@ def _coverage(setup: Setup, report: DeviceReport, samples: Sequence[CaseSamples]
         yield Notice("no_all_reduce", f"{message} Without it, tok/s is an upper bound.")
     if model.sliding_layers and any(summary.context > model.sliding_window for summary in report.passes):
         yield Notice("no_sliding_window", "The forward passes use full attention, not the model's sliding window.")
-    expected = {*device.lacks.values(), why_no_pass(model)}
+    expected = {*device.lacks.values(), why_no_pass(setup)}
     lost = [s for s in samples if s.skipped and s.skipped not in expected and s.case.suite != "backend"]
     if lost:
         first = f"{label(lost[0].case, lost[0].card)}: {lost[0].skipped}"

@@ -1,7 +1,7 @@
 """The kernel operations. Each is declared here once, with its label, its builder, its candidates and its fit."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from roofcal.calibration.specs.dtypes import bytes_per_weight
@@ -15,6 +15,7 @@ Part = Literal["gemm", "attention", "small_ops"]
 FIXED_ROWS = 128
 # Decode attention sets up each sequence and KV head apart, which costs about as much as reading one tile of the cache.
 _TILE_ELEMENTS = 2**14
+TRITON_KERNELS = ("paged", "triton")  # roofcal's own. Unlike torch's, none has reason to decline a case.
 REPACKING_KERNELS = ("onednn", "transposed")  # each holds a copy of the weights, in a layout of its own
 
 
@@ -28,6 +29,10 @@ def _all_traffic(case: Case) -> int:
 
 def _weight_bytes(case: Case) -> int:
     return round(case.n * case.k * bytes_per_weight(case.dtype))
+
+
+def _expert_bytes(case: Case) -> int:
+    return case.experts * _weight_bytes(case)
 
 
 def _gemm_inputs(case: Case) -> int:
@@ -44,7 +49,8 @@ class Operation:
 
     label: str  # formatted with the case's fields, and `kib`
     builder: str | None  # "module:function" in kernels/, taking a Workspace and a Case. None: it needs several ranks.
-    # By kind of device, the kernels that compete for each case. The first runs where no trial has ranked them.
+    # The kernels that compete for each case, by kind of device, or by that and a precision, such as "cuda fp8".
+    # The first runs where no trial has ranked them.
     candidates: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     part: Part | None = None  # what it counts towards in a whole pass
     phase: Phase | None = None  # where it belongs to only one
@@ -58,29 +64,53 @@ class Operation:
     reports_flops: bool = True  # False where its cases never reach their FLOP rate
 
 
+_GEMM = Operation(
+    label="{name} GEMM {batch}x{n}x{k} {dtype}",
+    builder="work:gemm_work",
+    candidates={"cpu": ("torch", *REPACKING_KERNELS, "weight_first")},
+    part="gemm",
+    cold_bytes=_weight_bytes,
+    rotates=True,
+    inputs=_gemm_inputs,
+    sharpness=5.0,
+)
+_SCALED_GEMM = replace(_GEMM, candidates={"cuda": ("torch", "triton")}, heats=False)
+_DECODE_ATTENTION = Operation(
+    label="decode attention, batch {batch}, context {context}",
+    builder="work:attention_work",
+    candidates={
+        "cuda": ("flash", "cudnn", "cudnn_gqa", "efficient", "paged"),
+        "cuda fp32": ("efficient",),
+        "cuda fp8": ("paged",),
+        "cpu": ("flash",),
+    },
+    part="attention",
+    phase="decode",
+    cold_bytes=_all_traffic,
+    rotates=True,
+    inputs=_attention_tiles,
+    reports_flops=False,
+)
+
 OPERATIONS: dict[Op, Operation] = {
     "read": Operation(label="read", builder="work:read_work", cold_bytes=_all_traffic),
     "copy": Operation(label="copy", builder="work:copy_work", cold_bytes=_all_traffic),
-    "gemm": Operation(
-        label="{name} GEMM {batch}x{n}x{k} {dtype}",
-        builder="work:gemm_work",
-        candidates={"cpu": ("torch", *REPACKING_KERNELS, "weight_first")},
-        part="gemm",
-        cold_bytes=_weight_bytes,
-        rotates=True,
-        inputs=_gemm_inputs,
-        sharpness=5.0,
+    "gemm": _GEMM,
+    "rowwise_gemm": replace(_SCALED_GEMM, label=_GEMM.label + ", row-wise scales", builder="scaled_fp8:rowwise_work"),
+    "block_gemm": replace(_SCALED_GEMM, label=_GEMM.label + ", block scales", builder="scaled_fp8:block_work"),
+    "grouped_gemm": replace(
+        _GEMM,
+        label=_GEMM.label + " over {experts} experts",
+        builder="experts:grouped_work",
+        candidates={"cuda": ("loop", "torch", "triton"), "cuda fp32": ("loop",), "cpu": ("loop",)},
+        cold_bytes=_expert_bytes,
+        heats=False,
     ),
-    "decode_attention": Operation(
-        label="decode attention, batch {batch}, context {context}",
-        builder="work:attention_work",
-        candidates={"cuda": ("flash", "cudnn", "efficient"), "cpu": ("flash",)},
-        part="attention",
-        phase="decode",
-        cold_bytes=_all_traffic,
-        rotates=True,
-        inputs=_attention_tiles,
-        reports_flops=False,
+    "decode_attention": _DECODE_ATTENTION,
+    "latent_attention": replace(
+        _DECODE_ATTENTION,
+        label="latent " + _DECODE_ATTENTION.label,
+        candidates={"cuda": ("matmul", "paged"), "cuda fp32": ("matmul",), "cuda fp8": ("paged",), "cpu": ("matmul",)},
     ),
     "prefill_attention": Operation(
         label="prefill attention, {context} tokens",
@@ -92,6 +122,9 @@ OPERATIONS: dict[Op, Operation] = {
     ),
     "layer_ops": Operation(
         label="small operations of a layer, {batch} tokens", builder="work:layer_ops_work", part="small_ops"
+    ),
+    "moe_ops": Operation(
+        label="routing and small operations of a layer, {batch} tokens", builder="work:moe_ops_work", part="small_ops"
     ),
     "token_ops": Operation(
         label="embedding and sampling, batch {batch}", builder="work:token_ops_work", part="small_ops"

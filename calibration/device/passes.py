@@ -56,7 +56,7 @@ def _whole_model_s(setup: Setup, fits: Fits, measured: CaseSummary, ranks: int |
     time_s += max(time_s - once_s, 0.0) / setup.layers_run * (layers - setup.layers_run)
     if ranks == setup.tp:
         fit = next(fit for (suite, _), fit in fits.items() if suite == "all_reduce")
-        message = all_reduce_case(setup.tp, new_tokens(case) * setup.model.hidden, setup.kv_dtype)
+        message = all_reduce_case(setup.tp, new_tokens(case) * setup.model.hidden, setup.activation_dtype)
         time_s += 2 * layers * float(fit.times_s([message])[0])
     return time_s
 

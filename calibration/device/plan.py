@@ -13,7 +13,7 @@ from roofcal.calibration.device.cases import Matrix
 from roofcal.calibration.device.operations import REPACKING_KERNELS, Phase, operation
 from roofcal.calibration.device.setup import DeviceInfo, Setup, padded
 from roofcal.calibration.specs.dtypes import bytes_per_weight
-from roofcal.results.schema.device import Case, Suite
+from roofcal.results.schema.device import Case, Op, Suite
 
 _MIB, _GIB = 2**20, 2**30
 _USABLE_SHARE = 0.9  # of free memory: the allocator rounds up, and libraries keep workspaces
@@ -22,6 +22,7 @@ _TURN_BYTES = 64 * _MIB  # of distinct weights or KV cache, for one sample of an
 _MOST_COPIES = 2**15
 _MOST_CACHED_TOKENS = 2**19  # about what a card holds of an 8B model
 _ANCHOR_K, _ANCHOR_BATCHES = 16384, (1, 8, 32)
+_FP8_CACHE_BATCHES, _SCALED_BATCHES = (1, 32), (1, 32, 512)
 _RANKS_SHARE = 0.2  # of the budget, where several cards are measured
 
 
@@ -117,22 +118,30 @@ def copies(setup: Setup, bytes_each: int) -> int:
     )
 
 
+def expert_pool(setup: Setup, case: Case) -> int:
+    """How many experts a grouped GEMM holds: a layer's, and enough more to rotate through."""
+    return setup.model.experts + copies(setup, cases.cold_bytes(case) // case.experts)
+
+
 def _workspace_bytes(setup: Setup, tokens: int) -> int:
     """A layer's activations, with room for the unfused operations' copies, and for making the weights."""
     shape = setup.shard
-    width = 8 * shape.intermediate + 8 * shape.hidden + 4 * shape.heads * shape.head_dim
-    return round(tokens * width * bytes_per_weight(setup.kv_dtype)) + 512 * _MIB
+    routed = shape.active_experts * (8 * shape.moe_intermediate + 5 * shape.hidden)
+    width = max(8 * shape.intermediate, routed) + 8 * shape.hidden + 4 * shape.heads * shape.head_dim
+    return round(tokens * width * bytes_per_weight(setup.activation_dtype)) + 512 * _MIB
 
 
 def _head_bytes(setup: Setup) -> int:
-    return round(setup.shard.vocab * setup.shard.hidden * bytes_per_weight(setup.kv_dtype))
+    return round(setup.shard.vocab * setup.shard.hidden * bytes_per_weight(setup.activation_dtype))
 
 
 def layers_that_fit(setup: Setup) -> int:
     """Beside the output head, and the cache and activations of the longest prefill."""
     shape, tokens = setup.shard, max(effort_of(setup).prefill_passes)
     room = _USABLE_SHARE * setup.device.free_bytes - _head_bytes(setup) - _workspace_bytes(setup, tokens)
-    layer = cases.layer_weight_bytes(shape, setup.dtype) + cases.layer_kv_bytes(shape, 4 * tokens, setup.kv_dtype)
+    layer = cases.layer_weight_bytes(shape, setup.dtype) + cases.layer_kv_bytes(
+        shape, 4 * tokens, setup.activation_dtype
+    )
     if setup.device.kind == "cpu":
         room = min(room, max(_CPU_LAYER_BYTES, layer))
     return max(0, min(setup.model.layers, int(room // layer)))
@@ -142,11 +151,14 @@ def _needed_bytes(setup: Setup, case: Case) -> int:
     shape = setup.shard
     if case.suite == "pass":
         tokens = case.batch * case.context
-        layer = cases.layer_weight_bytes(shape, case.dtype) + cases.layer_kv_bytes(shape, tokens, setup.kv_dtype)
+        kv_dtype = setup.kv_dtype if cases.phase_of(case) == "decode" else setup.activation_dtype
+        layer = cases.layer_weight_bytes(shape, case.dtype) + cases.layer_kv_bytes(shape, tokens, kv_dtype)
         return shape.layers * layer + _head_bytes(setup) + _workspace_bytes(setup, cases.new_tokens(case))
     cold = cases.cold_bytes(case)
     held = copies(setup, cold) + 1 if operation(case).rotates else 1
-    return held * cold + 3 * (case.traffic_bytes - cold)
+    return (expert_pool(setup, case) * cold // case.experts if case.experts else held * cold) + 3 * (
+        case.traffic_bytes - cold
+    )
 
 
 def _decoder_bytes(setup: Setup) -> int:
@@ -184,9 +196,7 @@ def why_skip(setup: Setup, case: Case) -> str | None:
     if reason := setup.device.lacks.get(case.dtype):
         return reason
     if case.suite == "pass" and not setup.layers_run:
-        return cases.why_no_pass(setup.model) or "not even one layer fits in memory"
-    if operation(case).part == "attention" and setup.model.kv_lora_rank:
-        return "torch has no kernel for latent attention"
+        return cases.why_no_pass(setup) or "not even one layer fits in memory"
     if operation(case).rotates and copies(setup, cases.cold_bytes(case)) > _MOST_COPIES:
         return "too small to be kept out of the cache"
     needed, free = _needed_bytes(setup, case), setup.device.free_bytes
@@ -220,9 +230,14 @@ def _ceilings(setup: Setup) -> Iterator[Case]:
         yield replace(_square_case(setup, setup.dtype), backend=backend)
 
 
+def _single_matrices(setup: Setup) -> list[Matrix]:
+    """Those that are timed as plain GEMMs. nvfp4 has no grouped GEMM, so its experts are timed one at a time."""
+    return [matrix for matrix in cases.layer_matrices(setup.shard) if not matrix.routed or setup.dtype == "nvfp4"]
+
+
 def _decode_gemms(setup: Setup) -> Iterator[Case]:
-    matrices = [(matrix, setup.dtype) for matrix in cases.layer_matrices(setup.shard)]
-    matrices.append((cases.head_matrix(setup.shard), setup.kv_dtype))
+    matrices = [(matrix, setup.dtype) for matrix in _single_matrices(setup)]
+    matrices.append((cases.head_matrix(setup.shard), setup.activation_dtype))
     for matrix, dtype in matrices:
         yield from (cases.gemm_case("decode_gemm", matrix, batch, dtype) for batch in effort_of(setup).batches)
     largest = max(matrix.n * matrix.k for matrix, dtype in matrices if dtype == setup.dtype)
@@ -233,19 +248,50 @@ def _decode_gemms(setup: Setup) -> Iterator[Case]:
 
 
 def _prefill_gemms(setup: Setup, suite: Suite, prompts: tuple[int, ...]) -> Iterator[Case]:
-    for matrix in cases.layer_matrices(setup.shard):
-        for rows in dict.fromkeys(max(1, round(prompt * matrix.token_share)) for prompt in prompts):
+    for matrix in _single_matrices(setup):
+        share = setup.model.active_experts / setup.model.experts if matrix.routed else 1
+        for rows in dict.fromkeys(max(1, round(prompt * share)) for prompt in prompts):
             yield cases.gemm_case(suite, matrix, rows, setup.dtype)
 
 
-def _attention(setup: Setup, phase: Phase, batch: int, context: int) -> Case:
-    return cases.attention_case(phase, setup.shard, batch, context, setup.kv_dtype)
+def _grouped_gemms(setup: Setup, phase: Phase, sizes: tuple[int, ...]) -> Iterator[Case]:
+    for matrix in cases.layer_matrices(setup.shard):
+        if matrix not in _single_matrices(setup):
+            yield from (cases.matrix_case(phase, setup.shard, matrix, tokens, setup.dtype) for tokens in sizes)
+
+
+def _scaled_gemms(setup: Setup, sizes: tuple[int, ...]) -> Iterator[Case]:
+    """In an fp8 run, the largest matrix again with row-wise and with block scales, to set beside per-tensor ones."""
+    if setup.dtype != "fp8":
+        return
+    matrices = _single_matrices(setup)
+    in_blocks = [matrix for matrix in matrices if not matrix.n % cases.FP8_BLOCK and not matrix.k % cases.FP8_BLOCK]
+    largest = max(in_blocks or matrices, key=lambda matrix: matrix.n * matrix.k)
+    ops: tuple[Op, ...] = ("rowwise_gemm", "block_gemm") if in_blocks else ("rowwise_gemm",)
+    for op, rows in product(ops, sizes):
+        yield replace(cases.gemm_case("scaled_gemm", largest, rows, "fp8"), op=op)
+
+
+def _decode_attention(setup: Setup) -> Iterator[Case]:
+    """A GPU that can also times an fp8 cache, at fewer sizes where the run's own cache is in 16 bits."""
+    effort, device = effort_of(setup), setup.device
+    batches = {setup.kv_dtype: effort.attention_batches}
+    if device.kind == "cuda" and "fp8" not in device.lacks and setup.dtype != "fp32":
+        batches.setdefault("fp8", _FP8_CACHE_BATCHES)
+    for dtype, counts in batches.items():
+        for batch, context in product(counts, effort.contexts):
+            if batch * context <= _MOST_CACHED_TOKENS:
+                yield cases.attention_case("decode", setup.shard, batch, context, dtype)
 
 
 def _small_ops(setup: Setup) -> Iterator[Case]:
     effort, shape = effort_of(setup), setup.shard
     batches = sorted({batch for batch, _ in effort.decode_passes})
-    yield from (cases.layer_ops_case(shape, tokens, setup.dtype) for tokens in (*batches, *effort.prefill_passes))
+    sizes = (*batches, *effort.prefill_passes)
+    if not shape.experts or shape.dense_layers:
+        yield from (cases.layer_ops_case(shape, tokens, setup.dtype) for tokens in sizes)
+    if shape.experts:
+        yield from (cases.moe_ops_case(shape, tokens, setup.dtype) for tokens in sizes)
     yield from (cases.token_ops_case(shape, batch, setup.dtype) for batch in batches)
 
 
@@ -257,19 +303,22 @@ def planned_cases(setup: Setup) -> list[Case]:
     """Bursts come while the card is cool, and whole passes after everything that predicts them."""
     effort, cuda = effort_of(setup), setup.device.kind == "cuda"
     bursts = _prefill_gemms(setup, "burst_gemm", effort.prefill_passes) if cuda else ()
-    attention_sizes = product(effort.attention_batches, effort.contexts)
     heated = [
         *([_square_case(setup, setup.dtype)] if cuda else []),
         *_prefill_gemms(setup, "prefill_gemm", effort.prompts),
-        *(_attention(setup, "prefill", 1, prompt) for prompt in effort.prompts),
+        *_grouped_gemms(setup, "prefill", effort.prompts),
+        *_scaled_gemms(setup, effort.prompts[-1:]),
+        *(cases.attention_case("prefill", setup.shard, 1, prompt, setup.activation_dtype) for prompt in effort.prompts),
         *(_whole_pass(setup, "prefill", 1, prompt) for prompt in effort.prefill_passes),
     ]
     return [
         *_ceilings(setup),
         *(replace(case, pace="burst") for case in bursts),
         *_decode_gemms(setup),
-        *(_attention(setup, "decode", *size) for size in attention_sizes if math.prod(size) <= _MOST_CACHED_TOKENS),
-        *(() if cases.why_no_pass(setup.model) else _small_ops(setup)),
+        *_grouped_gemms(setup, "decode", effort.batches),
+        *_scaled_gemms(setup, _SCALED_BATCHES),
+        *_decode_attention(setup),
+        *(() if cases.why_no_pass(setup) else _small_ops(setup)),
         *(replace(case, pace="sustained") if cuda else case for case in heated),
         *(_whole_pass(setup, "decode", batch, context) for batch, context in effort.decode_passes),
     ]
@@ -283,6 +332,6 @@ def rank_cases(setup: Setup) -> list[Case]:
     dtype = "bf16" if cuda else "fp32"  # both have the range for many sums in a row, which fp16 has not
     return [
         _memory_case(setup, "copy", "torch", "cards"),
-        replace(_square_case(setup, setup.kv_dtype, "cards"), pace="sustained"),
+        replace(_square_case(setup, setup.activation_dtype, "cards"), pace="sustained"),
         *(cases.all_reduce_case(ranks, round(size / bytes_per_weight(dtype)), dtype) for size in sizes),
     ]

@@ -6,6 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from roofcal.calibration.specs.deployment import Gpu, ModelShape
+from roofcal.calibration.specs.dtypes import unquantised
 from roofcal.results.schema.conditions import Conditions
 
 MEASURED_DTYPES = ("fp32", "bf16", "fp16", "fp8", "nvfp4")
@@ -14,6 +15,11 @@ _ALIGNMENT = 64  # engines pad a shard's widths, as tensor cores want aligned ro
 
 def padded(width: float) -> int:
     return -int(-width // _ALIGNMENT) * _ALIGNMENT
+
+
+def activation_dtype(dtype: str, kv_dtype: str) -> str:
+    """The precision of the activations and the output head: that of the KV cache, unless the cache is quantised."""
+    return unquantised(dtype) if kv_dtype == "fp8" else kv_dtype
 
 
 def shard(shape: ModelShape, tp: int) -> ModelShape:
@@ -54,7 +60,7 @@ class Setup(Struct, frozen=True, kw_only=True):
     sheet_declared: bool = False
     model: ModelShape
     dtype: str
-    kv_dtype: str  # also that of the activations and the output head
+    kv_dtype: str
     tp: int = 1
     layers_run: int = 0
     rotation_bytes: int  # of distinct weights, read in turn so that none is still in the cache
@@ -65,5 +71,11 @@ class Setup(Struct, frozen=True, kw_only=True):
 
     @property
     def shard(self) -> ModelShape:
-        """One card's share of the layers that the whole passes run."""
-        return replace(shard(self.model, self.tp), layers=self.layers_run)
+        """One GPU's share of the layers that the whole passes run. A mixture keeps its share of dense layers."""
+        model, run = self.model, self.layers_run
+        dense = round(model.dense_layers * run / model.layers) if run else model.dense_layers
+        return replace(shard(model, self.tp), layers=run, dense_layers=dense)
+
+    @property
+    def activation_dtype(self) -> str:
+        return activation_dtype(self.dtype, self.kv_dtype)

@@ -27,13 +27,15 @@ def beaten_limit(setup: Setup, case: Case, time_s: float) -> tuple[float, str] |
 
 
 def is_side_case(setup: Setup, case: Case) -> bool:
-    """A candidate kernel's trial, or a GEMM ceiling in a precision that the model does not use."""
-    unused = case.suite in ("ceiling", "drift") and case.flops > 0 and case.dtype not in (setup.dtype, setup.kv_dtype)
-    return unused or case.suite == "backend"
+    """A candidate kernel's trial, or a kernel in a precision or with scales that the model does not use."""
+    unused_ceiling = case.suite in ("ceiling", "drift") and case.flops > 0
+    unused_ceiling &= case.dtype not in (setup.dtype, setup.activation_dtype)
+    unused_cache = case.suite == "decode_attention" and case.dtype != setup.kv_dtype
+    return unused_ceiling or unused_cache or case.suite in ("backend", "scaled_gemm")
 
 
 def without_wrong_ceiling(setup: Setup, sample: CaseSamples) -> CaseSamples:
-    """Turn an unused precision's ceiling into a skip if its values are wrong or its rate is impossible."""
+    """Turn a side case into a skip if its values are wrong or its rate is impossible."""
     if sample.case.suite == "backend" or not (sample.times_s and is_side_case(setup, sample.case)):
         return sample
     if sample.values_ok is False:

@@ -17,7 +17,8 @@ _MOST_FAILURES = 2  # of a candidate that has never run. Each may cost a compila
 
 def candidates(setup: Setup, case: Case) -> tuple[str, ...]:
     """The kernels that may run a case. One that the plan names has no rival."""
-    names = (case.backend,) if case.backend else operation(case).candidates.get(setup.device.kind, ())
+    declared, kind = operation(case).candidates, setup.device.kind
+    names = (case.backend,) if case.backend else declared.get(f"{kind} {case.dtype}", declared.get(kind, ()))
     return tuple(name for name in names if name not in REPACKING_KERNELS or has_room_to_repack(setup))
 
 
@@ -41,7 +42,9 @@ def trials_due(setup: Setup, samples: Sequence[CaseSamples], case: Case) -> list
     names, trials = candidates(setup, case), _trials_like(samples, case)
     done = {trial.case for trial in trials}
     due = [_trial(case, name) for name in names if not _is_out(trials, name)]
-    return [trial for trial in due if trial not in done] if len(names) > 1 else []
+    # Even with no rival, a GPU kernel must pass a trial: there, wrong values cost only that kernel.
+    needed = len(names) > 1 or (setup.device.kind == "cuda" and not case.backend)
+    return [trial for trial in due if needed and trial not in done]
 
 
 def _undisturbed_s(trial: CaseSamples) -> float:
@@ -52,7 +55,7 @@ def _undisturbed_s(trial: CaseSamples) -> float:
 def ranked(setup: Setup, samples: Sequence[CaseSamples], case: Case) -> list[str]:
     """The candidates that passed their trial, fastest first: at this size, or else at the nearest that was tried."""
     names, trials = candidates(setup, case), _trials_like(samples, case)
-    if len(names) < 2 or not trials:
+    if case.backend or not trials:
         return list(names)
     passed = [trial for trial in trials if trial.times_s and not _is_out(trials, trial.case.backend)]
 

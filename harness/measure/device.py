@@ -114,13 +114,15 @@ def _precisions(
     wanted = asked or (hint if device.kind == "cuda" and hint not in ("bf16", "fp32") else native)
     dtype = wanted if wanted in MEASURED_DTYPES and (asked or wanted not in device.lacks) else native
     kv_dtype = dtype if dtype in ("fp32", "bf16", "fp16") and dtype not in device.lacks else native
+    if asked_kv == "fp8" and "fp8" not in device.lacks and dtype != "fp32":
+        kv_dtype = "fp8"
     notices = []
     if dtype != wanted:
         why = device.lacks.get(wanted or "", f"torch has no kernels for {wanted or 'its kind of'} weights")
         notices.append(Notice("precision_replaced", f"The model was measured in {dtype}: {why}."))
     if asked_kv not in (None, kv_dtype):
         message = (
-            f"Attention was measured on a {kv_dtype} cache: torch's kernels take no {asked_kv} one beside {dtype}."
+            f"Attention was measured on a {kv_dtype} cache: no kernel here reads {asked_kv} beside {dtype} weights."
         )
         notices.append(Notice("kv_precision_replaced", message))
     return dtype, kv_dtype, notices
@@ -141,7 +143,7 @@ def _data_sheet(device: DeviceInfo, given: Gpu | None) -> tuple[Gpu | None, bool
 
 
 def _layers_to_run(setup: Setup) -> int:
-    if why_no_pass(setup.model) or setup.dtype in setup.device.lacks:
+    if why_no_pass(setup) or setup.dtype in setup.device.lacks:
         return 0
     if layers := layers_that_fit(setup):
         return layers

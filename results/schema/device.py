@@ -13,9 +13,14 @@ Op = Literal[
     "read",
     "copy",
     "gemm",
+    "rowwise_gemm",
+    "block_gemm",
+    "grouped_gemm",
     "decode_attention",
+    "latent_attention",
     "prefill_attention",
     "layer_ops",
+    "moe_ops",
     "token_ops",
     "decode_pass",
     "prefill_pass",
@@ -26,10 +31,14 @@ Suite = Literal[
     "decode_gemm",  # weight streaming by batch
     "burst_gemm",  # prefill GEMMs with rests between samples
     "prefill_gemm",  # the same on a heated card
+    "decode_experts",  # grouped GEMMs over the experts that a batch reaches
+    "prefill_experts",
+    "scaled_gemm",  # fp8 with row-wise or block scales
     "backend",  # trials: each candidate kernel of a case, timed briefly
     "decode_attention",
     "prefill_attention",
     "layer_ops",  # one layer's norms, rotary embedding, cache write and activation
+    "moe_ops",  # the same in a layer of experts, with its routing
     "token_ops",  # embedding look-up, last norm and sampling
     "pass",
     "drift",  # the first case again, and on a GPU the first GEMM
@@ -56,6 +65,7 @@ class Case(Struct, frozen=True, kw_only=True, omit_defaults=True):
     n: int = 0  # a GEMM's weights are n x k
     k: int = 0
     kv_heads: int = 0
+    experts: int = 0  # those that a grouped GEMM reads
     backend: str = ""  # the kernel that ran it, where there is a choice; for a whole pass, that of its attention
     kernels: tuple[tuple[str, str], ...] = ()  # of a whole pass: the name and kernel of each part that has a choice
     pace: Literal["steady", "burst", "sustained"] = "steady"

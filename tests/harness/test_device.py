@@ -127,7 +127,8 @@ def test_the_data_sheet_is_found_by_exact_name_or_declared(machine, tmp_path):
         (T4, {"model": "llama-3.1-8b-fp8"}, ("fp16", "fp16"), ["precision_replaced"]),
         (H100, {"model": "llama-3.1-8b-fp8"}, ("fp8", "bf16"), []),
         (H100, {"dtype": "int4"}, ("bf16", "bf16"), ["precision_replaced"]),
-        (H100, {"dtype": "fp8", "kv_dtype": "fp8"}, ("fp8", "bf16"), ["kv_precision_replaced"]),
+        (H100, {"dtype": "fp8", "kv_dtype": "fp8"}, ("fp8", "fp8"), []),
+        (T4, {"kv_dtype": "fp8"}, ("fp16", "fp16"), ["kv_precision_replaced"]),
     ],
 )
 def test_precisions(machine, card, options, dtypes, notices):

@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from roofcal.calibration.device.cases import pass_parts
+from roofcal.calibration.device.cases import pass_parts, why_no_pass
 from roofcal.calibration.device.plan import layers_that_fit, planned_cases, rank_cases, why_skip
 from roofcal.calibration.device.setup import DeviceInfo, Setup
 from roofcal.calibration.specs.deployment import ModelShape
@@ -14,6 +14,8 @@ from roofcal.results.schema.device import CaseSamples, Telemetry
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 TINY = ModelShape(name="tiny", layers=3, hidden=192, heads=6, kv_heads=2, head_dim=32, intermediate=320, vocab=256)
+TINY_MOE = replace(TINY, experts=8, active_experts=2, shared_experts=1, moe_intermediate=64, dense_layers=1)
+TINY_LATENT = replace(TINY, head_dim=48, kv_lora_rank=64, qk_rope_head_dim=16)
 
 CPU = DeviceInfo(kind="cpu", name="a CPU", memory_bytes=2**34, free_bytes=2**33, cache_bytes=2**20)
 H100 = DeviceInfo(
@@ -50,7 +52,7 @@ def h100_setup(model="llama-3.1-8b", **changes):
         device=H100, sheet=GPUS["h100-sxm"], model=PRESETS[model], dtype="bf16", kv_dtype="bf16", rotation_bytes=2**30
     )
     setup = replace(setup, **changes)
-    return replace(setup, layers_run=0 if setup.model.experts else layers_that_fit(setup))
+    return replace(setup, layers_run=0 if why_no_pass(setup) else layers_that_fit(setup))
 
 
 def true_time_s(setup, case):

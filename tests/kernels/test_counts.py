@@ -13,7 +13,6 @@ from roofcal.calibration.model import counts
 from roofcal.calibration.specs.models import PRESETS
 from roofcal.kernels import work
 from roofcal.kernels.decoder import Decoder
-from roofcal.kernels.small_ops import PlainOps
 from roofcal.kernels.workspace import Workspace
 from roofcal.results.schema.device import Case
 from tests.kernels.setups import TINY, tiny_setup
@@ -89,11 +88,11 @@ def test_attention_flops(phase, share):
 
 @pytest.mark.usefixtures("any_backend")
 def test_a_decode_step():
-    decoder = Decoder(TINY, "fp32", "fp32", PlainOps(CPU), CPU)
+    decoder = Decoder(TINY, "fp32", "fp32", CPU)
     case = replace(pass_case("decode", TINY, 4, 100, "fp32", "fp32"), backend="flash")
     assert flops_of(Workspace(tiny_setup(), CPU).build(case).calls[0]) == case.flops
-    cache = decoder.new_cache(4, 100)
-    held = [decoder.head.data, *cache.keys, *cache.values, *(w.data for layer in decoder.layers for w in layer[:4])]
+    cached = [tensor for kv in decoder.new_caches(4, 100, "fp32", paged=False) for tensor in kv[:2]]
+    held = [decoder.head.data, *cached, *(w.data for layer in decoder.layers for w in layer.weights.values())]
     assert sum(tensor.nbytes for tensor in held) == case.traffic_bytes
 
 
@@ -109,11 +108,26 @@ def test_passes_count_as_the_serving_model_does(name):
 
 
 @pytest.mark.parametrize("name", ["mixtral-8x7b", "qwen3-30b-a3b", "deepseek-v3"])
+@pytest.mark.parametrize("batch", [1, 512])
+def test_a_mixtures_step_reads_the_experts_that_its_tokens_reach(name, batch):
+    shape = PRESETS[name]
+    parts = kernel_cases.pass_parts("decode", shape, batch, 2048, "bf16", "bf16")
+    read = sum(calls * kernel_cases.cold_bytes(case) for case, calls in parts if case.op == "grouped_gemm")
+    assert read == 2 * (counts.active_expert_params(shape) if batch == 1 else counts.expert_params(shape))
+
+
+def test_latent_attention_reads_one_compressed_head():
+    case = attention_case("decode", PRESETS["deepseek-v3"], 2, 1000, "fp8")
+    assert case.traffic_bytes == 2 * 1000 * 576 + 2 * 128 * (576 + 512) * 2  # the cache, then queries and results
+    assert case.flops == 2 * 2 * 1000 * 128 * (576 + 512)
+
+
+@pytest.mark.parametrize("name", ["mixtral-8x7b", "qwen3-30b-a3b", "deepseek-v3"])
 def test_the_matrices_of_a_mixture_add_up_to_its_parameters(name):
     shape = PRESETS[name]
     sizes = {matrix.name: matrix.n * matrix.k for matrix in kernel_cases.layer_matrices(shape)}
     expert = sizes.pop("expert_gate_up") + sizes.pop("expert_down")
     assert expert * shape.experts * counts.moe_layers(shape) == counts.expert_params(shape)
-    assert sum(size for name, size in sizes.items() if name not in ("gate_up", "down")) == counts.attention_params(
-        shape
-    )
+    assert sum(
+        size for name, size in sizes.items() if name.removeprefix("shared_") not in ("gate_up", "down")
+    ) == counts.attention_params(shape)

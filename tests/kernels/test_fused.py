@@ -4,9 +4,13 @@ import os
 
 import pytest
 import torch
+from msgspec.structs import replace
 
+from roofcal.kernels.kv_cache import random_caches
 from roofcal.kernels.linear import FLOATS, relative_error, to_nvfp4, widened
+from roofcal.kernels.routing import draw_routing
 from roofcal.kernels.small_ops import PlainOps, rotary_angles
+from tests.kernels.setups import TINY
 
 pytestmark = pytest.mark.gpu
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -44,8 +48,8 @@ def test_the_read_kernel_sums_every_value(fused):
 
 def test_add_norm(fused, dtype):
     update, residual, weight = random(dtype, 3, 576), random(dtype, 3, 576), random(dtype, 576)
-    summed, normed = fused.FusedOps(DEVICE).add_norm(update, residual, weight, dtype)
-    exact = update.double() + residual.double()
+    summed, normed = fused.FusedOps(DEVICE).add_norm(update, residual, weight, dtype, 0.5)
+    exact = update.double() / 2 + residual.double()
     assert relative_error(summed, exact) < min(TOLERANCES[dtype], 1e-2)
     wanted = exact / exact.square().mean(1, keepdim=True).sqrt() * weight.double()
     assert relative_error(widened(normed), wanted) < TOLERANCES[dtype]
@@ -54,7 +58,7 @@ def test_add_norm(fused, dtype):
 def test_silu_gate(fused, dtype):
     gate_up = random(dtype, 3, 2 * 1344)
     gate, up = gate_up.double().chunk(2, 1)
-    result = fused.FusedOps(DEVICE).silu_gate(gate_up, dtype)
+    result = fused.FusedOps(DEVICE).silu_gate(gate_up * 4, dtype, 0.25)
     assert relative_error(widened(result), gate / (1 + (-gate).exp()) * up) < TOLERANCES[dtype]
 
 
@@ -80,14 +84,24 @@ def test_nvfp4_is_packed_and_tiled_bit_for_bit_as_in_torch(fused, dtype):
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(6, 2, 80), (4, 4, 64), (8, 1, 128)])
-@pytest.mark.parametrize(("tokens", "start"), [(5, 0), (1, 6)])
-def test_rotation_and_the_cache_write(fused, heads, kv_heads, head_dim, tokens, start):
+@pytest.mark.parametrize(("tokens", "start"), [(5, 0), (1, 21)])
+@pytest.mark.parametrize(("dtype", "paged"), [("fp16", False), ("fp16", True), ("fp8", True)], indirect=["dtype"])
+def test_rotation_and_the_cache_write(fused, heads, kv_heads, head_dim, tokens, start, dtype, paged):
     qkv = random("fp16", 2 * tokens, (heads + 2 * kv_heads) * head_dim)
-    angles, cache = rotary_angles(9, head_dim, qkv), random("fp16", 2, 2, kv_heads, 9, head_dim)
-    wanted_cache = cache.double()
-    wanted = PlainOps(DEVICE).rotate_and_cache(qkv.double(), angles.double(), *wanted_cache, start)
-    assert relative_error(fused.FusedOps(DEVICE).rotate_and_cache(qkv, angles, *cache, start), wanted) < 1e-3
-    assert relative_error(cache, wanted_cache) < 1e-3
+    angles, shape = rotary_angles(40, head_dim, qkv), replace(TINY, kv_heads=kv_heads, head_dim=head_dim)
+    kv, wanted_kv = random_caches(shape, 2, 40, dtype, 2, DEVICE, paged=paged)
+    before = kv.read(slice(None), 0, 40)[1]
+    wanted = PlainOps(DEVICE).rotate_and_cache(qkv.double() / 2, angles.double(), wanted_kv, start)
+    assert relative_error(fused.FusedOps(DEVICE).rotate_and_cache(qkv, angles, kv, start, 0.5), wanted) < 1e-3
+    assert relative_error(kv.keys.float(), wanted_kv.keys.float()) < TOLERANCES[dtype]
+    before[:, start : start + tokens] = qkv.view(2, tokens, -1, head_dim)[:, :, -kv_heads:] / 2
+    assert relative_error(kv.read(slice(None), 0, 40)[1], before) < TOLERANCES[dtype]
+
+
+def test_combine(fused):
+    routing, outputs, logits = draw_routing(5, 3, 6, 8, DEVICE), random("fp16", 15, 1100), random("fp16", 5, 8)
+    wanted = PlainOps(DEVICE).combine(outputs.double(), logits.double(), routing)
+    assert relative_error(fused.FusedOps(DEVICE).combine(outputs, logits, routing), wanted) < 1e-3
 
 
 @pytest.mark.skipif(INTERPRETED, reason="too large for the interpreter")

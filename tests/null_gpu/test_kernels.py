@@ -47,7 +47,7 @@ def test_cards_are_measured_even_where_nccl_does_not_start(null_gpu):
     assert job["failure"]
 
 
-def ptx(kernel, pointers, constants, capability, warps):
+def ptx(kernel, pointers, constants, capability, warps, stages=3):
     """Pointers are known to be aligned, as those of torch's tensors are."""
     import triton
     from triton.backends.compiler import GPUTarget
@@ -59,8 +59,11 @@ def ptx(kernel, pointers, constants, capability, warps):
     )
     aligned = {(index,): [["tt.divisibility", 16]] for index in range(len(pointers))}
     source = ASTSource(kernel, signature, constants, aligned)
-    compiled = triton.compile(source, target=GPUTarget("cuda", capability, 32), options={"num_warps": warps})
+    compiled = triton.compile(
+        source, target=GPUTarget("cuda", capability, 32), options={"num_warps": warps, "num_stages": stages}
+    )
     assert compiled.asm["cubin"]
+    assert compiled.metadata.shared <= 227 * 1024
     return compiled.asm["ptx"]
 
 
@@ -87,13 +90,51 @@ def test_the_read_kernel_has_128_bit_loads_and_64_bit_offsets(capability):
 def test_the_norm_and_the_activation_have_128_bit_loads(capability):
     from roofcal.kernels import triton_kernels
 
-    norm = {"WIDTH": 5120, "BLOCK": 8192, "EPSILON": 1e-5, "GAIN": 0}
+    norm = {"WIDTH": 5120, "BLOCK": 8192, "EPSILON": 1e-5, "GAIN": 0, "SCALE": 1.0}
     assert set(loads(ptx(triton_kernels.add_norm, ["*bf16"] * 5, norm, capability, 16))) == {"ld.global.v4.b32"}
-    gate = {"WIDTH": 14336, "BLOCK": 1024, "GAIN": 16.0}
+    gate = {"WIDTH": 14336, "BLOCK": 1024, "GAIN": 16.0, "SCALE": 1.0}
     assert set(loads(ptx(triton_kernels.silu_gate, ["*bf16", "*fp8e4nv"], gate, capability, 4))) == {"ld.global.v4.b32"}
 
 
+def copies_16_bytes_asynchronously(text):
+    return bool(re.search(r"cp\.async\.cg\.shared\.global .*, 0x10", text))
+
+
+@pytest.mark.parametrize("capability", [90, 100])
+@pytest.mark.parametrize(
+    ("model", "dtype"), [("llama-3.1-8b", "bf16"), ("llama-3.1-8b", "fp8"), ("deepseek-v3", "bf16")]
+)
+def test_paged_attention_streams_its_cache_into_tensor_cores(capability, model, dtype):
+    import torch
+
+    from roofcal.calibration.specs.models import PRESETS
+    from roofcal.kernels import triton_attention as paged
+    from roofcal.kernels.kv_cache import random_caches
+
+    (kv,) = random_caches(PRESETS[model], 1, 32, dtype, 1, torch.device("cpu"), paged=True)
+    cache = {"bf16": "*bf16", "fp8": "*fp8e4nv"}[dtype]
+    pointers = ["*bf16", cache, cache, "*i32", "*fp32", "*fp32"]
+    text = ptx(paged.attend_split, pointers, paged.constants(16, kv), capability, paged.WARPS, paged.STAGES)
+    assert copies_16_bytes_asynchronously(text)
+    assert "mma" in text
+    assert not [load for load in loads(text) if load.endswith(("b8", "b16"))]
+
+
+@pytest.mark.parametrize("capability", [90, 100])
+@pytest.mark.parametrize(("scaling", "rows"), [("none", 16), ("row", 64), ("block", 128)])
+def test_the_grouped_gemm_streams_its_weights_into_tensor_cores(capability, scaling, rows):
+    from roofcal.kernels import triton_gemm
+
+    constants = triton_gemm.constants(1536, 2048, scaling, rows, 2 if scaling == "none" else 1)
+    options = constants.pop("num_warps"), constants.pop("num_stages")
+    pointers = ["*bf16" if scaling == "none" else "*fp8e4nv"] * 2 + ["*bf16", "*fp32", "*fp32", "*i32"]
+    text = ptx(triton_gemm.grouped_gemm, pointers, constants, capability, *options)
+    assert copies_16_bytes_asynchronously(text)
+    assert "mma" in text
+
+
 def test_the_values_of_the_triton_kernels_under_the_interpreter():
-    command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", HERE.parent / "kernels" / "test_fused.py"]
+    files = [HERE.parent / "kernels" / name for name in ("test_fused.py", "test_triton_kernels.py")]
+    command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", *files]
     done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
