@@ -70,8 +70,8 @@ def main() -> None:
             signal.signal(number, _interrupt)
     try:
         app(prog_name="roofcal")
-    except RoofcalError as error:
+    except (RoofcalError, OSError) as error:
         from roofcal.harness.terminal import tell
 
         tell(f"error: {error}")
-        sys.exit(error.exit_status)
+        sys.exit(getattr(error, "exit_status", RoofcalError.exit_status))

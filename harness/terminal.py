@@ -1,19 +1,22 @@
 """Terminal output. Results go to standard output; progress and errors go to standard error."""
 
+import io
+import os
 import re
 import shutil
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TextIO
 
 import msgspec
 
+from roofcal.results.errors import RoofcalError
 from roofcal.results.schema.findings import Notice
 
 if TYPE_CHECKING:
-    from rich.console import Console
+    from rich.console import RenderableType
 
 Progress = Callable[[str], None]
 
@@ -27,15 +30,30 @@ def plain(text: str) -> str:
     return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
-def _console() -> "Console":
+def write(text: str, stream: TextIO | None = None) -> None:
+    """Write to standard output, or to `stream`. A run goes on when its reader has left or its log is full."""
+    stream = stream or sys.stdout
+    try:
+        stream.write(text)
+        stream.flush()
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        if stream is sys.stdout and not isinstance(error, BrokenPipeError):
+            raise RoofcalError(f"cannot write to standard output: {str(error.strerror).lower()}.") from None
+
+
+def _rendered(content: "RenderableType", **how: Any) -> str:
     from rich.console import Console
 
-    width = shutil.get_terminal_size().columns if sys.stdout.isatty() else _PIPED_WIDTH
-    return Console(width=width, markup=False, highlight=False, emoji=False)
+    on_screen, text = sys.stdout.isatty(), io.StringIO()
+    width = shutil.get_terminal_size().columns if on_screen else _PIPED_WIDTH
+    console = Console(file=text, force_terminal=on_screen, width=width, markup=False, highlight=False, emoji=False)
+    console.print(content, **how)
+    return text.getvalue()
 
 
 def say(text: str = "", style: str | None = None) -> None:
-    _console().print(plain(text), style=style, soft_wrap=True)
+    write(_rendered(plain(text), style=style, soft_wrap=True))
 
 
 def heading(text: str) -> None:
@@ -52,10 +70,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]], align: str = "")
         grid.add_column(plain(title), justify="left" if side == "l" else "right", overflow="fold")
     for row in rows:
         grid.add_row(*(plain(cell).replace("\n", " ") for cell in row))
-    console = _console()
-    with console.capture() as captured:
-        console.print(grid)
-    print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+    write("".join(f"{line.rstrip()}\n" for line in _rendered(grid).splitlines()))
 
 
 def show_warnings(warnings: Iterable[Notice]) -> None:
@@ -65,12 +80,12 @@ def show_warnings(warnings: Iterable[Notice]) -> None:
 
 
 def show_json(result: object) -> None:
-    print(msgspec.json.format(msgspec.json.encode(result)).decode())
+    write(msgspec.json.format(msgspec.json.encode(result)).decode() + "\n")
 
 
 def tell(text: str) -> None:
     """One line on standard error."""
-    print(plain(" ".join(text.splitlines())), file=sys.stderr, flush=True)
+    write(plain(" ".join(text.splitlines())) + "\n", sys.stderr)
 
 
 @contextmanager
@@ -82,8 +97,7 @@ def progress() -> Iterator[Progress]:
     def report(message: str) -> None:
         line = f"[{time.monotonic() - start:4.0f} s] {message}"
         if live:
-            sys.stderr.write("\r\x1b[K" + plain(line)[: shutil.get_terminal_size().columns - 1])
-            sys.stderr.flush()
+            write("\r\x1b[K" + plain(line)[: shutil.get_terminal_size().columns - 1], sys.stderr)
         else:
             tell(line)
 
@@ -91,7 +105,7 @@ def progress() -> Iterator[Progress]:
         yield report
     finally:
         if live:
-            sys.stderr.write("\r\x1b[K")
+            write("\r\x1b[K", sys.stderr)
 
 
 def silent(message: str) -> None:

@@ -1,7 +1,5 @@
 """`roofcal results`."""
 
-import sys
-
 from typer import Exit
 
 from roofcal.harness.commands.binding import Json, Strict, command_line
@@ -69,7 +67,7 @@ def export(options: ExportOptions, json: Json = False) -> None:
 
     if json and options.out is None:
         raise InputError("--json needs a file for the table. Add --out.")
-    output = run_export(options, terminal.tell, sys.stdout.write)
+    output = run_export(options, terminal.tell, terminal.write)
     if json:
         terminal.show_json(output)
     elif options.out:
