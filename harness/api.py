@@ -24,9 +24,9 @@ from roofcal.harness.archive.verify import read_stored
 from roofcal.harness.flags import answer, archive, measure
 from roofcal.harness.flags.keywords import with_keywords
 from roofcal.harness.terminal import Progress, silent
-from roofcal.results.compare.verdict import Comparison
 from roofcal.results.errors import InputError, RoofcalError
 from roofcal.results.schema import record as schema
+from roofcal.results.schema.comparison import Comparison
 from roofcal.results.store.archive import Stored
 
 if TYPE_CHECKING:

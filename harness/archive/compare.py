@@ -2,8 +2,9 @@
 
 from roofcal.harness.archive.select import read_side, save
 from roofcal.harness.flags.archive import CompareOptions
-from roofcal.results.compare.verdict import Comparison, compare
+from roofcal.results.compare.verdict import compare
 from roofcal.results.errors import InputError, RoofcalError, did_you_mean
+from roofcal.results.schema.comparison import Comparison
 
 
 class RegressionError(RoofcalError):

@@ -9,11 +9,11 @@ from roofcal.harness.archive.verify import read_stored
 from roofcal.harness.flags.measure import RerunOptions
 from roofcal.harness.host import host_conditions
 from roofcal.harness.terminal import Progress, silent
-from roofcal.results.compare.differences import Difference
-from roofcal.results.compare.verdict import Comparison, compare
+from roofcal.results.compare.verdict import compare
 from roofcal.results.errors import InputError
 from roofcal.results.frames import Brief
 from roofcal.results.labels import condition_text, told
+from roofcal.results.schema.comparison import Comparison, Difference
 from roofcal.results.schema.record import Record
 from roofcal.results.store.archive import Stored
 from roofcal.results.store.redact import REDACTED

@@ -13,8 +13,8 @@ from roofcal.results.errors import InputError, did_you_mean
 from roofcal.results.frames import Tabular
 from roofcal.results.readers.quantities import parse_seconds
 from roofcal.results.schema.record import Kind
-from roofcal.results.store.archive import Stored, find_folder, open_record, record_folders, write_atomically
-from roofcal.results.store.catalog import Entry, list_records, read_entry
+from roofcal.results.store.archive import Stored, find_folder, open_record, write_atomically
+from roofcal.results.store.catalog import Entry, list_records, read_entry, record_folders
 from roofcal.results.store.manifest import MANIFEST
 
 

@@ -15,6 +15,7 @@ from roofcal.loadgen.server.http import Session
 from roofcal.loadgen.server.info import ServerInfo
 from roofcal.loadgen.server.metrics import scrape_with
 from roofcal.loadgen.workload.bodies import OwnPrompt
+from roofcal.results.labels import offered_label
 from roofcal.results.metrics.latencies import failed
 from roofcal.results.metrics.summary import LOAD_METHOD
 from roofcal.results.schema.requests import Samples, Schedule
@@ -86,12 +87,6 @@ def measure_run(
     return run
 
 
-def load_label(rate: float | None, concurrency: int | None) -> str:
-    if concurrency is not None:
-        return f"{concurrency:,} client{'s' * (concurrency != 1)}"
-    return "all at once" if rate is None else f"{rate:,.0f}/s" if rate >= 1000 else f"{rate:.4g}/s"
-
-
 class _Watch:
     """What happens beside the client, a few times a second."""
 
@@ -133,5 +128,5 @@ class _Watch:
         setup = self._setup
         whole = f" of {setup.scheduled:,}" if setup.scheduled else ""
         failures = f", {self.failed:,} failed" if self.failed else ""
-        label = load_label(setup.rate, setup.concurrency)
+        label = offered_label(setup.rate, setup.concurrency)
         self._progress(f"{label}: {self.ok:,}{whole} requests done, {in_flight:,} in flight{failures}")

@@ -3,7 +3,6 @@
 from roofcal.harness.answer.factor_source import FactorsUsed
 from roofcal.harness.terminal import say
 from roofcal.results.labels import factor_of
-from roofcal.results.text import gigabytes as gigabytes
 
 
 def engine_name(engine: str | None) -> str:

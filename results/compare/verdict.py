@@ -1,4 +1,4 @@
-"""Two sides, each one record or several repeats: what differs, by how much, and one verdict."""
+"""Compare a candidate with a baseline, each one record or several repeats, and give one verdict."""
 
 import math
 from collections.abc import Collection, Iterator, Sequence
@@ -9,8 +9,7 @@ from roofcal.results.compare.differences import differing, unlike_repeats
 from roofcal.results.compare.measures import Measure, had_busy_host, is_backlogged, measures
 from roofcal.results.compare.ratios import Ratio, ratio
 from roofcal.results.labels import metric_label, told
-from roofcal.results.schema.comparison import Change, Difference, Figure, Verdict
-from roofcal.results.schema.comparison import Comparison as Comparison
+from roofcal.results.schema.comparison import Change, Comparison, Difference, Figure, Verdict
 from roofcal.results.schema.conditions import Scalar
 from roofcal.results.schema.findings import Notice
 from roofcal.results.schema.record import Record
@@ -29,7 +28,7 @@ def compare(
     tolerance: float = DEFAULT_TOLERANCE,
     ignore: Collection[str] = (),
 ) -> Comparison:
-    """Changes under `tolerance` do not count. The conditions in `ignore` are listed, but do not block."""
+    """Compare two sides. Changes under `tolerance` do not count; conditions in `ignore` do not block a verdict."""
     old, new = ([measures(stored) for stored in side] for side in (baseline, candidate))
     keys = [key for key in old[0] if all(key in found for found in (*old, *new))]
     pairs = [(_sound([found[key] for found in old]), _sound([found[key] for found in new])) for key in keys]
@@ -40,7 +39,7 @@ def compare(
     differences = differing(records[0], records[-1], runs, ignore)
     warnings = [*_record_warnings(records), *_unmatched(old[0], new[0], pairs)]
     if not same_tool:
-        message = "Tools take throughput over different windows, so only latencies decide."
+        message = "The tools measure throughput over different windows, so the verdict uses only latencies."
         warnings.append(Notice("other_tool", message))
     obstacle = _obstacle(differences, figures, records)
     for side in (records[: len(baseline)], records[len(baseline) :]):
@@ -63,7 +62,7 @@ def compare(
 
 
 def _sound(side: list[Measure]) -> list[Measure]:
-    """Invalid repeats are left out, unless there are no others."""
+    """Drop the invalid repeats, unless there are no others."""
     return [measure for measure in side if measure.valid] or side
 
 
@@ -108,7 +107,7 @@ def _figures(pairs: list[Pair], tolerance: float, same_tool: bool) -> list[Figur
 
 
 def _change(result: Ratio, higher_is_better: bool, tolerance: float, deciding: int) -> Change:
-    """A difference needs both size and evidence. `same` needs evidence too: that twice the tolerance is ruled out."""
+    """Classify a change. It must be large and significant; `same` needs twice the tolerance ruled out."""
     strict, usual = result.interval(FALSE_ALARMS / deciding), result.interval(0.05)
     if strict is None or usual is None:
         return "inconclusive"
@@ -138,14 +137,14 @@ def _verdict(figures: list[Figure], tolerance: float, valid: bool, obstacle: str
                 f"{verdict}{others}."
             )
     if not deciding or not valid:
-        cause = "No figure can decide" if valid else "A record is invalid or interrupted"
-        return "inconclusive", f"{cause}. Mend what the warnings name, and run it again."
-    # TTFT alone is often too noisy to rule anything out. It passes if it held still beside a sure figure.
+        cause = "No figure is fit for a verdict" if valid else "A record is invalid or interrupted"
+        return "inconclusive", f"{cause}. Fix what the warnings name, and run it again."
+    # TTFT alone is often too noisy to rule anything out. It passes if it barely moved, and its case has a `same`.
     settled = {figure.case for figure in having("same")}
     unsure = [f for f in having("inconclusive") if f.case not in settled or not _is_small(f.ratio, tolerance)]
     if unsure:
         return "inconclusive", (
-            f"Nothing is shown to differ, but noise hides whether {len(unsure)} of {deciding} figures changed. "
+            f"No change is significant, but {len(unsure)} of {deciding} figures are too noisy to rule one out. "
             "Give repeats as A,B,C, or run a load for longer and with one --seed."
         )
     sure = len(having("same"))
@@ -159,9 +158,7 @@ def _is_small(ratio: float, tolerance: float) -> bool:
 
 def _obstacle(differences: list[Difference], figures: list[Figure], records: list[Record]) -> str | None:
     if blocking := [difference.key for difference in differences if difference.blocks]:
-        return (
-            f"The sides differ in {', '.join(blocking)}. To judge them all the same, add --ignore {','.join(blocking)}."
-        )
+        return f"The sides differ in {', '.join(blocking)}. To compare them anyway, add --ignore {','.join(blocking)}."
     if not figures:
         kinds = " and ".join(dict.fromkeys(record.kind for record in records))
         return f"The {kinds} records share no load, case or series. Repeat one of them with `roofcal rerun`."
@@ -177,11 +174,11 @@ def _record_warnings(records: list[Record]) -> Iterator[Notice]:
             yield Notice("noisy_host", f"{record.id} shared its CPU with other work. Run it again, or give repeats.")
         if not record.valid:
             cause = next((notice.message for notice in notices if notice.invalidates), "")
-            yield Notice("invalid_record", f"The invalid figures of {record.id} do not decide. {cause}".strip(), True)
+            yield Notice("invalid_record", f"Invalid figures of {record.id} are ignored. {cause}".strip(), True)
     wanted = ("model", "load", "prompt_tokens") if all(record.kind == "import" for record in records) else ("model",)
     unknown = [key for key in wanted if any(told(record, key) is None and not record.fits for record in records)]
     if unknown:
-        yield Notice("unknown_conditions", f"A side does not know its {', '.join(unknown)}, so the work may differ.")
+        yield Notice("unknown_conditions", f"One side lacks its {', '.join(unknown)}, so the workloads may differ.")
     if len({record.id for record in records}) < len(records):
         yield Notice("same_record", "One record is on both sides, so it is compared with itself.")
 

@@ -15,8 +15,7 @@ from roofcal.results.errors import InputError, RoofcalError
 from roofcal.results.schema.conditions import IDENTITY, Condition, unknown
 from roofcal.results.schema.findings import Notice, is_valid
 from roofcal.results.schema.record import Kind, Record
-from roofcal.results.store.catalog import list_records
-from roofcal.results.store.catalog import record_folders as record_folders
+from roofcal.results.store.catalog import list_records, record_folders
 from roofcal.results.store.manifest import MANIFEST, REPORT, encode, file_checksum, read_record
 from roofcal.results.store.redact import redact_command, redact_text
 

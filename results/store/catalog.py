@@ -79,7 +79,7 @@ def read_entry(folder: Path) -> Entry:
         kind = next((part for part in folder.name.split("-") if part.isalpha()), "unknown")
         return Entry(id=folder.name, kind=kind, status="damaged", path=str(folder), problem=problem)
 
-    def told(key: str) -> str | None:
+    def text(key: str) -> str | None:
         value: Scalar | None = head.conditions[key].value if key in head.conditions else None
         return None if value is None else str(value)
 
@@ -91,8 +91,8 @@ def read_entry(folder: Path) -> Entry:
         created=head.created,
         valid=head.valid,
         simulated=head.simulated,
-        gpu=told("gpu"),
-        model=told("model"),
-        dtype=told("dtype"),
-        engine=told("engine"),
+        gpu=text("gpu"),
+        model=text("model"),
+        dtype=text("dtype"),
+        engine=text("engine"),
     )

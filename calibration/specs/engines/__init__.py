@@ -1,17 +1,11 @@
 """The table of serving engines. To add one, write a module like `llamacpp.py` and list it here."""
 
-from typing import TYPE_CHECKING
-
-from roofcal.calibration.specs.deployment import Deployment
 from roofcal.calibration.specs.engines.engine import Engine
 from roofcal.calibration.specs.engines.llamacpp import LLAMACPP
 from roofcal.calibration.specs.engines.sglang import SGLANG
 from roofcal.calibration.specs.engines.trtllm import TRTLLM
 from roofcal.calibration.specs.engines.vllm import VLLM
 from roofcal.results.errors import InputError, did_you_mean
-
-if TYPE_CHECKING:
-    from roofcal.calibration.model.limits import Limits
 
 ENGINES = {engine.id: engine for engine in (VLLM, TRTLLM, SGLANG, LLAMACPP)}
 
@@ -28,10 +22,3 @@ def parse_engine(text: str, flag: str = "--engine") -> str:
         if key in (engine.id, *engine.aliases):
             return engine.id
     raise InputError(f"{flag} {text[:40]!r} is not a known engine. {did_you_mean(key, ENGINES)}")
-
-
-def limits(deployment: Deployment) -> "Limits":
-    """Moved to `calibration.model.limits`, which imports this table."""
-    from roofcal.calibration.model import limits as moved
-
-    return moved.limits(deployment)
