@@ -4,7 +4,7 @@ from roofcal.results.schema.conditions import Scalar
 from roofcal.results.schema.factors import FACTORS, Factor
 from roofcal.results.schema.findings import Gap
 from roofcal.results.schema.record import Record
-from roofcal.results.schema.runs import Run
+from roofcal.results.schema.runs import RequestCounts, Run
 
 LATENCIES = {"ttft": "TTFT", "tpot": "TPOT", "itl": "ITL", "e2e": "E2E", "query": "query", "send_lag": "send lag"}
 
@@ -61,6 +61,12 @@ def offered_label(rate: float | None, concurrency: int | None) -> str:
     if concurrency is not None:
         return f"{concurrency} client{'s' * (concurrency != 1)}"
     return "all at once" if rate is None else f"{rate:,.5g} req/s"
+
+
+def counts_label(counts: RequestCounts) -> str:
+    if counts.failed is None:
+        return f"{counts.ok:,} requests ok, failures unknown"
+    return f"{counts.ok:,} of {counts.scheduled:,} requests ok, {counts.failed:,} failed"
 
 
 def load_label(run: Run) -> str:

@@ -80,7 +80,7 @@ def explain(gaps: Sequence[Gap], trial: ValidationRun, threshold: float) -> list
     if not any(gap.flagged for gap in gaps):
         return list(gaps)
     counts = trial.run.requests
-    if counts.failed > TAIL_SHARE * counts.scheduled:
+    if counts.failed and counts.failed > TAIL_SHARE * counts.scheduled:
         message = (
             f"{counts.failed:,} of {counts.scheduled:,} requests failed, so this is not the load that was predicted."
         )

@@ -54,9 +54,10 @@ def calibrations(record: Record, series: str | None) -> list[Calibrated]:
         for fit in record.fits
         if fit.measured_rows
     ]
-    if factors := record.factors.engine or record.factors.kernel:
+    # A fit with no measured row holds only the built-in factors.
+    if not record.fits and (factors := record.factors.engine or record.factors.kernel):
         source: Literal["engine", "kernel"] = "engine" if record.factors.engine else "kernel"
-        found = found or [Calibrated(source=source, on=_measured_on(record), factors=factors)]
+        found = [Calibrated(source=source, on=_measured_on(record), factors=factors)]
     if not found:
         raise InputError(f"record {record.id} holds no fitted factors. Give a finished `calibrate` or `fit` record.")
     if series is not None:

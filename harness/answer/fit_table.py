@@ -20,7 +20,9 @@ from roofcal.harness.flags.parsers import Numeric
 from roofcal.harness.resolve import resolve_gpu, resolve_model
 from roofcal.results.errors import InputError, did_you_mean
 from roofcal.results.readers.quantities import parse_count
-from roofcal.results.readers.tables import Row, Table, fold
+from roofcal.results.readers.tables import Row, Table, fold, listed
+from roofcal.results.schema.findings import Notice
+from roofcal.results.store.export import as_text
 
 Value = TypeVar("Value")
 
@@ -33,16 +35,23 @@ _REQUIRED = ("gpu", "model", "prompt_tokens", "output_tokens")
 _COLUMNS: dict[str, list[str]] = {
     **{name: [] for name in (*DeploymentFlags.flags, "series", "load", "concurrency", "arrivals")},
     **{name: [] for name in ("valid", "simulated", *MEASURED)},
-    "dtype": ["weight_dtype", "precision"],
+    **{f"{name}_ms": [f"mean_{name}_ms", f"{name}_mean_ms", f"avg_{name}_ms"] for name in ("ttft", "tpot")},
+    "output_tok_s": ["output_throughput"],
+    "dtype": ["weight_dtype", "precision", "quantization"],
+    "kv_dtype": ["kv_cache_dtype"],
+    "tp": ["tensor_parallel_size", "tp_size"],
+    "max_batch": ["max_num_seqs"],
+    "max_step_tokens": ["max_num_batched_tokens"],
     "request_rate": ["rate"],
-    "prompt_tokens": ["input_tokens", "isl"],
-    "output_tokens": ["osl"],
+    "prompt_tokens": ["input_tokens", "isl", "input_len"],
+    "output_tokens": ["osl", "output_len"],
 }
 _LOADS: dict[str, Any] = {name: name for name in ("open", "closed", "static", "offline")}
 _LOADS |= {"openloop": "open", "closedloop": "closed", "trace": "open"}
 _NUMERIC = [name for name, flag in DeploymentFlags.flags.items() if isinstance(flag.parse, Numeric)]
 _NUMERIC += ["concurrency", "request_rate", *_REQUIRED[2:], *MEASURED]
 _PLAIN_NUMBER = re.compile(r"[0-9]+(\.[0-9]*)?([eE][+-]?[0-9]+)?")
+_EXPORTED = re.compile(r"\w+\.[\w.]+|\w+_(p\d\d|max)_ms")  # an export's conditions and percentiles
 _LEAST = 1e-6
 
 
@@ -90,6 +99,7 @@ class Measurements:
     places: dict[str, int]  # of the columns that were understood
     entries: list[TableRow]
     subjects: Subjects
+    notices: list[Notice]
 
     def by_series(self) -> dict[str, list[TableRow]]:
         groups: dict[str, list[TableRow]] = {}
@@ -169,7 +179,9 @@ def _workload(row: Row) -> Workload:
 
 def _cells(row: Row) -> list[str]:
     """As the file had them, but for numbers such as `1.234,5`, which would not match the predictions beside them."""
-    cells = ["" if cell is None else cell if isinstance(cell, str) else json.dumps(cell) for cell in row.cells]
+    cells = [
+        "" if cell is None else cell if isinstance(cell, str) else json.dumps(cell, default=str) for cell in row.cells
+    ]
     for name in _NUMERIC:
         if "%" not in (row.text(name) or "") and (value := row.number(name)) is not None:
             place = row.table.places[name]
@@ -210,7 +222,21 @@ def read_measurements(path: Path, subjects: Subjects | None = None) -> Measureme
     entries = [_entry(row, subjects) for row in table]
     if not entries:
         raise InputError(f"{path} has a header and no rows. Add a row for each measurement or question.")
-    return Measurements(list(table.header), dict(table.places), entries, subjects)
+    return Measurements(list(table.header), dict(table.places), entries, subjects, _unused(table))
+
+
+def _unused(table: Table) -> list[Notice]:
+    names = [name for name in table.unused() if fold(name) not in map(fold, PREDICTED)]
+    if names[:2] == ["record", "kind"]:
+        names = [name for name in names if not _EXPORTED.fullmatch(name)] + ["the percentiles", "the dotted conditions"]
+    message = f"These columns of {table.path.name} are not used: {listed(names)}."
+    if not any(name in table for name in MEASURED):
+        message += f" Nothing is fitted, since no column is named {', '.join(MEASURED)}."
+    return [Notice("unused_columns", message)] if names else []
+
+
+def _out_cell(cell: str) -> str:
+    return cell if _PLAIN_NUMBER.fullmatch(cell.removeprefix("-")) else as_text(cell)
 
 
 def with_predictions(table: Measurements, predictions: Sequence[Sequence[float]], *, other_columns: bool) -> bytes:
@@ -223,7 +249,7 @@ def with_predictions(table: Measurements, predictions: Sequence[Sequence[float]]
     ]
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow([table.header[place] for place in kept] + PREDICTED)
+    writer.writerow([_out_cell(table.header[place]) for place in kept] + PREDICTED)
     for entry, values in zip(table.entries, predictions, strict=True):
-        writer.writerow([entry.cells[place] for place in kept] + [f"{value:.6g}" for value in values])
+        writer.writerow([_out_cell(entry.cells[place]) for place in kept] + [f"{value:.6g}" for value in values])
     return text.getvalue().encode(errors="replace")

@@ -10,7 +10,7 @@ from roofcal.harness.answer.question import DEFAULT_OUTPUT_TOKENS, DEFAULT_PROMP
 from roofcal.harness.flags.answer import PlanOptions
 from roofcal.loadgen.workload.lengths import Lengths, fixed
 from roofcal.loadgen.workload.schedules import open_loop
-from roofcal.loadgen.workload.traces import read_trace
+from roofcal.loadgen.workload.traces import faster, load_trace
 from roofcal.results.errors import InputError
 from roofcal.results.metrics.slo import Bound, Slo, slo_text
 from roofcal.results.schema.findings import Notice
@@ -50,6 +50,8 @@ def _steady(options: PlanOptions) -> Traffic:
     rates, seed = options.rate, options.seed
     if len(rates) != 1:
         raise InputError("a plan is for one load. Give the peak requests per second with --rate, or a --trace.")
+    if options.time_unit:
+        raise InputError("--time-unit is the unit of a trace's times. Add --trace, or leave it out.")
     if options.time_scale != 1:
         raise InputError("--time-scale sets the speed of a trace. Add --trace, or change --rate.")
     drawn = open_loop(rates[0], *_lengths(options), requests=_LENGTHS_DRAWN, seed=seed)
@@ -59,13 +61,14 @@ def _steady(options: PlanOptions) -> Traffic:
 def _trace(options: PlanOptions) -> tuple[Traffic, list[Notice]]:
     if flag := options.first_given(["rate", "prompt_tokens", "output_tokens"]):
         raise InputError(f"a trace has its own times and lengths. Leave out {flag}; --time-scale changes its speed.")
-    schedule = read_trace(Path(options.trace or ""), options.time_scale)
+    trace = load_trace(Path(options.trace or ""), options.time_unit)
+    schedule = faster(trace.schedule, options.time_scale)
     span_s = float(schedule.arrival_s[-1])
     if span_s <= 0:
         raise InputError(f"the requests of {options.trace} all arrive at once, so it has no rate. Use --rate.")
     traffic = Traffic((len(schedule) - 1) / span_s, schedule.prompt_tokens, schedule.output_tokens, schedule.arrival_s)
     message = "The trace shares prefixes, but the plan counts on no cache hits. A prefix cache will need fewer GPUs."
-    return traffic, [Notice("prefixes_ignored", message)] if schedule.prefixes else []
+    return traffic, trace.notices + ([Notice("prefixes_ignored", message)] if schedule.prefixes else [])
 
 
 def verify_command(fleet: Fleet, gpu: str, model: str, goal: Goal, options: PlanOptions) -> str:
@@ -74,6 +77,7 @@ def verify_command(fleet: Fleet, gpu: str, model: str, goal: Goal, options: Plan
     flags: dict[str, object] = {"url": "http://localhost:8000"}
     if options.trace:
         flags |= {"trace": options.trace, "time-scale": options.time_scale != 1 and f"{options.time_scale:g}"}
+        flags["time-unit"] = options.time_unit
     else:
         e2e = fleet.trial and fleet.trial.run.e2e_ms
         warmup_s = math.ceil(2 * ((e2e and e2e.mean) or 0) / 1e3)

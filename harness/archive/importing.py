@@ -13,7 +13,9 @@ from roofcal.harness.flags.archive import ImportOptions
 from roofcal.harness.measure.load_subject import ONE_GPU_ASSUMED, PRICE
 from roofcal.harness.resolve import declared_facts, resolve_gpu
 from roofcal.results.errors import InputError
+from roofcal.results.importers.checks import check_import
 from roofcal.results.importers.load_generators import PeerResult, PeerRun, read_results
+from roofcal.results.labels import counts_label
 from roofcal.results.metrics.validity import TAIL_SHARE
 from roofcal.results.schema.conditions import IDENTITY, Conditions, declared, detected, unknown
 from roofcal.results.schema.findings import Notice, is_valid
@@ -108,7 +110,7 @@ def _conditions(result: PeerResult, path: Path, stated: Conditions) -> Condition
 
 
 def _run(peer: PeerRun, options: ImportOptions, conditions: Conditions, gpu: Gpu | None) -> Run:
-    ok, failed = round(peer.ok or 0), round(peer.failed or 0)
+    ok, failed = round(peer.ok or 0), None if peer.failed is None else round(peer.failed)
 
     def total(key: str) -> int:
         return round(getattr(peer, key) or ok * _whole(conditions, key, 0))
@@ -120,7 +122,7 @@ def _run(peer: PeerRun, options: ImportOptions, conditions: Conditions, gpu: Gpu
         concurrency=round(peer.concurrency or 0) or None,
         valid=True,
         warnings=list(peer.warnings),
-        requests=RequestCounts(ok + failed, ok, failed),
+        requests=RequestCounts(ok + (failed or 0), ok, failed),
         prompt_tokens=total("prompt_tokens"),
         output_tokens=total("output_tokens"),
         req_s=peer.req_s,
@@ -134,6 +136,7 @@ def _run(peer: PeerRun, options: ImportOptions, conditions: Conditions, gpu: Gpu
         send_lag_ms=peer.latencies.get("send_lag_ms"),
     )
     run.warnings += _judge(run, conditions, gpu)
+    check_import(run)
     run.valid = is_valid(run.warnings)
     return run
 
@@ -146,8 +149,8 @@ def _whole(conditions: Conditions, key: str, default: int) -> int:
 def _judge(run: Run, conditions: Conditions, gpu: Gpu | None) -> Iterator[Notice]:
     counts = run.requests
     if counts.failed or not counts.ok:
-        message = f"{counts.failed:,} of {counts.scheduled:,} requests failed, and {counts.ok:,} succeeded."
-        yield Notice("failed_requests", message, not counts.ok or counts.failed > TAIL_SHARE * counts.scheduled)
+        is_fatal = not counts.ok or (counts.failed or 0) > TAIL_SHARE * counts.scheduled
+        yield Notice("failed_requests", f"The file has {counts_label(counts)}.", is_fatal)
     shape = shape_from_conditions(conditions)
     if gpu is None or shape is None or conditions["tp"].value is None or not run.output_tok_s:
         return
@@ -160,7 +163,7 @@ def _judge(run: Run, conditions: Conditions, gpu: Gpu | None) -> Iterator[Notice
         limit = f"can give at most {figure(most)}" if most else "cannot hold the model"
         yield Notice(
             "above_ceiling",
-            f"The file reports {figure(run.output_tok_s)} tokens a second, but {tp * replicas} x {gpu.id} {limit}. "
+            f"The file reports {figure(run.output_tok_s)} tok/s, but {tp * replicas} x {gpu.id} {limit}. "
             "Check --gpu, --tp, --replicas, --model and --dtype.",
             True,
         )

@@ -88,6 +88,9 @@ class WorkloadFlags(SeedFlags):
     output_tokens: Lengths | None = flag("LENGTHS", "As for --prompt-tokens.", parsers.lengths)
     trace: Path | None = flag("FILE", "A table of arrival times and lengths to replay.", path)
     time_scale: float = flag("X", "Speed of the trace: 2 is twice as fast.", number(), 1.0, stored_as="value")
+    time_unit: str | None = flag(
+        "UNIT", "Of the trace's times: s, ms, us, ns or days.", parsers.one_of("s", "ms", "us", "ns", "days")
+    )
 
 
 class SloFlags(Options):

@@ -26,7 +26,7 @@ from roofcal.results.store.archive import Stored, new_record
 _SERVER_ONLY = (
     *(name for name in EndpointFlags.flags if name != "api_key_env"),
     *("replicas", "engine", "engine_version", *SETTINGS, "kernels", "launch_timeout"),
-    *(*RateFlags.flags, *RunFlags.flags, "prompt_tokens", "output_tokens", "trace", "time_scale"),
+    *(*RateFlags.flags, *RunFlags.flags, "prompt_tokens", "output_tokens", "trace", "time_scale", "time_unit"),
 )
 
 

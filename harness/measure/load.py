@@ -193,10 +193,7 @@ class _Test:
         if trace:
             self._progress(f"the trace has {len(trace.schedule):,} requests over {trace.schedule.arrival_s[-1]:,.1f} s")
             record.conditions["workload.trace_sha256"] = detected(_digest(trace.schedule))
-        if trace and trace.skipped:
-            self._warn(
-                "trace_rows_skipped", f"{trace.skipped:,} rows of the trace have a length of 0 and were left out."
-            )
+        record.warnings += self._plan.notices
         if target.server.rejected:
             self._warn("fields_rejected", f"The server rejects {', '.join(target.server.rejected)}, so none were sent.")
         self._writer.checkpoint()

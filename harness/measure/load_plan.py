@@ -17,6 +17,7 @@ from roofcal.results.readers.quantities import (
     MOST_SECONDS,
 )
 from roofcal.results.schema.conditions import Conditions, Scalar, declared
+from roofcal.results.schema.findings import Notice
 from roofcal.results.schema.requests import Schedule
 
 DEFAULT_PROMPT_TOKENS, DEFAULT_OUTPUT_TOKENS = 512, 128
@@ -56,6 +57,11 @@ class Plan:
         """As the `load` column of a fitted table has it."""
         named = {"offline": "offline", "multi-stream": "static"}
         return named.get(self.scenario, "closed" if self.concurrencies else "open")
+
+    @property
+    def notices(self) -> list[Notice]:
+        """What reading the user's trace or prompts left out or assumed."""
+        return [notice for source in (self.trace, self.own) if source for notice in source.notices]
 
     def loads(self) -> list[tuple[float | None, int | None]]:
         return [(rate, None) for rate in self.rates] or [(None, n) for n in self.concurrencies] or [(None, None)]
@@ -137,6 +143,8 @@ def _refuse_conflicts(options: LoadOptions, scenario: str) -> None:
     for cause, names in unused.items():
         if flag := options.first_given(names):
             raise InputError(f"{flag} does not go with {cause}. Leave one of them out.")
+    if options.time_unit and not options.trace:
+        raise InputError("--time-unit is the unit of a trace's times. Add --trace, or leave it out.")
     if options.time_scale != 1 and not options.trace:
         raise InputError("--time-scale sets the speed of a trace. Add --trace, or use --rate.")
     if options.find_max_rate and not options.slo:
@@ -165,7 +173,7 @@ def _burstiness(options: LoadOptions) -> float:
 
 
 def _read_trace(options: LoadOptions, requests: int | None, duration_s: float | None) -> Trace:
-    whole = load_trace(Path(options.trace or ""))
+    whole = load_trace(Path(options.trace or ""), options.time_unit)
     if whole.schedule.prefixes and options.shared_prefix:
         raise InputError(f"{options.trace} has shared prefixes of its own. Leave out --shared-prefix.")
     return replace(whole, schedule=first_part(faster(whole.schedule, options.time_scale), requests, duration_s))

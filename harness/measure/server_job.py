@@ -87,6 +87,7 @@ class ServerJob:
                 )
             if traffic.plan.trace:
                 writer.append(TRACE_FILE, encode_trace(traffic.plan.trace.schedule))
+            record.warnings += traffic.plan.notices
             plan = ServerPlan(
                 deployment=subject.facts.deployment(gpu=subject.facts.gpu or _ceilings(record.device)),
                 declared_limits=subject.declared_limits,

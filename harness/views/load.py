@@ -59,9 +59,8 @@ def _title(record: Record) -> str:
 
 
 def _show_one(run: Run) -> None:
-    counts = run.requests
     say(
-        f"{labels.load_label(run)}: {counts.ok:,} of {counts.scheduled:,} requests ok, {counts.failed:,} failed. "
+        f"{labels.load_label(run)}: {labels.counts_label(run.requests)}. "
         f"The run is {'valid' if run.valid else 'INVALID'}."
     )
     series = {label: getattr(run, f"{name}_ms") for name, label in labels.LATENCIES.items()}

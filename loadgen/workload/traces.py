@@ -37,21 +37,16 @@ _NO_SESSIONS = "and sessions cannot be replayed yet. Give each row its own time 
 @dataclass(frozen=True)
 class Trace:
     schedule: Schedule
-    skipped: int = 0  # rows with a length of 0, which is how logs show a failed request
     notices: list[Notice] = field(default_factory=list)
 
 
-def read_trace(path: Path, time_scale: float = 1.0) -> Schedule:
-    """Read a trace's requests in order of time, from 0. A `time_scale` of 2 is twice as fast."""
-    return faster(load_trace(path).schedule, time_scale)
-
-
 def faster(schedule: Schedule, time_scale: float) -> Schedule:
+    """Speed a schedule up. A `time_scale` of 2 is twice as fast."""
     return schedule if time_scale == 1 else replace(schedule, arrival_s=schedule.arrival_s / time_scale)
 
 
 def load_trace(path: Path, time_unit: str | None = None) -> Trace:
-    """Read a trace, with warnings about what was left out or assumed. `time_unit` is that of bare numbers."""
+    """Read a trace in order of time, from 0, with warnings about what was left out or assumed."""
     table = Table(path, _COLUMNS, required=["timestamp", "prompt_tokens", "output_tokens"])
     times, prompts, outputs, blocks, sessions = Times(table, time_unit), array("i"), array("i"), _Blocks(), array("q")
     has_blocks, has_delays, skipped = "hash_ids" in table, "delay" in table, 0
@@ -61,7 +56,7 @@ def load_trace(path: Path, time_unit: str | None = None) -> Trace:
         if has_delays and row.number("delay"):
             raise row.error(f"this request waits for an earlier reply, {_NO_SESSIONS} {table.title('delay')}.")
         prompt, output = tokens_in(row, "prompt_tokens"), tokens_in(row, "output_tokens")
-        if not (prompt and output):
+        if not (prompt and output):  # how logs show a failed request
             skipped += 1
             continue
         times.add(row)
@@ -79,10 +74,13 @@ def load_trace(path: Path, time_unit: str | None = None) -> Trace:
     # Ties go by their lengths, so that the order of the rows does not matter.
     order = np.lexsort((outputs, prompts, times.values))
     prefixes = blocks.prefixes(order, prompts, notices)
+    if skipped:
+        message = f"{skipped:,} rows of the trace have a length of 0 and were left out."
+        notices.append(Notice("trace_rows_skipped", message))
     if unused := table.unused("session", "delay"):
         notices.append(Notice("unused_columns", f"These columns of {path.name} are not used: {listed(unused)}."))
     lengths = (np.asarray(values, np.int32)[order] for values in (prompts, outputs))
-    return Trace(Schedule(arrival_s[order], next(lengths), next(lengths), prefixes=prefixes), skipped, notices)
+    return Trace(Schedule(arrival_s[order], next(lengths), next(lengths), prefixes=prefixes), notices)
 
 
 def tokens_in(row: Row, name: str) -> int:

@@ -313,6 +313,7 @@ def _mlperf(summary: mlperf.Summary, source: str) -> PeerResult:
         rate=file["target_qps"].number() if server else None,
         arrivals="poisson" if server else None,
         ok=ok,
+        failed=0,  # LoadGen waits for every query, and an error makes the run INVALID
         output_tokens=ok * summary.output_tok_s / summary.req_s,
         req_s=summary.req_s,
         output_tok_s=summary.output_tok_s,

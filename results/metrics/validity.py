@@ -113,6 +113,7 @@ def _stop(run: Run, evidence: Evidence) -> Iterator[Notice]:
     stopped, counts = evidence.setup.stopped, run.requests
     if stopped is None:
         return
+    ended = counts.ok + (counts.failed or 0)
     reason = {
         "interrupted": "it was interrupted",
         "overload": "the queue kept growing (--no-stop-early would continue)",
@@ -122,7 +123,7 @@ def _stop(run: Run, evidence: Evidence) -> Iterator[Notice]:
     }[stopped]
     yield Notice(
         "stopped_early",
-        f"The run stopped after {counts.ok + counts.failed:,} of {counts.scheduled:,} requests, as {reason}. "
+        f"The run stopped after {ended:,} of {counts.scheduled:,} requests, as {reason}. "
         "Requests still open are missing from the latencies, which therefore read low.",
         stopped in ("interrupted", "failures"),
     )

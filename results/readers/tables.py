@@ -40,8 +40,8 @@ def fold(name: str) -> str:
 
 def listed(names: Collection[str]) -> str:
     """List column names for a message, cut short where they are long or many."""
-    more = f" and {len(names) - 40:,} more" if len(names) > 40 else ""
-    return ", ".join(name[:40] for name in islice(names, 40)) + more
+    more = f" and {len(names) - 100:,} more" if len(names) > 100 else ""
+    return ", ".join(name[:40] for name in islice(names, 100)) + more
 
 
 @dataclass(slots=True)
@@ -59,10 +59,9 @@ class Row:
 
     def text(self, name: str) -> str | None:
         value = self.value(name)
-        text = "" if value is None else str(value).strip(_PADDING)
-        if text.startswith('="') and text.endswith('"'):  # how a spreadsheet is told that a cell is text
-            text = text[2:-1]
-        text = text.removeprefix("'")
+        # An apostrophe, or ="...", is how a spreadsheet is told that a cell is text.
+        text = "" if value is None else str(value).strip(_PADDING).removeprefix("'").replace(";'", ";")
+        text = text[2:-1] if text.startswith('="') and text.endswith('"') else text
         return None if text.casefold() in _EMPTY else text
 
     def number(self, name: str, whole: bool = False) -> float | None:

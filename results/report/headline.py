@@ -6,7 +6,7 @@ from typing import Literal
 
 from roofcal.results import figures
 from roofcal.results.figures import Shown
-from roofcal.results.labels import LATENCIES, load_label, metric_label, sentence, told
+from roofcal.results.labels import LATENCIES, counts_label, load_label, metric_label, sentence, told
 from roofcal.results.schema.findings import Notice
 from roofcal.results.schema.record import Record
 from roofcal.results.schema.runs import Run
@@ -116,7 +116,7 @@ def _run_tiles(run: Run) -> Iterator[Shown]:
     for name, latency in (("TTFT", run.ttft_ms), ("TPOT", run.tpot_ms)):
         if latency and latency.p50 is not None:
             yield Shown(f"Median {name}", figure(latency.p50), "ms", f"p99 {figure(latency.p99)} ms")
-    counts = f"{run.requests.ok:,} ok, {run.requests.failed:,} failed"
+    counts = counts_label(run.requests)
     yield Shown(metric_label("req_s"), figure(run.req_s), "req/s", counts)
     if run.usd_per_mtok:
         yield Shown("Cost", dollars(run.usd_per_mtok), "/M output tokens")

@@ -127,6 +127,7 @@ WARNINGS = {
         "contradicts_itself": "The file's own figures cannot all be true. A TPOT that its latencies rule out is "
         "withheld. Invalid.",
         "several_stages": "The file averages over several loads. Invalid, but for a ramp.",
+        "failures_unknown": "The file's format does not count failed requests, so there may have been some.",
         "cancelled": "The imported run was cancelled. Invalid.",
         "estimated_counts": "The file has no request or token counts, so totals are rates x duration.",
         "mlperf_invalid": "MLPerf LoadGen judged the run INVALID. Invalid when imported.",

@@ -23,7 +23,7 @@ class RequestCounts(Struct, frozen=True):
 
     scheduled: int
     ok: int
-    failed: int
+    failed: int | None  # None only in an import, where the file does not count failures
 
 
 class ErrorCount(Struct, frozen=True):

@@ -88,8 +88,8 @@ def _frame(found: Sequence[Cells]) -> "pd.DataFrame":
 def _csv(found: Sequence[Cells]) -> str:
     columns, text = _columns(found), io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(map(csv_cell, columns))
-    writer.writerows([csv_cell(row.get(name)) for name in columns] for row in found)
+    writer.writerow(map(_csv_cell, columns))
+    writer.writerows([_csv_cell(row.get(name)) for name in columns] for row in found)
     return text.getvalue()
 
 
@@ -114,10 +114,13 @@ def _text(value: object) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def csv_cell(value: object) -> str:
-    """Write a cell so that a spreadsheet keeps it as text: an apostrophe leads any formula, also after a ;."""
-    text = _text(value)
-    return re.sub(r"""(^|;)(?=[\s"]*[=+@-])""", r"\1'", text) if isinstance(value, str) else text
+def as_text(cell: str) -> str:
+    """Keep a spreadsheet from running a cell: an apostrophe leads any formula, also after a ; where it may split."""
+    return re.sub(r"""(^|;)(?=[\s"]*[=+@-])""", r"\1'", cell)
+
+
+def _csv_cell(value: object) -> str:
+    return as_text(_text(value)) if isinstance(value, str) else _text(value)
 
 
 def _markdown_cell(value: object) -> str:

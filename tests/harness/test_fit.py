@@ -238,3 +238,9 @@ def test_the_builtin_factors_are_what_their_script_gives(shared):
     assert fresh.spread == pytest.approx(builtins().spread, rel=0.05)
     for name, effect in fresh.effects.items():
         assert effect == pytest.approx(builtins().effects[name], abs=0.02)
+
+
+def test_a_formula_stays_text_and_reads_back(cli, fit):
+    _, (row,) = fit(f'series,{HEADER},=A1,delta\n=a;+b,h100,llama-3.1-8b,1,1000,200,40.5,7.1,"@SUM(1,2)",-1.5\n')
+    assert (row["series"], row["'=A1"], row["delta"]) == ("'=a;'+b", "'@SUM(1,2)", "-1.5")
+    assert cli("results", "verify").returncode == 0

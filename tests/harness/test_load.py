@@ -112,6 +112,20 @@ def test_own_prompts_are_sent_as_they_are_and_salted_anew_for_each_run(load, tmp
     assert result["runs"][0]["prompt_tokens"] == 4
 
 
+def test_what_a_prompt_file_or_a_trace_holds_is_sent_or_named(cli, load, tmp_path):
+    row = {"messages": [{"role": "user", "content": "Hi"}], "tools": [{"name": "hush"}], "max_completion_tokens": 2}
+    (tmp_path / "p.jsonl").write_text(json.dumps(row))
+    (tmp_path / "t.csv").write_text("time,isl,osl,user\n0,20,2,a\n100,20,2,b\n")
+    with fake_server() as fake:
+        results = [load(fake, "--prompts", "p.jsonl", "--concurrency", 1)]
+        assert "--time-unit" in cli("load", "--url", fake.url, "--trace", "t.csv").stderr
+        results += [load(fake, "--trace", "t.csv", "--time-unit", "ms")]
+    assert fake.scheduled[0].body.items() >= row.items()
+    assert b"hush" not in stored_bytes(tmp_path / "records")
+    assert "prompt_fields" in json.dumps(results[0])
+    assert ("not used: user" in json.dumps(results[1]), results[1]["runs"][0]["rate"]) == (True, 10)
+
+
 def test_short_replies_are_invalid_unless_allowed(load):
     with fake_server(lambda request: request.complete(tokens=2)) as fake:
         strict = load(fake, *SMALL, "--requests", 1, "--strict", status=3)

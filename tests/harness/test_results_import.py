@@ -140,3 +140,88 @@ def test_a_cost_on_an_unknown_number_of_gpus_says_so(cli, imported):
     assert [warning["code"] for warning in record["warnings"]] == ["unknown_conditions", "one_gpu_assumed"]
     assert record["warnings"][0]["message"].endswith("Import it with --tp.")
     assert record["conditions"]["cost.usd_per_gpu_hour"]["value"] == 2
+
+
+SGLANG = {key: value for key, value in VLLM.items() if key not in ("model_id", "num_prompts")} | {
+    "request_rate": float("inf"),
+    "mean_e2e_latency_ms": 90 + 199 * 8.5,
+    "server_info": {"model_path": "meta-llama/Llama-3.1-8B", "tp_size": 2, "api_key": "hush"},
+    "accept_length": 2.5,
+}
+# 600 replies of 101 tokens, each 50 ms + 100 x 10 ms long.
+STAGE = {
+    "load_summary": {"count": 600, "requested_rate": 10, "send_duration": 60, "schedule_delay": {"mean": 0.001}},
+    "successes": {
+        "count": 600,
+        "latency": {
+            "request_latency": {"mean": 1.05},
+            "time_to_first_token": {"mean": 0.05},
+            "time_per_output_token": {"mean": 0.01, "median": 0.01, "p99": 0.011},
+        },
+        "throughput": {"requests_per_sec": 9.8, "output_tokens_per_sec": 990},
+        "output_len": {"mean": 101},
+    },
+    "failures": {"count": 0},
+}
+
+
+def stage(load=None, **successes):
+    return STAGE | {"load_summary": load or STAGE["load_summary"], "successes": STAGE["successes"] | successes}
+
+
+@pytest.mark.parametrize(
+    ("content", "codes", "valid"),
+    [
+        (STAGE, [], True),
+        (stage(throughput={"requests_per_sec": 6, "output_tokens_per_sec": 606}), ["saturated"], True),
+        (stage(STAGE["load_summary"] | {"schedule_delay": {"mean": 3}}), ["client_lag"], False),
+        (stage({"count": 600}), ["several_stages"], False),
+        (stage(count=700), ["contradicts_itself"], False),
+        (VLLM | {"request_rate": 4, "max_concurrency": None, "ramp_up_strategy": "linear"}, ["several_stages"], True),
+        (VLLM | {"output_throughput": 2000}, ["contradicts_itself"], False),
+        (VLLM | {"duration": 200}, ["contradicts_itself"], False),
+        (VLLM | {"num_prompts": 300}, ["contradicts_itself"], False),
+        (VLLM | {"p99_ttft_ms": 50}, ["contradicts_itself"], False),
+        (VLLM | {"mean_e2el_ms": 80}, ["contradicts_itself"], False),
+        (VLLM | {"mean_e2el_ms": 1780, "max_concurrency": 2}, ["contradicts_itself"], False),
+        (SGLANG | {"errors": [""] * 400}, [], True),
+        (SGLANG | {"errors": [""] * 400 + ["Bad Request"] * 9}, ["failed_requests"], False),
+        (SGLANG | {"request_rate": "trace", "max_concurrency": None}, ["failures_unknown"], True),
+    ],
+)
+def test_a_file_is_checked_against_itself(cli, imported, content, codes, valid):
+    assert imported(content).returncode == 0
+    record = latest(cli)
+    assert ([warning["code"] for warning in record["runs"][0]["warnings"]], record["valid"]) == (codes, valid)
+    assert record["runs"][0]["saturated"] == ("saturated" in codes)
+
+
+def test_a_tpot_that_the_latencies_rule_out_is_withheld(cli, imported):
+    imported(stage(output_len={"mean": 51}))
+    (run,) = latest(cli)["runs"]
+    assert (run["tpot_ms"], run["valid"]) == (None, False)
+    assert "TPOT of 10.0 ms, but its latencies and lengths give 20.0 ms" in run["warnings"][0]["message"]
+
+
+def test_sglangs_file_is_its_own_and_counts_no_failures(cli, imported):
+    imported(SGLANG)
+    record = latest(cli)
+    told = [record["conditions"][key]["value"] for key in ("source.tool", "engine", "tp", "source.unused_fields")]
+    assert told == ["SGLang bench_serving", "sglang", 2, "generated_texts, accept_length"]
+    assert (record["runs"][0]["requests"]["failed"], "hush" in json.dumps(record)) == (None, False)
+    assert "400 requests ok, failures unknown" in cli("results", "show").stdout
+    assert cli("results", "report").returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "codes"),
+    [
+        ("stage2", {"contradicts_itself"}),
+        ("stage5_overloaded", {"contradicts_itself", "client_lag", "saturated"}),
+        ("summary", {"several_stages", "contradicts_itself", "client_lag"}),
+    ],
+)
+def test_published_files_that_are_not_sound_say_so(cli, shared, name, codes):
+    cli("results", "import", shared / "data/today/peer-results" / f"{name}.json")
+    record = latest(cli)
+    assert ({warning["code"] for warning in record["runs"][0]["warnings"]}, record["valid"]) == (codes, False)

@@ -4,7 +4,7 @@ import pytest
 
 from roofcal.loadgen.workload.own_prompts import read_prompts
 from roofcal.loadgen.workload.schedules import first_part
-from roofcal.loadgen.workload.traces import encode_trace, load_trace, read_stored_trace, read_trace
+from roofcal.loadgen.workload.traces import encode_trace, faster, load_trace, read_stored_trace
 from roofcal.results.errors import InputError
 
 REQUESTS = [(0, 100, 10), (1.5, 2000, 20), (62, 300, 30)]
@@ -17,6 +17,10 @@ def saved(tmp_path):
         return path
 
     return save
+
+
+def read_trace(path, time_scale=1):
+    return faster(load_trace(path).schedule, time_scale)
 
 
 def requests(schedule):
