@@ -12,7 +12,7 @@ from roofcal.calibration.model.memory import check_deployment
 from roofcal.calibration.specs.deployment import Deployment, Gpu, ModelShape
 from roofcal.calibration.specs.facts import CHECKPOINT, UNKNOWN, Facts
 from roofcal.calibration.specs.gpus import DataSheet, find_gpu, gpu_from_sheet
-from roofcal.calibration.specs.hf_config import dtype_from_config, shape_from_config
+from roofcal.calibration.specs.hf_config import dtype_from_config, shape_from_config, with_modelopt
 from roofcal.calibration.specs.models import PRESETS, find_preset, preset_dtype
 from roofcal.harness.flags.groups import MOST_TP as MOST_TP
 from roofcal.harness.flags.groups import DeploymentFlags
@@ -50,18 +50,17 @@ def resolve_gpu(text: str) -> Gpu:
 
 
 def _read_model(config_path: Path, name: str, quant_path: Path | None) -> tuple[ModelShape, str | None]:
-    config: dict[str, Any] = read_document(config_path)
-    shape = shape_from_config(config, name)
+    config = read_document(config_path)
     if quant_path and quant_path.is_file():
-        config["quantization_config"] = read_document(quant_path).get("quantization") or True
-    return shape, dtype_from_config(config)
+        config = with_modelopt(config, read_document(quant_path))
+    return shape_from_config(config, name), dtype_from_config(config)
 
 
 def _local_model(path: Path) -> tuple[ModelShape, str | None]:
     config_path = path / "config.json" if os.path.isdir(path) else path
-    if config_path.name != "config.json":
-        return _read_model(config_path, config_path.stem, None)
-    return _read_model(config_path, config_path.absolute().parent.name, config_path.with_name(_QUANT_CONFIG))
+    prefix, named_config, _ = config_path.name.rpartition("config.json")  # X_config.json has X_hf_quant_config.json
+    name = config_path.absolute().parent.name if config_path.name == "config.json" else config_path.stem
+    return _read_model(config_path, name, config_path.with_name(prefix + _QUANT_CONFIG) if named_config else None)
 
 
 def _hub_model(hub_id: str) -> tuple[ModelShape, str | None]:

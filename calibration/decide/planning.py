@@ -186,6 +186,8 @@ def _cannot_run(layout: Layout, traffic: Traffic) -> Rejection | None:
     if not memory.splits(deployment.model, deployment.tp):
         shape = deployment.model
         return Rejection(layout, "tp", f"does not divide {shape.heads} heads and {shape.kv_heads} KV heads")
+    if reason := memory.block_misfit(deployment):
+        return Rejection(layout, "tp", reason)
     if not memory.fits(deployment):
         weights_gb = memory.memory(deployment).weight_bytes / 1e9
         return Rejection(layout, "memory", f"{figure(weights_gb)} GB of weights leave no room for a KV cache")

@@ -35,7 +35,7 @@ def token_flops(shape: ModelShape, sequence_tokens: int | None) -> float:
     """6N, or with a sequence length the layers, the output head and causal attention."""
     if sequence_tokens is None:
         return 6 * counts.active_params(shape)
-    attention = counts.flops_per_pair(shape, decode=False) * counts.attended_pairs(shape, 0, sequence_tokens)
+    attention = counts.prefill_attention_flops(shape, sequence_tokens)
     return 6 * (counts.active_layer_params(shape) + counts.vocab_params(shape)) + 3 * attention / sequence_tokens
 
 

@@ -105,6 +105,7 @@ def _ceiling(setting: Setting, prompt: float, output: float, even_routing: bool,
     ends = (prompt, prompt + output - 1)
     first_bytes, last_bytes = (counts.kv_bytes(shape, kv_dtype, context) for context in ends)
     cache_bytes = (first_bytes + last_bytes) / 2
+    read_bytes = sum(counts.kv_traffic_bytes(shape, kv_dtype, context) for context in ends) / 2
 
     clients = setting.concurrency or math.inf
     busy = min(setting.replicas, max(1.0, clients))
@@ -113,7 +114,7 @@ def _ceiling(setting: Setting, prompt: float, output: float, even_routing: bool,
     touched = counts.experts_touched(shape, max(1.0, batch) if even_routing else 1)
     streamed = counts.common_params(shape) + counts.vocab_params(shape) + counts.expert_params(shape) * touched
     decoded = (output - 1) / output if prefill else 1.0  # the first token comes out of the prefill
-    step_bytes = streamed * nominal_bytes(dtype) + batch * cache_bytes * decoded
+    step_bytes = streamed * nominal_bytes(dtype) + batch * read_bytes * decoded
     token_flops = decoded * sum(counts.decode_flops(shape, context) for context in ends) / 2
     token_flops += counts.prefill_flops(shape, prompt) / output if prefill else 0.0
 

@@ -10,8 +10,8 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
-from roofcal.calibration.model.counts import attended_tokens
 from roofcal.calibration.model.limits import Limits, limits
+from roofcal.calibration.model.memory import held_tokens
 from roofcal.calibration.model.step import Factors, Steps, front_end_s
 from roofcal.calibration.specs.deployment import Deployment, Workload
 
@@ -65,13 +65,13 @@ class _Outcome(NamedTuple):
 def _room(deployment: Deployment, caps: Limits, prompt: float, output: float) -> float:
     """An engine that preempts fills its cache with tokens. One that does not sets each whole reply aside."""
     held = prompt + (output if caps.admission == "whole" else output / 2)
-    return min(caps.max_batch, caps.kv_tokens / attended_tokens(deployment.model, held))
+    return min(caps.max_batch, caps.kv_tokens / held_tokens(deployment, held))
 
 
 def batch_cap(deployment: Deployment, prompt_tokens: float, output_tokens: float) -> int:
     """The most requests of these lengths that one replica runs at once. 0 where not even one fits."""
     caps = limits(deployment)
-    if caps.kv_tokens < attended_tokens(deployment.model, prompt_tokens + output_tokens):
+    if caps.kv_tokens < held_tokens(deployment, prompt_tokens + output_tokens):
         return 0
     return int(_room(deployment, caps, prompt_tokens, output_tokens))
 
@@ -96,7 +96,7 @@ class _Replica:
 
     def __init__(self, predictor: "Predictor", workload: Workload) -> None:
         self.steps, self.factors, self.caps = predictor.steps, predictor.factors, predictor.caps
-        self.shape, self.workload = predictor.deployment.model, workload
+        self.deployment, self.workload = predictor.deployment, workload
         self.prompt, self.output = workload.prompt_tokens, max(1.0, workload.output_tokens)
         self.context = self.prompt + self.output / 2
         self.front_s = front_end_s(self.factors, self.prompt)
@@ -161,7 +161,7 @@ class _Replica:
 
     def static(self, requests: float) -> _Outcome:
         """Prefill the whole batch, then decode it. One that outgrows the cache runs in waves."""
-        room = min(self.caps.max_batch, self.caps.kv_tokens / attended_tokens(self.shape, self.prompt + self.output))
+        room = min(self.caps.max_batch, self.caps.kv_tokens / held_tokens(self.deployment, self.prompt + self.output))
         waves = max(1.0, requests / max(1.0, room))
         if self.caps.admission != "prompt":
             waves = math.ceil(waves)

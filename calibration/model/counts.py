@@ -1,58 +1,91 @@
-"""Parameters, bytes and FLOPs of a model, summed over its tensor-parallel shards. Norms and biases are left out."""
+"""Parameters, bytes and FLOPs of a model, added up from its kinds of layer.
+
+A function that takes `tp` sums over that many GPUs, and so counts what they hold in copies once for each.
+"""
+
+import math
+from collections import defaultdict
+from functools import lru_cache
+from typing import NamedTuple
 
 from roofcal.calibration.specs.deployment import ModelShape
 from roofcal.calibration.specs.dtypes import bytes_per_weight, unquantised
+from roofcal.calibration.specs.layers import AnyAttention, Experts, Mlp, Part, Recurrent
+from roofcal.calibration.specs.models import kinds_of
 
 _MOST_SKEW = 30.0  # beyond it the powers overflow, and hardly more experts are touched than by one token
+_STATE_FLOPS = 6  # a token decays each element of a recurrent state, adds to it and reads it out
 
 
-def moe_layers(shape: ModelShape) -> int:
-    return shape.layers - shape.dense_layers if shape.experts else 0
+class Stored(NamedTuple):
+    """The weights of one part of the layers that are in one precision."""
+
+    part: Part
+    dtype: str
+    params: float
+    bytes: float
+
+
+class CacheGroup(NamedTuple):
+    """The KV cache of all layers that keep and read the same stretch of the context. See `layers.Cache`."""
+
+    window: float
+    reach: float
+    indexer: bool
+    bytes_per_token: float
+    decode_flops: float
+    prefill_flops: float
+
+
+@lru_cache(maxsize=256)
+def part_params(shape: ModelShape, tp: int = 1) -> dict[Part, float]:
+    """The layers' parameters, by part."""
+    parts: dict[Part, float] = defaultdict(float)
+    for kind in kinds_of(shape):
+        for part, count, shards in kind.weights(shape.hidden):
+            parts[part] += kind.layers * count * max(1, tp / shards)
+    return dict(parts)
 
 
 def vocab_params(shape: ModelShape) -> int:
-    """One vocabulary table: the input embedding or the output head."""
+    """The parameters of one vocabulary table: the input embedding or the output head."""
     return shape.vocab * shape.hidden
-
-
-def attention_params(shape: ModelShape) -> int:
-    """The projections of one layer."""
-    if not shape.kv_lora_rank:
-        return 2 * shape.hidden * shape.head_dim * (shape.heads + shape.kv_heads)
-    query_width = shape.heads * shape.head_dim
-    value_width = shape.heads * (shape.head_dim - shape.qk_rope_head_dim)
-    query = shape.q_lora_rank * (shape.hidden + query_width) if shape.q_lora_rank else shape.hidden * query_width
-    latent = shape.hidden * (shape.kv_lora_rank + shape.qk_rope_head_dim) + 2 * shape.kv_lora_rank * value_width
-    return query + latent + value_width * shape.hidden
-
-
-def expert_params(shape: ModelShape) -> int:
-    """All routed experts of all layers."""
-    return moe_layers(shape) * shape.experts * 3 * shape.hidden * shape.moe_intermediate
-
-
-def common_params(shape: ModelShape) -> int:
-    """The layers' weights that every token passes: attention, dense MLPs, routers and shared experts."""
-    sparse = moe_layers(shape)
-    dense_mlps = (shape.layers - sparse) * 3 * shape.hidden * shape.intermediate
-    beside_experts = sparse * shape.hidden * (shape.experts + 3 * shape.shared_experts * shape.moe_intermediate)
-    return shape.layers * attention_params(shape) + dense_mlps + beside_experts
-
-
-def active_expert_params(shape: ModelShape) -> int:
-    return expert_params(shape) * shape.active_experts // shape.experts if shape.experts else 0
-
-
-def active_layer_params(shape: ModelShape) -> int:
-    """The layers' weights that one token is multiplied by."""
-    return common_params(shape) + active_expert_params(shape)
 
 
 def _table_params(shape: ModelShape) -> int:
     return vocab_params(shape) * (1 if shape.tied_embeddings else 2)
 
 
+def expert_params(shape: ModelShape) -> int:
+    """The parameters of all routed experts."""
+    return round(part_params(shape).get("experts", 0))
+
+
+def common_params(shape: ModelShape) -> int:
+    """The layers' parameters that every token is multiplied by: all but the routed experts."""
+    return round(sum(part_params(shape).values())) - expert_params(shape)
+
+
+def moe_layers(shape: ModelShape) -> int:
+    return sum(kind.layers for kind in kinds_of(shape) if isinstance(kind, Experts))
+
+
+def attention_params(shape: ModelShape) -> int:
+    """The parameters of the first kind of attention layer."""
+    return sum(weights.params for weights in kinds_of(shape)[0].weights(shape.hidden))
+
+
+def active_expert_params(shape: ModelShape) -> int:
+    return expert_params(shape) * shape.active_experts // max(shape.experts, 1)
+
+
+def active_layer_params(shape: ModelShape) -> int:
+    """The layers' parameters that one token is multiplied by."""
+    return common_params(shape) + active_expert_params(shape)
+
+
 def params(shape: ModelShape) -> int:
+    """The language model's parameters, without a vision tower or MTP layers."""
     return common_params(shape) + expert_params(shape) + _table_params(shape)
 
 
@@ -60,18 +93,45 @@ def active_params(shape: ModelShape) -> int:
     return active_layer_params(shape) + _table_params(shape)
 
 
-def common_dtype(shape: ModelShape, dtype: str) -> str:
-    """MXFP4 checkpoints of a mixture of experts quantise the experts alone."""
-    return unquantised(dtype) if dtype == "mxfp4" and shape.experts else dtype
+def _precisions(shape: ModelShape, dtype: str, part: Part) -> list[tuple[str, float]]:
+    """The precisions that a part is stored in, each with its share.
+
+    What a 4-bit checkpoint leaves wider is taken to stay so in the other 4-bit formats.
+    """
+    scheme = shape.quantization
+    if part == "router":
+        return [(unquantised(dtype), 1.0)]
+    if scheme and (scheme.dtype == dtype or max(bytes_per_weight(scheme.dtype), bytes_per_weight(dtype)) < 1):
+        others = [(other, share) for name, other, share in scheme.exceptions if name == part]
+        return [(dtype, max(0.0, 1 - sum(share for _, share in others))), *others]
+    # MXFP4 checkpoints of a mixture of experts quantise the experts alone.
+    return [(unquantised(dtype) if dtype == "mxfp4" and shape.experts and part != "experts" else dtype, 1.0)]
 
 
-def stored_weight_bytes(shape: ModelShape, dtype: str) -> float:
-    """The checkpoint in memory. Quantised ones keep the vocabulary tables in 16 bits."""
-    return (
-        common_params(shape) * bytes_per_weight(common_dtype(shape, dtype))
-        + expert_params(shape) * bytes_per_weight(dtype)
-        + _table_params(shape) * bytes_per_weight(unquantised(dtype))
+@lru_cache(maxsize=256)
+def layer_weights(shape: ModelShape, dtype: str, tp: int = 1) -> tuple[Stored, ...]:
+    """The layers' weights, by part and precision."""
+    group = shape.quantization.int4_group if shape.quantization else 0
+
+    def weight_bytes(precision: str) -> float:
+        return 0.5 + 2 / group if precision == "int4" and group > 0 else bytes_per_weight(precision)
+
+    return tuple(
+        Stored(part, stored_in, share * count, share * count * weight_bytes(stored_in))
+        for part, count in part_params(shape, tp).items()
+        for stored_in, share in _precisions(shape, dtype, part)
+        if share and count
     )
+
+
+def stored_weight_bytes(shape: ModelShape, dtype: str, tp: int = 1) -> float:
+    """The bytes of the language model's weights. Quantised checkpoints keep the vocabulary tables in 16 bits."""
+    layers = sum(weights.bytes for weights in layer_weights(shape, dtype, tp))
+    return layers + _table_params(shape) * bytes_per_weight(unquantised(dtype))
+
+
+def expert_bytes(shape: ModelShape, dtype: str) -> float:
+    return sum(weights.bytes for weights in layer_weights(shape, dtype) if weights.part == "experts")
 
 
 def experts_touched(shape: ModelShape, tokens: float, skew: float = 0.0) -> float:
@@ -89,69 +149,106 @@ def experts_touched(shape: ModelShape, tokens: float, skew: float = 0.0) -> floa
     return float(1 - (1 + tokens * (missed**-skew - 1)) ** (-1 / skew))
 
 
+def streamed_weight_bytes(shape: ModelShape, dtype: str, tokens: float = 1, tp: int = 1) -> float:
+    """The bytes of weights that a step of so many tokens reads. The input embedding is looked up, not streamed."""
+    common = sum(weights.bytes for weights in layer_weights(shape, dtype, tp) if weights.part != "experts")
+    head = vocab_params(shape) * bytes_per_weight(unquantised(dtype))
+    return common + expert_bytes(shape, dtype) * experts_touched(shape, tokens) + head
+
+
+@lru_cache(maxsize=256)
+def blocks(shape: ModelShape) -> int:
+    """How many attention, recurrent and MLP blocks a token passes. Under TP, each ends in an all-reduce."""
+    return min(2 * shape.layers, sum(kind.layers for kind in kinds_of(shape)))
+
+
+@lru_cache(maxsize=256)
 def activation_bytes_per_token(shape: ModelShape, dtype: str, tp: int = 1) -> float:
-    """What one shard's small kernels read and write for a token when none is fused with a matrix product."""
-    routed = shape.moe_intermediate * (shape.active_experts + shape.shared_experts)
-    norms = 2 * 4 * shape.hidden  # twice a layer: read the input and the residual, write both
-    gating = 2 * 3 * (routed or shape.intermediate) / tp  # two inputs and an output, each written and then read
-    rotary = 2 * 2 * shape.heads * shape.head_dim / tp  # the queries, and attention's output
-    routing = 4 * shape.active_experts * shape.hidden  # a copy to each expert, and one back
-    return shape.layers * (norms + gating + rotary + routing) * bytes_per_weight(unquantised(dtype))
+    """The bytes that one GPU's small kernels read and write for a token, when none is fused with a GEMM."""
+    elements = 4.0 * shape.hidden * blocks(shape)  # a norm reads the input and the residual, and writes both
+    for kind in kinds_of(shape):
+        if isinstance(kind, AnyAttention):  # the queries and the output, each written and then read
+            elements += kind.layers * 2 * 2 * kind.heads * kind.head_dim / tp
+        elif isinstance(kind, Recurrent):  # likewise the values, the gate and the output
+            elements += kind.layers * 2 * 3 * kind.heads * kind.value_dim / tp
+        elif isinstance(kind, Mlp):  # likewise the activation function's inputs and output
+            elements += kind.layers * 2 * (2 + kind.gated) * kind.width / tp
+        elif isinstance(kind, Experts):  # the same, with a copy to each expert and one back
+            gating = 2 * (2 + kind.gated) * (kind.width * kind.active + kind.shared_width) / tp
+            elements += kind.layers * (gating + 4 * kind.active * (kind.latent or shape.hidden))
+    return elements * bytes_per_weight(unquantised(dtype))
 
 
-def streamed_weight_bytes(shape: ModelShape, dtype: str, tokens: float = 1) -> float:
-    """The weights that a step of so many tokens reads. The input embedding is looked up, not streamed."""
-    return (
-        common_params(shape) * bytes_per_weight(common_dtype(shape, dtype))
-        + expert_params(shape) * bytes_per_weight(dtype) * experts_touched(shape, tokens)
-        + vocab_params(shape) * bytes_per_weight(unquantised(dtype))
-    )
+@lru_cache(maxsize=256)
+def cache_groups(shape: ModelShape, kv_dtype: str = "bf16", tp: int = 1) -> tuple[CacheGroup, ...]:
+    """The KV cache, grouped by the stretch of the context that it covers."""
+    found: dict[tuple[float, float, bool], tuple[float, float, float]] = defaultdict(lambda: (0.0, 0.0, 0.0))
+    for kind in kinds_of(shape):
+        for cache in kind.caches():
+            key = cache.window, cache.reach, cache.indexer
+            stored = cache.elements * max(1, tp / cache.shards) * bytes_per_weight("fp8" if cache.indexer else kv_dtype)
+            runs = kind.layers * (tp if cache.indexer else 1)
+            held, decode, prefill = found[key]
+            found[key] = (
+                held + kind.layers * stored,
+                decode + runs * cache.decode_flops,
+                prefill + runs * cache.prefill_flops,
+            )
+    return tuple(CacheGroup(*key, *sums) for key, sums in found.items())
+
+
+@lru_cache(maxsize=256)
+def state_bytes(shape: ModelShape) -> int:
+    """The recurrent state of one sequence, whatever its length. A step reads it and writes it back."""
+    return sum(kind.layers * kind.sequence_bytes for kind in kinds_of(shape) if isinstance(kind, Recurrent))
+
+
+@lru_cache(maxsize=256)
+def state_flops(shape: ModelShape) -> int:
+    """The FLOPs of updating the recurrent state with one token."""
+    recurrent = (kind for kind in kinds_of(shape) if isinstance(kind, Recurrent))
+    return _STATE_FLOPS * sum(kind.layers * kind.state_elements for kind in recurrent)
 
 
 def kv_bytes_per_token(shape: ModelShape, kv_dtype: str, tp: int = 1) -> float:
-    """Over all layers and shards. Every shard holds the whole latent, and at least one KV head."""
-    if shape.kv_lora_rank:
-        elements = tp * (shape.kv_lora_rank + shape.qk_rope_head_dim)
-    else:
-        elements = 2 * tp * -(-shape.kv_heads // tp) * shape.head_dim
-    return shape.layers * elements * bytes_per_weight(kv_dtype)
-
-
-def attended_tokens(shape: ModelShape, context: float) -> float:
-    """The cached tokens that the mean layer keeps and reads: the context, less what falls out of sliding windows."""
-    return context - shape.sliding_layers / shape.layers * max(0.0, context - shape.sliding_window)
+    """The bytes of one token's KV cache in every layer."""
+    return sum(group.bytes_per_token for group in cache_groups(shape, kv_dtype, tp))
 
 
 def kv_bytes(shape: ModelShape, kv_dtype: str, context: float, tp: int = 1) -> float:
-    """The cache of one sequence."""
-    return attended_tokens(shape, context) * kv_bytes_per_token(shape, kv_dtype, tp)
+    """The bytes that one sequence holds: its KV cache, less what has left a window, and its recurrent state."""
+    held = sum(group.bytes_per_token * min(context, group.window) for group in cache_groups(shape, kv_dtype, tp))
+    return held + state_bytes(shape)
 
 
-def attended_pairs(shape: ModelShape, cached: float, new: float) -> float:
-    """Query-key pairs of the mean layer, when `new` tokens follow `cached` ones under a causal mask."""
+def kv_traffic_bytes(shape: ModelShape, kv_dtype: str, context: float, tp: int = 1) -> float:
+    """The bytes of KV cache and recurrent state that decoding one token of a sequence moves."""
+    read = sum(group.bytes_per_token * min(context, group.reach) for group in cache_groups(shape, kv_dtype, tp))
+    return read + 2 * state_bytes(shape)
+
+
+def attended_pairs(cached: float, new: float, reach: float = math.inf) -> float:
+    """Query-key pairs when `new` tokens follow `cached` ones under a causal mask, and each reads `reach` at most."""
     pairs = new * (cached + new / 2)
-    if not shape.sliding_layers:
+    if cached + new <= reach:
         return pairs
-    start, end = (max(0.0, position - shape.sliding_window) for position in (cached, cached + new))
-    return pairs - shape.sliding_layers / shape.layers * (end * end - start * start) / 2
-
-
-def flops_per_pair(shape: ModelShape, *, decode: bool) -> int:
-    """Attention FLOPs of one query-key pair over all layers. Latent attention decodes against the latent itself."""
-    if decode and shape.kv_lora_rank:
-        width = 2 * shape.kv_lora_rank + shape.qk_rope_head_dim
-    else:
-        width = 2 * shape.head_dim - shape.qk_rope_head_dim
-    return 2 * shape.layers * shape.heads * width
+    start, end = max(0.0, cached - reach), cached + new - reach
+    return pairs - (end * end - start * start) / 2
 
 
 def decode_flops(shape: ModelShape, context: float) -> float:
-    """One new token after `context` cached ones."""
-    attention = flops_per_pair(shape, decode=True) * attended_pairs(shape, context, 1)
-    return 2 * (active_layer_params(shape) + vocab_params(shape)) + attention
+    """The FLOPs of one new token after `context` cached ones."""
+    attention = sum(group.decode_flops * attended_pairs(context, 1, group.reach) for group in cache_groups(shape))
+    return 2 * (active_layer_params(shape) + vocab_params(shape)) + state_flops(shape) + attention
+
+
+def prefill_attention_flops(shape: ModelShape, tokens: float, cached: float = 0) -> float:
+    """The FLOPs of a prompt's attention and recurrence, without their projections."""
+    attention = sum(group.prefill_flops * attended_pairs(cached, tokens, group.reach) for group in cache_groups(shape))
+    return attention + state_flops(shape) * tokens
 
 
 def prefill_flops(shape: ModelShape, tokens: float, cached: float = 0) -> float:
-    """One prompt. The output head runs for its last token only."""
-    attention = flops_per_pair(shape, decode=False) * attended_pairs(shape, cached, tokens)
-    return 2 * (active_layer_params(shape) * tokens + vocab_params(shape)) + attention
+    """The FLOPs of one prompt. The output head runs for its last token only."""
+    matrices = 2 * (active_layer_params(shape) * tokens + vocab_params(shape))
+    return matrices + prefill_attention_flops(shape, tokens, cached)

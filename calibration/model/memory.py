@@ -1,4 +1,10 @@
-"""Whether a deployment can run, and where the memory of one replica goes."""
+"""Where the memory of one replica goes, and whether a deployment can start.
+
+The fixed sizes here were read from vLLM's start-up logs on H100s. docs/model.md gives their source and the error.
+"""
+
+import math
+from collections.abc import Iterator
 
 from msgspec import Struct
 
@@ -6,13 +12,27 @@ from roofcal.calibration.model import counts
 from roofcal.calibration.specs.deployment import Deployment, ModelShape
 from roofcal.calibration.specs.dtypes import DTYPES, bytes_per_weight, supports, unquantised
 from roofcal.calibration.specs.engines import engine_of
+from roofcal.calibration.specs.engines.engine import GIB, MemoryRule
+from roofcal.calibration.specs.layers import AnyAttention, Attention, Experts, Mlp, Recurrent
+from roofcal.calibration.specs.models import kinds_of
 from roofcal.results.errors import InputError
 
-_PROFILED_TOKENS = 8192
+# Of one GPU.
+_DRIVER_BYTES = 0.46 * GIB  # CUDA sees 79.19 GiB of an H100's 79.65
+_CONTEXT_BYTES = 0.5 * GIB  # the CUDA context, which exists before an engine starts counting
+_LIBRARY_BYTES = 0.25 * GIB  # loaded kernels and cuBLAS
+_NCCL_BYTES = 1.85 * GIB
+_WORKSPACE_BYTES = 0.12 * GIB
+_GRAPH_BYTES_PER_LAYER = 0.025 * GIB
+# MXFP4 kernels pad an expert's input width, and each GPU's share of its intermediate width, to whole tiles.
+_MXFP4_TILE = 256, 128
 
 
 class Memory(Struct, frozen=True, kw_only=True):
-    """Bytes summed over the cards of one replica. `kv_bytes` is 0 where the model does not fit."""
+    """Bytes summed over the GPUs of one replica. `kv_bytes` is 0 where the model does not fit.
+
+    `reserve_bytes` is the rest: the driver, NCCL, CUDA graphs, and what the engine leaves unused.
+    """
 
     total_bytes: float
     weight_bytes: float
@@ -21,60 +41,173 @@ class Memory(Struct, frozen=True, kw_only=True):
     kv_bytes: float
 
 
-def _activation_bytes(deployment: Deployment) -> float:
-    """The peak of the largest step: the MLP's three intermediates, and the residual and its norm on every shard."""
-    shape = deployment.model
-    width = shape.moe_intermediate * (shape.active_experts + shape.shared_experts) or shape.intermediate
-    elements = (deployment.max_step_tokens or _PROFILED_TOKENS) * (3 * width + 2 * shape.hidden * deployment.tp)
-    return elements * bytes_per_weight(unquantised(deployment.dtype))
+def _rule(deployment: Deployment) -> MemoryRule:
+    return engine_of(deployment.engine).memory(deployment)
+
+
+def _gpu_weight_bytes(deployment: Deployment) -> float:
+    """The weights that one GPU loads. Each is taken to hold the whole vision tower."""
+    shape, dtype, tp = deployment.model, deployment.dtype, deployment.tp
+    loaded = counts.stored_weight_bytes(shape, dtype, tp)
+    if dtype == "mxfp4" and shape.experts:
+        sides = shape.hidden, shape.moe_intermediate / tp
+        growth = math.prod(math.ceil(side / tile) * tile / side for side, tile in zip(sides, _MXFP4_TILE, strict=True))
+        loaded += (growth - 1) * counts.expert_bytes(shape, dtype)
+    return loaded / tp + shape.vision_params * bytes_per_weight(unquantised(dtype))
+
+
+def _gpu_activation_bytes(deployment: Deployment, rule: MemoryRule) -> float:
+    """One GPU's peak in the largest step: the larger of the forward pass and sampling, which is not sharded."""
+    shape, tp = deployment.model, deployment.tp
+    default = engine_of(deployment.engine).scheduling(deployment.gpu)
+    tokens = deployment.max_step_tokens or default.max_step_tokens
+    sequences = min(deployment.max_batch or default.max_batch, tokens)
+    element_bytes = bytes_per_weight(unquantised(deployment.dtype))
+    mlp = experts = 0.0  # elements a token. The experts' workspace is kept, so it adds to either peak.
+    for kind in kinds_of(shape):
+        if isinstance(kind, Mlp):
+            mlp = max(mlp, (2 + kind.gated) * kind.width / tp)
+        elif isinstance(kind, Experts):
+            experts = kind.active * ((1 + kind.gated) * kind.width / tp + (kind.latent or shape.hidden))
+    forward = tokens * (mlp + 5 * shape.hidden) * element_bytes
+    sampling = sequences * shape.vocab * (element_bytes + rule.sampler_bytes) + tokens * shape.hidden * element_bytes
+    return max(forward, sampling) + tokens * experts * element_bytes + _WORKSPACE_BYTES
+
+
+def _gpu_kv_bytes(deployment: Deployment, rule: MemoryRule, weights: float, activations: float) -> float:
+    """The KV cache that the engine allocates on one GPU."""
+    share = deployment.gpu_memory_utilization or rule.share
+    visible = deployment.gpu.memory_bytes - _DRIVER_BYTES
+    runtime = _LIBRARY_BYTES + _NCCL_BYTES * (deployment.tp > 1)
+    graphs = _GRAPH_BYTES_PER_LAYER * deployment.model.layers
+    free = visible - _CONTEXT_BYTES - runtime - weights - activations - graphs
+    if rule.of == "total":
+        budget = share * visible - runtime - weights - activations - graphs * rule.counts_graphs
+    elif rule.of == "static":
+        budget = share * (visible - _CONTEXT_BYTES - runtime) - weights
+    else:
+        budget = share * free
+    margin = max(GIB, 0.75 * activations) if rule.keeps_margin else 0.0
+    return max(0.0, min(budget, free - margin))
 
 
 def memory(deployment: Deployment) -> Memory:
-    rule = engine_of(deployment.engine).memory
-    total = deployment.gpu.memory_bytes * deployment.tp
-    weights = counts.stored_weight_bytes(deployment.model, deployment.dtype)
-    activations = _activation_bytes(deployment)
-    free = max(0.0, total - weights - activations)
-    if deployment.kv_tokens is not None:
-        kv = deployment.kv_tokens * counts.kv_bytes_per_token(deployment.model, deployment.kv_dtype, deployment.tp)
-    elif rule.of == "free":
-        kv = rule.share * free
+    rule, tp = _rule(deployment), deployment.tp
+    weights, activations = _gpu_weight_bytes(deployment), _gpu_activation_bytes(deployment, rule)
+    if deployment.kv_tokens is None:
+        kv = _gpu_kv_bytes(deployment, rule, weights, activations)
     else:
-        kv = max(0.0, free - (1 - rule.share) * total)
+        kv = deployment.kv_tokens * _token_bytes(deployment) / tp
     return Memory(
-        total_bytes=total,
-        weight_bytes=weights,
-        activation_bytes=activations,
-        reserve_bytes=max(0.0, free - kv),
-        kv_bytes=kv,
+        total_bytes=deployment.gpu.memory_bytes * tp,
+        weight_bytes=weights * tp,
+        activation_bytes=activations * tp,
+        reserve_bytes=max(0.0, deployment.gpu.memory_bytes - weights - activations - kv) * tp,
+        kv_bytes=kv * tp,
     )
 
 
+def _token_bytes(deployment: Deployment) -> float:
+    return counts.kv_bytes_per_token(deployment.model, deployment.kv_dtype, deployment.tp)
+
+
 def kv_capacity_tokens(deployment: Deployment) -> int:
-    """Tokens that one replica caches in every layer: the server's own count where it is known."""
+    """The size of one replica's KV cache, in tokens cached in every layer. A size that was given stands."""
     if deployment.kv_tokens is not None:
         return deployment.kv_tokens
-    per_token = counts.kv_bytes_per_token(deployment.model, deployment.kv_dtype, deployment.tp)
-    return int(memory(deployment).kv_bytes / per_token)
+    return int(memory(deployment).kv_bytes / _token_bytes(deployment))
+
+
+def _pools(deployment: Deployment, rule: MemoryRule) -> tuple[float, float]:
+    """The bytes a token in layers that keep the whole context, and the size of the other layers' pool against theirs.
+
+    The second is 0 where the engine has one pool for both.
+    """
+    groups = counts.cache_groups(deployment.model, deployment.kv_dtype, deployment.tp)
+    growing = sum(group.bytes_per_token for group in groups if group.window == math.inf)
+    if counts.state_bytes(deployment.model):
+        return growing, rule.state_pool
+    return growing, growing and rule.window_pool * (_token_bytes(deployment) / growing - 1)
+
+
+def held_tokens(deployment: Deployment, context: float) -> float:
+    """How much of `kv_capacity_tokens` one sequence takes: less than its length with windows, more with a state."""
+    shape = deployment.model
+    if not (shape.sliding_layers or shape.kinds):
+        return context
+    held = counts.kv_bytes(shape, deployment.kv_dtype, context, deployment.tp)
+    growing, other_pool = _pools(deployment, _rule(deployment))
+    if other_pool:  # whichever pool fills first is the limit
+        held = (1 + other_pool) * max(growing * context, (held - growing * context) / other_pool)
+    return held / _token_bytes(deployment)
+
+
+def reported_kv_tokens(deployment: Deployment, tokens: int, context: int | None = None) -> int:
+    """Convert a server's own count of KV tokens to tokens cached in every layer. They differ only where layers do.
+
+    `context` is the sequence length at which the count already allows for windows and states, if it does.
+    """
+    shape, rule, token_bytes = deployment.model, _rule(deployment), _token_bytes(deployment)
+    groups = counts.cache_groups(shape, deployment.kv_dtype, deployment.tp)
+    growing, other_pool = _pools(deployment, rule)
+    if context:
+        # A window also holds the tokens of the two steps that may be in flight.
+        step = deployment.max_step_tokens or engine_of(deployment.engine).scheduling(deployment.gpu).max_step_tokens
+        held = sum(group.bytes_per_token * min(context, group.window + 2 * step) for group in groups)
+        counted_bytes = (held + counts.state_bytes(shape)) / context
+    elif other_pool:
+        counted_bytes = growing * (1 + other_pool)
+    elif rule.grouped_blocks and 0 < growing < token_bytes:
+        counted_bytes = min(growing, token_bytes - growing)
+    else:
+        return tokens
+    return max(1, round(tokens * counted_bytes / token_bytes))
 
 
 def max_sequences(deployment: Deployment, context: float) -> int:
-    """Sequences of this length that one replica's cache holds."""
-    return int(kv_capacity_tokens(deployment) / counts.attended_tokens(deployment.model, context))
+    """How many sequences of this length one replica's cache holds."""
+    return int(kv_capacity_tokens(deployment) / held_tokens(deployment, context))
 
 
 def splits(shape: ModelShape, tp: int) -> bool:
-    """Whether the heads can be shared out. KV heads are divided, or copied once the shards outnumber them."""
-    return tp >= 1 and shape.heads % tp == 0 and (shape.kv_heads % tp == 0 or tp % shape.kv_heads == 0)
+    """Whether `tp` GPUs can divide the heads. KV heads are divided, or copied once the GPUs outnumber them."""
+    return tp >= 1 and all(heads % tp == 0 or (copied and tp % heads == 0) for heads, _, copied in _heads(shape))
+
+
+def _heads(shape: ModelShape) -> Iterator[tuple[int, str, bool]]:
+    """Each number of heads that TP has to divide, its name, and whether they can be copied instead."""
+    for kind in kinds_of(shape):
+        if isinstance(kind, AnyAttention):
+            yield kind.heads, "heads", False
+        if isinstance(kind, Attention):
+            yield kind.kv_heads, "KV heads", True
+        if isinstance(kind, Recurrent):
+            yield kind.heads, "recurrent heads", False
+            yield kind.key_heads, "recurrent key heads", True
 
 
 def check_split(shape: ModelShape, tp: int, flag: str = "--tp") -> None:
     if not splits(shape, tp):
+        heads = " and ".join(dict.fromkeys(f"{count} {name}" for count, name, _ in _heads(shape)))
         sizes = ", ".join(str(size) for size in range(1, 65) if splits(shape, size))
-        raise InputError(
-            f"TP {tp} does not divide the {shape.heads} heads and {shape.kv_heads} KV heads of {shape.name}."
-            f" Set {flag} to one of {sizes}."
-        )
+        raise InputError(f"TP {tp} does not divide the {heads} of {shape.name}. Set {flag} to one of {sizes}.")
+
+
+def block_misfit(deployment: Deployment) -> str | None:
+    """Why a block-fp8 checkpoint would fail to load at this TP size, or None. A block's scale cannot be split."""
+    scheme, tp = deployment.model.quantization, deployment.tp
+    if tp == 1 or not scheme or not scheme.block or scheme.dtype != deployment.dtype:
+        return None
+    for kind in kinds_of(deployment.model):
+        if isinstance(kind, Mlp | Experts):
+            routed = isinstance(kind, Experts)
+            block = min(scheme.block, _rule(deployment).expert_block or scheme.block) if routed else scheme.block
+            if kind.width % (block * tp):
+                return (
+                    f"TP {tp} leaves each GPU {kind.width / tp:g} columns of {'an expert' if routed else 'an MLP'},"
+                    f" and block fp8 needs a multiple of {block}"
+                )
+    return None
 
 
 def check_deployment(deployment: Deployment) -> None:
@@ -95,16 +228,16 @@ def fits(deployment: Deployment, context: float = 1) -> bool:
 def require_fit(deployment: Deployment, context: float = 1) -> None:
     if fits(deployment, context):
         return
-    used = memory(deployment)
+    used, tp = memory(deployment), deployment.tp
     subject = f"{deployment.model.name} in {deployment.dtype}"
-    cards = f"{deployment.tp} x {deployment.gpu.id}"
+    gpus = f"{tp} x {deployment.gpu.id}"
     if fits(deployment):
         raise InputError(
             f"a sequence of {context:,.0f} tokens does not fit the {kv_capacity_tokens(deployment):,}-token KV cache of"
-            f" {subject} on {cards}. Shorten it, raise --tp or use --kv-dtype fp8."
+            f" {subject} on {gpus}. Shorten it, raise --tp or use --kv-dtype fp8."
         )
     raise InputError(
-        f"{subject} does not fit {cards}: its weights take {used.weight_bytes / 1e9:,.1f} of"
-        f" {used.total_bytes / 1e9:,.1f} GB, which leaves no room for the engine and a KV cache."
+        f"{subject} does not fit {gpus}: its weights take {used.weight_bytes / tp / GIB:,.1f} of"
+        f" {used.total_bytes / tp / GIB:,.1f} GiB per GPU, which leaves no room for the engine and a KV cache."
         " Raise --tp, or use a smaller --dtype or a larger --gpu."
     )

@@ -10,8 +10,8 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from roofcal.calibration.model.counts import attended_tokens
 from roofcal.calibration.model.limits import Limits, limits
+from roofcal.calibration.model.memory import held_tokens
 from roofcal.calibration.model.scheduler import Request, Scheduler, Span
 from roofcal.calibration.model.step import Factors, StepTimer, front_end_s, step_timer
 from roofcal.calibration.specs.deployment import Deployment
@@ -100,12 +100,12 @@ def simulate(
 
 
 def _limits_for(deployment: Deployment, schedule: Schedule) -> Limits:
-    """Sliding-window layers drop old tokens, which is the same as a cache larger by that share of these requests."""
+    """The limits, with the cache scaled by what these requests hold: less with windows, more with a state."""
     caps = limits(deployment)
-    if not deployment.model.sliding_layers or not len(schedule):
+    if not len(schedule) or not (deployment.model.sliding_layers or deployment.model.kinds):
         return caps
     contexts = (schedule.prompt_tokens + schedule.output_tokens / 2).tolist()
-    held = sum(attended_tokens(deployment.model, context) for context in contexts)
+    held = sum(held_tokens(deployment, context) for context in contexts)
     return replace(caps, kv_tokens=int(caps.kv_tokens * sum(contexts) / held))
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from roofcal.calibration.model import counts
 from roofcal.calibration.specs.deployment import Deployment
@@ -11,7 +12,7 @@ from roofcal.results.schema.factors import FACTORS, EngineFactors
 from roofcal.results.schema.factors import Factors as Factors
 from roofcal.results.schema.findings import exact
 
-# Cards without NVLink talk over PCIe 4.0 x16.
+# GPUs without NVLink talk over PCIe 4.0 x16.
 _PCIE_BYTES_PER_S = 31.5e9
 # The median share of the link's rate in NVIDIA's all-reduce timings of 4 to 128 MiB (aiconfigurator-core 0.12.0).
 _LINK_EFFICIENCY = 0.54
@@ -41,8 +42,18 @@ def stated(factors: Factors) -> EngineFactors:
 
 
 def front_end_s(factors: Factors, prompt_tokens: float) -> float:
-    """Parsing, tokenising and the like, which delay a request but hold no GPU."""
+    """The time that parsing and tokenising add to a request. It holds no GPU."""
     return factors.request_overhead_s + factors.prompt_token_overhead_s * prompt_tokens
+
+
+class _CacheCost(NamedTuple):
+    """A `counts.CacheGroup` in seconds: to read a token, and to compute a query-key pair."""
+
+    window: float
+    reach: float
+    token_s: float
+    decode_pair_s: float
+    prefill_pair_s: float
 
 
 class Steps:
@@ -54,20 +65,28 @@ class Steps:
 
         weight_byte_s = 1 / (gpu.bandwidth_bytes_per_s * tp * factors.bandwidth_efficiency)
         kv_byte_s = 1 / (gpu.bandwidth_bytes_per_s * tp * factors.kv_efficiency)
-        self._weights_s = counts.streamed_weight_bytes(shape, dtype, 0) * weight_byte_s
-        self._experts_s = counts.expert_params(shape) * bytes_per_weight(dtype) * weight_byte_s
-        self._kv_token_s = counts.kv_bytes_per_token(shape, deployment.kv_dtype, tp) * kv_byte_s
+        self._weights_s = counts.streamed_weight_bytes(shape, dtype, 0, tp) * weight_byte_s
+        self._experts_s = counts.expert_bytes(shape, dtype) * weight_byte_s
+        self._state_s = 2 * counts.state_bytes(shape) * kv_byte_s
 
-        common_flop_s, expert_flop_s, wide_flop_s = (
-            1 / (peak_flops_per_s(gpu, precision) * tp * factors.mfu)
-            for precision in (counts.common_dtype(shape, dtype), dtype, unquantised(dtype))
-        )
-        self._layers_token_s = 2 * counts.common_params(shape) * common_flop_s
-        self._layers_token_s += 2 * counts.active_expert_params(shape) * expert_flop_s
-        self._head_s = 2 * counts.vocab_params(shape) * wide_flop_s
-        self._decode_pair_s = counts.flops_per_pair(shape, decode=True) * wide_flop_s
-        self._prefill_pair_s = counts.flops_per_pair(shape, decode=False) * wide_flop_s
-        self._prefill_pair_s *= factors.mfu / (factors.attention_mfu or factors.mfu)
+        def flop_s(precision: str) -> float:
+            return 1 / (peak_flops_per_s(gpu, precision) * tp * factors.mfu)
+
+        wide = unquantised(dtype)
+        self._head_s = 2 * counts.vocab_params(shape) * flop_s(wide)
+        self._layers_token_s = counts.state_flops(shape) * flop_s(wide)
+        for part, precision, params, _ in counts.layer_weights(shape, dtype, tp):
+            used = shape.active_experts / shape.experts if part == "experts" else 1
+            self._layers_token_s += 2 * params * used * flop_s(precision)
+
+        prefill_scale = factors.mfu / (factors.attention_mfu or factors.mfu)
+        self._caches = []
+        for group in counts.cache_groups(shape, deployment.kv_dtype, tp):
+            pair_s = flop_s("fp8" if group.indexer else wide)
+            decode_s, prefill_s = group.decode_flops * pair_s, group.prefill_flops * pair_s * prefill_scale
+            self._caches.append(
+                _CacheCost(group.window, group.reach, group.bytes_per_token * kv_byte_s, decode_s, prefill_s)
+            )
 
         latency_s, wire_token_s = _allreduce_costs(deployment, factors)
         activation_bytes = factors.activation_traffic * counts.activation_bytes_per_token(shape, dtype, tp)
@@ -79,38 +98,55 @@ class Steps:
 
     def step_s(self, sequences: float, context_tokens: float, chunks: Sequence[Chunk] = ()) -> float:
         """One step, given its decoding sequences, the sum of their cached tokens, and its prefill chunks."""
-        new_tokens = read = compute_s = 0.0
+        new_tokens = memory_s = compute_s = 0.0
         for cached, new, samples in chunks:
+            chunk_memory_s, chunk_compute_s = self._chunk(cached, new)
             new_tokens += new
-            read += counts.attended_tokens(self._shape, cached) + new
-            compute_s += self._prefill_pair_s * counts.attended_pairs(self._shape, cached, new) + self._head_s * samples
-        memory_s, compute_s = self._roofline(sequences, context_tokens, new_tokens, read, compute_s)
+            memory_s += chunk_memory_s
+            compute_s += chunk_compute_s + self._head_s * samples
+        memory_s, compute_s = self._roofline(sequences, context_tokens, new_tokens, memory_s, compute_s)
         return self._total_s(memory_s, compute_s, sequences + len(chunks), sequences + new_tokens, bool(chunks))
 
     def mean_s(self, sequences: float, context: float, prompts: float = 0, prompt_tokens: float = 0) -> float:
         """A step of sequences at one context and of prompts of one length. A part of a prompt is a mean chunk."""
         new_tokens = prompts * prompt_tokens
-        pairs = counts.attended_pairs(self._shape, 0, prompt_tokens) if prompts else 0.0
-        compute_s = prompts * (self._prefill_pair_s * pairs + self._head_s)
-        memory_s, compute_s = self._roofline(sequences, sequences * context, new_tokens, new_tokens, compute_s)
+        memory_s, compute_s = self._chunk(0, prompt_tokens) if prompts else (0.0, 0.0)
+        memory_s, compute_s = self._roofline(
+            sequences, sequences * context, new_tokens, prompts * memory_s, prompts * (compute_s + self._head_s)
+        )
         return self._total_s(memory_s, compute_s, sequences + prompts, sequences + new_tokens, prompts > 0)
 
     def decode_is_compute_bound(self, sequences: float, context: float) -> bool:
         memory_s, compute_s = self._roofline(sequences, sequences * context, 0, 0, 0)
         return compute_s > memory_s
 
+    def _chunk(self, cached: float, new: float) -> tuple[float, float]:
+        """The memory time and compute time of a prefill chunk's attention.
+
+        Its queries choose different tokens, so even sparse attention reads all that the layer keeps.
+        """
+        memory_s, compute_s = self._state_s, 0.0
+        for window, reach, token_s, _, pair_s in self._caches:
+            memory_s += token_s * ((cached if cached < window else window) + new)
+            compute_s += pair_s * counts.attended_pairs(cached, new, reach)
+        return memory_s, compute_s
+
     def _roofline(
-        self, sequences: float, context_tokens: float, new_tokens: float, prefill_read: float, prefill_s: float
+        self, sequences: float, context_tokens: float, new_tokens: float, memory_s: float, compute_s: float
     ) -> tuple[float, float]:
-        """Memory time and compute time. `prefill_s` is the prompts' attention and output head."""
-        shape, tokens, read = self._shape, sequences + new_tokens, context_tokens + sequences
-        if shape.sliding_layers and sequences:
-            read = sequences * counts.attended_tokens(shape, read / sequences)
-        memory_s = self._weights_s + self._kv_token_s * (read + prefill_read)
+        """Add the weights and the decoding sequences to the memory time and compute time of the prompts' attention."""
+        tokens = sequences + new_tokens
+        memory_s += self._weights_s + self._state_s * sequences
+        compute_s += self._layers_token_s * tokens + self._head_s * sequences
         if self._experts_s:
-            memory_s += self._experts_s * counts.experts_touched(shape, tokens, self._skew)
-        decode_s = self._head_s * sequences + self._decode_pair_s * (read - sequences / 2)
-        return memory_s, self._layers_token_s * tokens + decode_s + prefill_s
+            memory_s += self._experts_s * counts.experts_touched(self._shape, tokens, self._skew)
+        if sequences:
+            context = context_tokens / sequences + 1
+            for _, reach, token_s, pair_s, _ in self._caches:
+                read = sequences * (context if context < reach else reach)
+                memory_s += token_s * read
+                compute_s += pair_s * (read - sequences / 2)
+        return memory_s, compute_s
 
     def _total_s(self, memory_s: float, compute_s: float, sequences: float, tokens: float, prefills: bool) -> float:
         longer_s, shorter_s = (memory_s, compute_s) if memory_s > compute_s else (compute_s, memory_s)
@@ -124,13 +160,14 @@ class Steps:
 
 
 def _allreduce_costs(deployment: Deployment, factors: Factors) -> tuple[float, float]:
-    """Seconds a step and seconds a token. Each layer reduces its hidden state twice, around a ring."""
+    """The all-reduce time per step and per token. Each attention or MLP block reduces its output around a ring."""
     shape, tp = deployment.model, deployment.tp
     if tp == 1:
         return 0.0, 0.0
     sent_bytes = 2 * (tp - 1) / tp * shape.hidden * bytes_per_weight(unquantised(deployment.dtype))
     link_bytes_per_s = (deployment.gpu.link_bytes_per_s or _PCIE_BYTES_PER_S) * _LINK_EFFICIENCY
-    return 2 * shape.layers * factors.allreduce_latency_s, 2 * shape.layers * sent_bytes / link_bytes_per_s
+    blocks = counts.blocks(shape)
+    return blocks * factors.allreduce_latency_s, blocks * sent_bytes / link_bytes_per_s
 
 
 def step_timer(deployment: Deployment, factors: Factors) -> StepTimer:

@@ -67,7 +67,7 @@ def _work(deployment: Deployment, probe: Probe) -> tuple[float, float]:
     shape, tokens = deployment.model, probe.prompt_tokens
     batch = probe.batch and max(1, probe.batch / deployment.replicas)
     moved = counts.streamed_weight_bytes(shape, deployment.dtype, batch + tokens)
-    moved += batch * counts.kv_bytes(shape, deployment.kv_dtype, probe.context, deployment.tp)
+    moved += batch * counts.kv_traffic_bytes(shape, deployment.kv_dtype, probe.context, deployment.tp)
     moved += counts.kv_bytes(shape, deployment.kv_dtype, tokens, deployment.tp)
     return moved, batch * counts.decode_flops(shape, probe.context) + (tokens and counts.prefill_flops(shape, tokens))
 

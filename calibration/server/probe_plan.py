@@ -13,8 +13,8 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from roofcal.calibration.model.counts import attended_tokens
 from roofcal.calibration.model.limits import limits
+from roofcal.calibration.model.memory import held_tokens
 from roofcal.calibration.model.step import Factors, front_end_s, step_timer
 from roofcal.calibration.server.fit import fit_roughly
 from roofcal.calibration.server.occupancy import served
@@ -98,7 +98,7 @@ class Prober:
                 "the server's replies are too short, or come in too few chunks, to time a decode step. "
                 "It must honour ignore_eos and stream its tokens."
             )
-        self._batch_sizes(attended_tokens(self.deployment.model, prompt_tokens + output_tokens / 4))
+        self._batch_sizes(held_tokens(self.deployment, prompt_tokens + output_tokens / 4))
         self._cache_sizes()
         if self.deployment.replicas == 1:  # a prompt would stall only one replica, and we cannot tell which
             self._joining_prompts()

@@ -1,16 +1,18 @@
-"""The things that the model reasons about: a card, a model's shape, a deployment and a workload."""
+"""The things that the model reasons about: a GPU, a model's shape, a deployment and a workload."""
 
 from typing import Literal
 
 from msgspec import Struct
 
+from roofcal.calibration.specs.layers import Kind, Part
+
 
 class Gpu(Struct, frozen=True, kw_only=True):
-    """One card's data sheet. Peaks are dense, never sparse."""
+    """A GPU's data sheet. Peaks are dense, never sparse."""
 
     id: str
     device_names: tuple[str, ...] = ()  # exactly as the driver reports them
-    flops_per_s: dict[str, float]  # by arithmetic: bf16, fp16, fp8, fp4 or fp32; absent where the card lacks it
+    flops_per_s: dict[str, float]  # by arithmetic: bf16, fp16, fp8, fp4 or fp32; absent where the GPU lacks it
     bandwidth_bytes_per_s: float
     memory_label_gb: float
     memory_bytes: int  # real bytes: an "80 GB" H100 has 85.5e9
@@ -24,8 +26,22 @@ class Gpu(Struct, frozen=True, kw_only=True):
     source: str = ""
 
 
+class Quantization(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What a quantised checkpoint says of itself."""
+
+    dtype: str  # of its experts, or of its MLPs where it has none
+    kv_dtype: str | None = None  # None for 16 bits
+    block: int = 0  # the side of a square of weights that share one scale
+    int4_group: int = 0  # int4 weights that share one 16-bit scale, where that is not the usual 128
+    exceptions: tuple[tuple[Part, str, float], ...] = ()  # a part, another precision, and the share stored in that
+
+
 class ModelShape(Struct, frozen=True, kw_only=True):
-    """A decoder-only transformer."""
+    """A decoder-only language model.
+
+    The sizes from `heads` to `sliding_layers` describe layers of attention and a gated MLP in full. Any other model
+    lists its layers in `kinds`, and those sizes are then only a summary. `models.kinds_of` reads both forms.
+    """
 
     name: str
     layers: int
@@ -46,10 +62,15 @@ class ModelShape(Struct, frozen=True, kw_only=True):
     qk_rope_head_dim: int = 0
     sliding_window: int = 0
     sliding_layers: int = 0
+    kinds: tuple[Kind, ...] = ()
+    context_tokens: int = 0  # the longest sequence that it supports; 0 where that is not known
+    mtp_layers: int = 0  # for multi-token prediction. They are loaded only to speculate, and are in no other count.
+    vision_params: int = 0
+    quantization: Quantization | None = None
 
 
 class Deployment(Struct, frozen=True, kw_only=True):
-    """A model on cards under an engine. None leaves a limit to the engine's default."""
+    """A model on GPUs under an engine. None leaves a setting to the engine's default."""
 
     model: ModelShape
     gpu: Gpu
@@ -60,10 +81,10 @@ class Deployment(Struct, frozen=True, kw_only=True):
     engine: str | None = None
     max_batch: int | None = None
     max_step_tokens: int | None = None
-    kv_tokens: int | None = None  # of one replica
+    kv_tokens: int | None = None  # of one replica, each cached in every layer
     chunked_prefill: bool | None = None
-    gpu_memory_utilization: float | None = None  # the share of a GPU's memory that the engine may use
-    engine_version: str | None = None  # such as "0.19.0"; None is a current release
+    gpu_memory_utilization: float | None = None  # or the engine's own equivalent; see `MemoryRule`
+    engine_version: str | None = None  # such as "0.19.0"
 
 
 class Workload(Struct, frozen=True, kw_only=True):

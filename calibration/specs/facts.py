@@ -129,7 +129,12 @@ class Facts:
     def with_defaults(self) -> "Facts":
         """Add what an engine assumes where it is not told."""
         dtype = self["dtype"] or self._checkpoint_dtype()
-        assumed = {"dtype": dtype, "kv_dtype": default_kv_dtype(dtype, self["engine"]), "tp": 1, "replicas": 1}
+        assumed = {
+            "dtype": dtype,
+            "kv_dtype": default_kv_dtype(dtype, self["engine"], self.shape),
+            "tp": 1,
+            "replicas": 1,
+        }
         return Facts({name: Fact(value, "assumed") for name, value in assumed.items()}) | self
 
     def _checkpoint_dtype(self) -> str:

@@ -1,4 +1,4 @@
-"""The table of cards, and the data-sheet format that it shares with a user's own card."""
+"""The table of GPUs, and the data-sheet format that it shares with a user's own GPU."""
 
 from importlib.resources import files
 from typing import Annotated, Literal
@@ -17,7 +17,7 @@ _Figure = Annotated[float, Meta(ge=0.001, le=1e6)]
 
 
 class DataSheet(Struct, kw_only=True, forbid_unknown_fields=True):
-    """A card in the units that makers print. `nvlink_gb_s` counts both directions, as they do."""
+    """A GPU in the units that makers print. `nvlink_gb_s` counts both directions, as they do."""
 
     id: Annotated[str, Meta(min_length=1, max_length=80)] | None = None
     device_names: tuple[str, ...] = ()
@@ -61,7 +61,7 @@ GPUS = {name: gpu_from_sheet(sheet, name) for name, sheet in _SHEETS.items()}
 
 
 def find_gpu(name: str) -> Gpu:
-    """The card of that id or device name, in any case. A near miss is never matched."""
+    """Find a GPU by its id or device name, in upper or lower case. A near miss is never matched."""
     key = "-".join(name.lower().replace("_", " ").split())
     if gpu := GPUS.get(_ALIASES.get(key, key)):
         return gpu
@@ -70,11 +70,11 @@ def find_gpu(name: str) -> Gpu:
             return gpu
     variants = [known for known in GPUS if known.startswith(f"{key}-")]
     hint = f"Did you mean {' or '.join(variants)}?" if variants else did_you_mean(key, [*GPUS, *_ALIASES])
-    raise InputError(f"unknown GPU {name[:80]!r}. {hint} For another card, pass a JSON file of its data sheet.")
+    raise InputError(f"unknown GPU {name[:80]!r}. {hint} For another GPU, pass a JSON file of its data sheet.")
 
 
 def gpu_by_device_name(device_name: str) -> Gpu | None:
-    """Exact names only: "NVIDIA H100" and a MIG slice are other hardware than "NVIDIA H100 80GB HBM3"."""
+    """Find a GPU by its exact name. "NVIDIA H100" and a MIG slice differ from "NVIDIA H100 80GB HBM3"."""
     return next((gpu for gpu in GPUS.values() if device_name in gpu.device_names), None)
 
 

@@ -1,21 +1,32 @@
-"""A model's shape and precision from a Hugging Face config.json.
+"""Reads a model's shape and precision from a Hugging Face config.json.
 
-Only known families are read. A config cannot show that its blocks are plain attention and gated MLPs, so any other
-family is refused by name rather than taken for dense.
+Only known families are read. A config cannot show that its blocks are of the kinds that its keys suggest, so any other
+family is refused by name. To add one whose layers are of known kinds, list it in `_FAMILIES`.
 """
 
-from collections.abc import Mapping
 from typing import Any
+
+from msgspec.structs import replace
 
 from roofcal.calibration.specs.deployment import ModelShape
 from roofcal.calibration.specs.dtypes import parse_dtype
-from roofcal.calibration.specs.models import check_shape
+from roofcal.calibration.specs.hf_layers import (
+    Config,
+    Unmodelled,
+    listed,
+    mlp_width,
+    nemotron_h_blocks,
+    read_kinds,
+    section,
+    size,
+)
+from roofcal.calibration.specs.models import check_shape, shape_from_kinds
+from roofcal.calibration.specs.quantization import read_quantization, scheme_dtype
 from roofcal.results.errors import InputError
-
-Config = Mapping[str, Any]
 
 # What each family's class in transformers assumes for a key that its config leaves out.
 _GEMMA = {"tie_word_embeddings": True, "head_dim": 256}
+_QWEN_HYBRID = {"head_dim": 256, "full_attention_interval": 4, "attn_output_gate": True, "mtp_num_hidden_layers": 1}
 _FAMILIES: dict[str, Config] = {
     **{
         family: {}
@@ -24,7 +35,9 @@ _FAMILIES: dict[str, Config] = {
             *("olmo3", "olmoe", "granite", "granitemoe", "internlm2", "internlm3", "exaone4", "stablelm", "seed_oss"),
             *("glm", "glm4", "glm4_moe", "deepseek", "deepseek_v2", "deepseek_v3", "kimi_k2", "gpt_oss"),
             *("qwen2_moe", "qwen3_moe", "qwen3_vl_moe_text", "minimax_m2"),
-            *("qwen2_vl", "qwen2_vl_text", "qwen2_5_vl", "qwen2_5_vl_text"),
+            *("qwen2_vl", "qwen2_vl_text", "qwen2_5_vl", "qwen2_5_vl_text", "glm4_moe_lite", "mimo", "mimo_v2"),
+            *("deepseek_v32", "glm_moe_dsa", "kimi_linear", "mimo_v2_flash", "nemotron_h", "nemotron-nas"),
+            *("minimax_m3", "minimax_m3_vl", "minimax_m3_vl_text", "step3p5", "step3p7", "deepseek_v4", "deepseek_ref"),
         )
     },
     "qwen3": {"head_dim": 128},
@@ -36,28 +49,30 @@ _FAMILIES: dict[str, Config] = {
     "gemma2": _GEMMA | {"sliding_window": 4096, "sliding_window_pattern": 2},
     "gemma3_text": _GEMMA
     | {"sliding_window": 4096, "sliding_window_pattern": 6, "vocab_size": 262_208}
-    | {"num_attention_heads": 8, "num_key_value_heads": 4},
+    | {"num_attention_heads": 8, "num_key_value_heads": 4, "max_position_embeddings": 131_072},
+    "gemma4_text": _GEMMA | {"sliding_window": 512, "sliding_window_pattern": 6, "global_head_dim": 512},
+    **dict.fromkeys(("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text", "qwen3_5", "qwen3_5_moe"), _QWEN_HYBRID),
     # Three layers in four attend within a chunk, which holds as much cache as a window of that size.
     "llama4_text": {"sliding_window_pattern": 4, "n_shared_experts": 1},
 }
 _UNMODELLED = {
-    "global_head_dim": "its global and sliding layers have heads of different sizes",
-    "index_topk": "its attention is sparse",
-    "linear_num_key_heads": "some of its layers use linear attention",
-    "hybrid_override_pattern": "some of its layers are state-space layers",
-    "mamba_d_state": "some of its layers are state-space layers",
-    "state_size": "its layers are state-space layers",
+    "mamba_d_state": "its state-space layers are of a kind that is not modelled",
+    "state_size": "its layers are all state-space layers",
     "is_encoder_decoder": "it has an encoder",
     "num_kv_shared_layers": "its layers share one KV cache",
+    "hidden_size_per_layer_input": "each of its layers has an embedding table",
     "cross_attention_layers": "it has cross-attention layers",
-    "block_configs": "its layers differ in shape",
+    "attention_other_setting": "its attention_other_setting is not read",
+    "dsa_config": "its dsa_config is not read",
 }
-_LAYER_TYPES = ("full_attention", "sliding_attention", "chunked_attention")
 _NESTS = ("text_config", "llm_config", "language_config")
+# A config leaves out the sizes of a vision tower that are CLIP ViT-L's. Llama 4's may leave out the tower.
+_LLAMA_4_TOWER = {"num_hidden_layers": 34, "hidden_size": 1408, "intermediate_size": 5632}
+_GATED_TOWERS = ("gemma4_vision", "qwen2_5_vl", "pixtral")
 
 
 def _decoder(config: Config) -> Config:
-    """The language model of a multimodal config. Its towers are not counted."""
+    """The language model's part of a config, which may be multimodal."""
     for key in _NESTS:
         if isinstance(nested := config.get(key), dict):
             inherited = {name: config[name] for name in ("model_type", "tie_word_embeddings") if name in config}
@@ -65,143 +80,100 @@ def _decoder(config: Config) -> Config:
     return config
 
 
-def _count(config: Config, *keys: str, default: int | None = 0) -> int:
-    """The first of the keys that is set. A default of None makes it required."""
-    for key in keys:
-        value = config.get(key)
-        if value is None:
-            continue
-        if type(value) not in (int, float) or not 0 <= value <= 10**8 or value != int(value):
-            raise InputError(f"{key} is {str(value)[:40]!r} and not a size. Correct the config.")
-        return int(value)
-    if default is None:
-        raise InputError(f"it has no {keys[0]}. Pass the config.json of a language model, or a preset.")
-    return default
-
-
-def _list(config: Config, key: str) -> list[Any]:
-    value = config.get(key) or []
-    if not isinstance(value, list):
-        raise InputError(f"{key} is not a list. Correct the config.")
-    return value
-
-
-def _known_family(config: Config, outer: Config) -> Config:
+def _known_family(decoder: Config, classes: str) -> Config:
     """The config with its family's defaults filled in."""
-    family = config.get("model_type")
-    if not isinstance(family, str):
-        raise InputError("it has no model_type. Pass the config.json of a language model, or a preset.")
-    reasons = [reason for key, reason in _UNMODELLED.items() if config.get(key)]
-    reasons += [f"it has {str(kind)[:40]} layers" for kind in _list(config, "layer_types") if kind not in _LAYER_TYPES]
-    if family not in _FAMILIES:
-        reasons.append("its blocks are not known to be attention and a gated MLP")
-    classes = "".join(f" ({str(name)[:60]})" for name in _list(outer, "architectures")[:1])
+    for key, reason in _UNMODELLED.items():
+        if decoder.get(key):
+            raise Unmodelled(reason)
+    if decoder["model_type"] not in _FAMILIES:
+        raise Unmodelled("its kinds of layer are not known")
     if "Classification" in classes or "Reward" in classes:
-        reasons.append("it does not generate text")
-    if reasons:
-        raise InputError(
-            f"the {family[:60]} architecture{classes} cannot be modelled: {reasons[0]}."
-            " `roofcal load` measures a server without a model."
-        )
-    return {**_FAMILIES[family], **config}
+        raise Unmodelled("it does not generate text")
+    return {**_FAMILIES[decoder["model_type"]], **decoder}
 
 
-def _sliding(config: Config, layers: int) -> dict[str, int]:
-    window = _count(config, "sliding_window", "attention_chunk_size")
-    is_qwen = config["model_type"].startswith("qwen")
-    if not window or not config.get("use_sliding_window", not is_qwen):
-        return {}
-    if kinds := _list(config, "layer_types"):
-        sliding = sum(kind != "full_attention" for kind in kinds[:layers])
-    elif period := _count(config, "sliding_window_pattern"):
-        sliding = layers - layers // period
-    else:
-        sliding = max(0, layers - _count(config, "max_window_layers"))
-    return {"sliding_window": window, "sliding_layers": sliding} if sliding else {}
+def _context_tokens(decoder: Config) -> int:
+    """The context length as vLLM derives it. Some kinds of RoPE scaling stretch the stated one."""
+    stated = size(decoder, "max_position_embeddings", "max_sequence_length", "seq_length", "model_max_length")
+    rope = section(decoder, "rope_scaling") or section(decoder, "rope_parameters")
+    method, factor = rope.get("rope_type", rope.get("type")), rope.get("factor")
+    if not isinstance(factor, int | float) or not 1 < factor < 10**4 or decoder["model_type"].startswith("gemma"):
+        return stated
+    if method == "yarn":
+        return max(stated, int(factor * size(rope, "original_max_position_embeddings", default=stated)))
+    return int(factor * stated) if method in ("linear", "dynamic") else stated
 
 
-def _experts(config: Config, layers: int) -> dict[str, int]:
-    experts = _count(config, "n_routed_experts", "num_local_experts", "num_experts")
-    if not experts:
-        if "moe" in config["model_type"] or config["model_type"] == "mixtral" or config.get("num_experts_per_tok"):
-            raise InputError(
-                "it is a mixture of experts, but has no num_local_experts. Add their number to the config."
-            )
-        return {}
-    size = _count(config, "moe_intermediate_size", "intermediate_size")
-    shared_size = _count(config, "shared_expert_intermediate_size", "shared_intermediate_size")
-    if size and shared_size % size:
-        raise InputError("its shared expert is no multiple of a routed one, which cannot be modelled. Pass a preset.")
-    period = _count(config, "decoder_sparse_step", "interleave_moe_layer_step", "moe_layer_freq") or 1
-    sparse = (layers - _count(config, "first_k_dense_replace")) // period - len(_list(config, "mlp_only_layers"))
-    return {
-        "experts": experts,
-        "active_experts": _count(config, "num_experts_per_tok", "experts_per_token", default=None),
-        "shared_experts": _count(config, "n_shared_experts") or shared_size // max(size, 1),
-        "moe_intermediate": size,
-        "dense_layers": layers - (len(_list(config, "moe_layers")) or sparse),
-    }
+def _vision_params(config: Config, text_hidden: int) -> int:
+    """The parameters of the vision tower's layers and of its projector."""
+    tower = section(config, "vision_config") or (_LLAMA_4_TOWER if config.get("model_type") == "llama4" else {})
+    if not tower:
+        return 0
+    layers = size(tower, "num_hidden_layers", "depth", "vt_num_hidden_layers", default=24)
+    hidden = size(tower, "embed_dim", "vt_hidden_size", "hidden_size", default=1024)
+    width = size(tower, "intermediate_size", "vt_intermediate_size", default=4 * hidden)
+    matrices = 3 if tower.get("model_type") in _GATED_TOWERS else 2
+    merged = 4 * hidden * any(key in tower for key in ("spatial_merge_size", "merge_kernel_size"))  # 2 x 2 patches
+    projector = merged * (merged + text_hidden) or hidden * text_hidden
+    return layers * hidden * (4 * size(tower, "qkv_hidden_size", default=hidden) + matrices * width) + projector
 
 
-def _attention(config: Config, hidden: int) -> dict[str, int]:
-    heads = _count(config, "num_attention_heads", default=None)
-    sizes = {"heads": heads, "kv_heads": _count(config, "num_key_value_heads", default=heads)}
-    if not _count(config, "kv_lora_rank"):
-        return sizes | {"head_dim": _count(config, "head_dim", default=hidden // max(heads, 1))}
-    plain, rotary = (_count(config, key, default=None) for key in ("qk_nope_head_dim", "qk_rope_head_dim"))
-    if _count(config, "v_head_dim", default=plain) != plain:
-        raise InputError("its latent keys and values differ in size, which cannot be modelled. Pass a preset.")
-    ranks = {key: _count(config, key) for key in ("q_lora_rank", "kv_lora_rank")}
-    return sizes | ranks | {"head_dim": plain + rotary, "qk_rope_head_dim": rotary}
+def _scheme(config: Config) -> Any:
+    """The checkpoint's `quantization_config`, with the keys outside it that bear on it. None where it has none."""
+    decoder = _decoder(config)
+    scheme = config.get("quantization_config") or decoder.get("quantization_config") or None
+    if isinstance(scheme, dict) and decoder.get("model_type") in ("deepseek_v4", "deepseek_ref"):
+        return {"expert_dtype": decoder.get("expert_dtype")} | scheme | {"kv_cache_scheme": "fp8"}
+    return scheme
+
+
+def with_modelopt(config: Config, quant_config: Config) -> dict[str, Any]:
+    """Merge in an hf_quant_config.json, where ModelOpt states the quantisation that config.json may leave out."""
+    stated = quant_config.get("quantization", quant_config)
+    if not stated or not isinstance(stated, dict):
+        raise InputError("hf_quant_config.json has no `quantization`. Correct it, or pass a config.json without it.")
+    scheme = _scheme(config)
+    return {**config, "quantization_config": (scheme if isinstance(scheme, dict) else {}) | stated}
 
 
 def shape_from_config(config: object, name: str) -> ModelShape:
+    if not isinstance(config, dict):
+        raise InputError(f"{name}: it is not a JSON object. Pass the model's config.json.")
+    family, classes = _decoder(config).get("model_type"), ""
+    if not isinstance(family, str):
+        raise InputError(f"{name}: it has no model_type. Pass the config.json of a language model, or a preset.")
     try:
-        if not isinstance(config, dict):
-            raise InputError("it is not a JSON object. Pass the model's config.json.")
-        decoder = _known_family(_decoder(config), config)
-        layers = _count(decoder, "num_hidden_layers", default=None)
-        hidden = _count(decoder, "hidden_size", default=None)
-        shape = ModelShape(
-            name=name,
-            layers=layers,
-            hidden=hidden,
-            intermediate=_count(decoder, "intermediate_size_mlp", "intermediate_size", default=None),
-            vocab=_count(decoder, "vocab_size", default=None),
-            tied_embeddings=decoder.get("tie_word_embeddings") is True,
-            **_attention(decoder, hidden) | _experts(decoder, layers) | _sliding(decoder, layers),
-        )
+        classes = "".join(f" ({str(first)[:60]})" for first in listed(config, "architectures")[:1])
+        decoder = _known_family(_decoder(config), classes)
+        layers = size(decoder, "num_hidden_layers", default=len(nemotron_h_blocks(decoder)) or None)
+        if not layers:
+            raise InputError("num_hidden_layers is 0. Correct the config.")
+        hidden = size(decoder, "hidden_size", default=None)
+        kinds = read_kinds(decoder, layers)
+        sizes = {
+            "vocab": size(decoder, "vocab_size", default=None),
+            "tied_embeddings": decoder.get("tie_word_embeddings") is True,
+            "context_tokens": _context_tokens(decoder),
+            "mtp_layers": size(decoder, "num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules"),
+            "vision_params": _vision_params(config, hidden),
+        } | ({"intermediate": width} if (width := mlp_width(decoder, default=0)) else {})
+    except Unmodelled as reason:
+        raise InputError(
+            f"{name}: the {family[:60]} architecture{classes} cannot be modelled: {reason}."
+            " `roofcal load` measures a server without a model."
+        ) from None
     except InputError as error:
         raise InputError(f"{name}: {error}") from None
-    return check_shape(shape)
-
-
-def _quantised_dtype(scheme: Config) -> str | None:
-    """From `quantization_config`, or from the `quantization` of ModelOpt's hf_quant_config.json."""
-    method = str(scheme.get("quant_algo") or scheme.get("quant_method")).lower()
-    for mark, dtype in (("mxfp4", "mxfp4"), ("fp4", "nvfp4"), ("w4a", "int4"), ("fp8", "fp8"), ("w8a", "int8")):
-        if mark in method:
-            return dtype
-    groups = scheme.get("config_groups")
-    group = next(iter(groups.values()), None) if isinstance(groups, dict) else None
-    weights = group.get("weights") if isinstance(group, dict) else None
-    if isinstance(weights, dict):
-        four_bit_float = "mxfp4" if weights.get("group_size") == 32 else "nvfp4"
-        kinds = {"float8": "fp8", "float4": four_bit_float, "int8": "int8", "int4": "int4"}
-        return kinds.get(f"{weights.get('type')}{weights.get('num_bits')}")
-    if scheme.get("load_in_4bit") or "int4" in method:
-        return "int4"
-    if scheme.get("load_in_8bit"):
-        return "int8"
-    return {"4": "int4", "8": "int8"}.get(str(scheme.get("bits", scheme.get("w_bit"))))
+    shape = check_shape(shape_from_kinds(kinds, name=name, layers=layers, hidden=hidden, **sizes))
+    scheme = _scheme(config)
+    return replace(shape, quantization=read_quantization(shape, scheme, family)) if isinstance(scheme, dict) else shape
 
 
 def dtype_from_config(config: Config) -> str | None:
     """The precision that engines load the checkpoint in. None where its quantisation is not a known one."""
-    decoder = _decoder(config)
-    if scheme := config.get("quantization_config") or decoder.get("quantization_config"):
-        return _quantised_dtype(scheme) if isinstance(scheme, dict) else None
-    stored = (part.get(key) for part in (decoder, config) for key in ("dtype", "torch_dtype"))
+    if scheme := _scheme(config):
+        return scheme_dtype(scheme) if isinstance(scheme, dict) else None
+    stored = (part.get(key) for part in (_decoder(config), config) for key in ("dtype", "torch_dtype"))
     try:
         dtype = parse_dtype(str(next(filter(None, stored), "bf16")))
     except InputError:

@@ -73,7 +73,7 @@ def plain_ratios(row: Observation, factors: Factors) -> tuple[float, float]:
     deployment, prompt = row.deployment, row.workload.prompt_tokens
     shape, gpu, tp, steps = deployment.model, deployment.gpu, deployment.tp, Steps(deployment, factors)
     context = prompt + row.workload.output_tokens / 2
-    moved = counts.streamed_weight_bytes(shape, deployment.dtype) + counts.kv_bytes(
+    moved = counts.streamed_weight_bytes(shape, deployment.dtype) + counts.kv_traffic_bytes(
         shape, deployment.kv_dtype, context, tp
     )
     flops_per_s = counts.prefill_flops(shape, prompt) / steps.mean_s(0, 0, 1, prompt)

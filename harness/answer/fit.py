@@ -9,13 +9,13 @@ from pathlib import Path
 import msgspec
 import numpy as np
 from msgspec import Struct
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from roofcal.calibration.factors.builtin import builtins
 from roofcal.calibration.model.step import central
 from roofcal.calibration.specs.deployment import Workload
 from roofcal.calibration.specs.facts import FIELDS, SETTINGS, Facts
-from roofcal.calibration.specs.models import shape_conditions
+from roofcal.calibration.specs.models import shape_conditions, shape_values
 from roofcal.calibration.table import fit as fitting
 from roofcal.calibration.table.observations import Observation, RowModel, informative, plain_ratios
 from roofcal.calibration.table.parameters import NAMES, factors_at
@@ -39,7 +39,7 @@ from roofcal.results.schema.findings import Estimate, Notice
 from roofcal.results.schema.record import Record
 from roofcal.results.store.archive import Stored, new_record, write_atomically
 
-METHOD = 1
+METHOD = 2
 # More rows than this sharpen nothing, as the model's own error remains, and each costs time.
 MOST_FITTED_ROWS = 200
 
@@ -122,7 +122,7 @@ def _fit(name: str, entries: list[TableRow], seed: int) -> _Fitted:
         measured_rows=len(measured),
         factors=replace(factors, plain_mbu=mbu, plain_mfu=mfu),
         replicas=deployment.replicas,
-        shape={key: value for key, value in asdict(deployment.model).items() if value},
+        shape=shape_values(deployment.model),
         max_batch=deployment.max_batch,
         kv_tokens=deployment.kv_tokens or fitted_kv_tokens,
         chunked_prefill=deployment.chunked_prefill,
@@ -264,10 +264,23 @@ def _agrees(fit: SeriesFit, rows: list[Observation], point: dict[str, float]) ->
     return bool(np.allclose(predicted, stored, rtol=1e-4, atol=0) and np.allclose(told, found, rtol=1e-6, atol=0))
 
 
+def _centred(estimate: Estimate) -> bool:
+    """Whether a prediction is the geometric mean of its interval, as it is under every version of the model."""
+    return not (estimate.low and estimate.high) or math.isclose(
+        estimate.value * estimate.value, estimate.low * estimate.high, rel_tol=1e-4
+    )
+
+
 def recheck_fit(stored: Stored) -> list[str]:
     """The series whose stored factors and table no longer give their stored predictions."""
-    if stored.record.status != "complete" or stored.record.methods.get("fit") != METHOD:
+    if stored.record.status != "complete":
         return []
+    if stored.record.methods.get("fit") != METHOD:
+        return [
+            f"the predictions of series {fit.series} do not match their intervals"
+            for fit in stored.record.fits
+            if not all(_centred(value.predicted) for value in fit.values)
+        ]
     try:
         table, state = _stored_table(stored)
     except InputError as error:

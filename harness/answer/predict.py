@@ -170,9 +170,9 @@ def _what_if(name: str, value: str | None, scenario: Scenario, focus: int | None
 
 def _notices(scenario: Scenario, source: FactorSource, rows: list[PredictedRow]) -> Iterator[Notice]:
     deployment, shape, used = scenario.deployment, scenario.deployment.model, scenario.memory
-    if scenario.first_order and (shape.kv_lora_rank or shape.sliding_layers):
-        kind = "latent attention" if shape.kv_lora_rank else "sliding windows"
-        message = f"The first order ignores the {kind} of {shape.name}, and so overstates its KV cache."
+    if scenario.first_order and (shape.kinds or shape.kv_lora_rank or shape.sliding_layers):
+        kind = "kinds of layer" if shape.kinds else "latent attention" if shape.kv_lora_rank else "sliding windows"
+        message = f"The first-order model ignores the {kind} of {shape.name}, so its KV cache size is wrong."
         yield Notice("first_order_cache", f"{message} Leave out --first-order.")
     if rows and used.weight_bytes + used.kv_bytes > used.total_bytes:
         message = f"A cache of {deployment.kv_tokens:,} tokens and the weights need more memory than the GPUs have."

@@ -94,8 +94,10 @@ def verify(folder: Path) -> Verification:
                 result.summaries += 1
                 result.problems += _mismatches(name, _plain(kept), _plain(derived), tolerance)
         if record.fits:
-            from roofcal.harness.answer.fit import recheck_fit
+            from roofcal.harness.answer.fit import METHOD, recheck_fit
 
+            if record.methods.get("fit") != METHOD:
+                result.notes.append("it used another version of the model, so its predictions were not derived again")
             result.summaries += len(record.fits)
             result.problems += recheck_fit(Stored(record, folder))
     except (InputError, OSError) as error:

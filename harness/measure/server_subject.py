@@ -17,7 +17,7 @@ from roofcal.calibration.specs.dtypes import (
 from roofcal.calibration.specs.engines import ENGINES
 from roofcal.calibration.specs.facts import Facts
 from roofcal.calibration.specs.gpus import GPUS, gpu_by_device_name
-from roofcal.calibration.specs.models import find_preset, shape_from_conditions
+from roofcal.calibration.specs.models import find_preset, same_architecture, shape_from_conditions
 from roofcal.harness.answer.calibrated import CARD
 from roofcal.harness.flags.measure import CalibrateOptions
 from roofcal.harness.resolve import declared_facts, resolve_model
@@ -69,11 +69,16 @@ def identify(
     if command.get("pipeline", "1") != "1":
         raise InputError("the server uses pipeline parallelism, which the model does not cover. Use roofcal load.")
     models = list(_models(server, command, download=given.shape is None))
-    agreed = models[0] if models and all(_same_shape(models[0][0], shape) for shape, _, _ in models) else None
+    agreed = models[0] if models and all(same_architecture(models[0][0], shape) for shape, _, _ in models) else None
     shape = given.shape or (agreed and agreed[0])
+    if given.shape and agreed and agreed[0].quantization and same_architecture(given.shape, agreed[0]):
+        shape = replace(given.shape, quantization=given.shape.quantization or agreed[0].quantization)
+        given |= Facts.declared(model=shape)  # a preset says nothing of the checkpoint that the server loaded
     evidence = _from_command(command, shape) | _from_gpus(gpu_names) | _from_server(server)
     if agreed:
-        evidence |= Facts.detected(agreed[2], model=shape if shape and _same_shape(shape, agreed[0]) else agreed[0])
+        evidence |= Facts.detected(
+            agreed[2], model=shape if shape and same_architecture(shape, agreed[0]) else agreed[0]
+        )
     known, warnings = given.against(evidence, unchecked=_LIMITS)
     if (missing := [name for name in _EXAMPLES if name not in known]) or shape is None:
         raise _ask(missing, [shape.name for shape, _, _ in models])
@@ -95,10 +100,6 @@ def _ask(missing: list[str], candidates: list[str]) -> InputError:
     torn = f" (its names point to both {' and '.join(candidates[:2])})" if "model" in missing and candidates else ""
     flags = " ".join(_EXAMPLES[name] for name in missing)
     return InputError(f"nothing shows the server's {nouns}{torn}, and every factor depends on that. Add, say, {flags}.")
-
-
-def _same_shape(one: ModelShape, other: ModelShape) -> bool:
-    return replace(one, name="") == replace(other, name="")
 
 
 def _resolved(text: str, download: bool) -> tuple[ModelShape, str | None] | None:
@@ -132,7 +133,7 @@ def _from_command(command: dict[str, str], shape: ModelShape | None) -> Facts:
     # With no flag and no file of settings, an engine runs the checkpoint as it is.
     if not command.keys() & {"quantization", "config"} and shape and "model" in command:
         loaded, stored = _resolved(command["model"], download=False) or (None, None)
-        if loaded and stored and _same_shape(loaded, shape):
+        if loaded and stored and same_architecture(loaded, shape):
             dtype = (known_precision(command.get("dtype")) or stored) if bytes_per_weight(stored) >= 2 else stored
     found = Facts.detected(
         _COMMAND,

@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Sequence
 
 from roofcal.results.schema.comparison import Difference as Difference
-from roofcal.results.schema.conditions import IDENTITY, Scalar
+from roofcal.results.schema.conditions import CHECKPOINT_KEYS, IDENTITY, Scalar
 from roofcal.results.schema.record import Record
 from roofcal.results.schema.runs import Run
 
@@ -78,7 +78,8 @@ def _unlike_lengths(
 
 def _same_model(*sides: Facts) -> bool:
     """Compare models by shape if it is known, so that a checkpoint and its quantised copy are one model."""
-    old, new = ({k: v for k, v in side.items() if k.startswith("model.") and k != "model.name"} for side in sides)
+    skipped = [f"model.{key}" for key in CHECKPOINT_KEYS]
+    old, new = ({k: v for k, v in side.items() if k.startswith("model.") and k not in skipped} for side in sides)
     if "model.layers" in old and "model.layers" in new:
         return old == new
     return len({str(side.get("model")).casefold() for side in sides}) == 1

@@ -34,6 +34,8 @@ IDENTITY = (
     "output_tokens",
     "seed",
 )
+# The `model.*` keys that can differ between two checkpoints with the same layers.
+CHECKPOINT_KEYS = ("name", "context_tokens", "mtp_layers", "vision_params", "quantization")
 
 
 def detected(value: Scalar, note: str = "") -> Condition:

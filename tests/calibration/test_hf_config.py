@@ -20,6 +20,7 @@ LLAMA = {
     "num_key_value_heads": 8,
     "intermediate_size": 14336,
     "vocab_size": 128256,
+    "max_position_embeddings": 131072,
     "torch_dtype": "bfloat16",
 }
 
@@ -30,14 +31,13 @@ def read(**changes):
 
 def test_every_makers_config_is_read_or_refused_by_name(shared):
     paths = {path.stem: path for path in (shared / "data/configs").glob("*.json")}
-    with pytest.raises(InputError, match="Gemma4ForConditionalGeneration"):
-        resolve_model(str(paths.pop("Gemma-4-26B-A4B")))
     scout, _ = resolve_model(str(paths.pop("Llama-4-Scout")))
     assert counts.active_params(scout) == pytest.approx(17e9, rel=0.02)
     assert counts.params(scout) == pytest.approx(109e9, rel=0.02)  # Meta's figure has the vision tower too
     assert len(paths) >= 15
     for name, path in paths.items():
-        assert resolve_model(str(path))[0] == replace(find_preset(name), name=name)
+        shape, preset = resolve_model(str(path))[0], find_preset(name)
+        assert shape == replace(preset, name=name, quantization=shape.quantization)
     dtypes = {"DeepSeek-V3": "fp8", "Qwen3-32B-FP8": "fp8", "gpt-oss-120b": "mxfp4", "Llama-2-7B": "fp16"}
     assert {name: resolve_model(str(paths[name]))[1] for name in dtypes} == dtypes
 
@@ -50,7 +50,9 @@ def test_a_plain_config_and_a_nested_one():
 def test_keys_that_a_config_leaves_to_its_family():
     text = {"model_type": "gemma3_text", "num_hidden_layers": 48, "hidden_size": 3840, "intermediate_size": 15360}
     text |= {"num_attention_heads": 16, "num_key_value_heads": 8, "sliding_window": 1024, "vocab_size": 262144}
-    assert shape_from_config({"model_type": "gemma3", "text_config": text}, "gemma-3-12b") == PRESETS["gemma-3-12b"]
+    tower = {"num_hidden_layers": 27, "hidden_size": 1152, "intermediate_size": 4304}
+    config = {"model_type": "gemma3", "text_config": text, "vision_config": tower}
+    assert shape_from_config(config, "gemma-3-12b") == PRESETS["gemma-3-12b"]
 
 
 @pytest.mark.parametrize(
@@ -80,7 +82,7 @@ def test_a_shared_expert_given_by_its_size():
     ("changes", "message"),
     [
         ({"model_type": "jamba", "mamba_d_state": 16}, "jamba .* state-space"),
-        ({"model_type": "qwen3_next", "layer_types": ["linear_attention"]}, "qwen3_next .* linear_attention"),
+        ({"layer_types": ["conv"] * 32}, "llama .* conv layers"),
         ({"model_type": "gpt_neox"}, "gpt_neox architecture cannot be modelled"),
         ({"model_type": "t5", "is_encoder_decoder": True}, "encoder"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),

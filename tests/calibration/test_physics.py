@@ -80,6 +80,9 @@ def test_a_longer_context_never_fits_more(scenario, extra):
 @thorough
 @given(scenarios(), sizes)
 def test_nothing_beats_the_ceiling(scenario, clients):
+    assume(
+        not (scenario.first_order and scenario.deployment.model.kinds)
+    )  # the textbook model has no state, and says so
     assert scenario.at(concurrency=clients).output_tok_s <= ceiling(setting(scenario, clients)).tok_s * ROUNDING
     assert scenario.at(rate=clients).output_tok_s <= ceiling(setting(scenario, None)).tok_s * ROUNDING
 

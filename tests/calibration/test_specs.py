@@ -147,7 +147,8 @@ def test_quantised_checkpoints_keep_some_weights_wide():
 def test_sliding_attention_matches_a_count_token_by_token(cached, new):
     shape = PRESETS["gpt-oss-20b"]  # half of its layers see 128 tokens
     positions = [cached + token + 0.5 for token in range(new)]
-    assert counts.attended_pairs(shape, cached, new) == pytest.approx(sum(p + min(p, 128) for p in positions) / 2)
+    pairs = shape.layers * sum(p + min(p, 128) for p in positions) / 2
+    assert counts.prefill_attention_flops(shape, new, cached) == pytest.approx(4 * 64 * 64 * pairs)
 
 
 def test_experts_touched():
@@ -191,7 +192,6 @@ def test_memory_is_all_accounted_for():
     assert used.weight_bytes + used.activation_bytes + used.reserve_bytes + used.kv_bytes == pytest.approx(
         85.5e9, rel=1e-3
     )
-    assert used.kv_bytes == pytest.approx(0.9 * 85.52e9 - 16.06e9 - 0.84e9, rel=1e-3)
     assert memory.kv_capacity_tokens(deployment(kv_tokens=1234)) == 1234
 
 
@@ -201,7 +201,7 @@ def test_memory_is_all_accounted_for():
         (lambda: memory.check_deployment(deployment(tp=3)), "1, 2, 4, 8, 16, 32"),
         (lambda: memory.check_deployment(deployment("qwen2.5-7b", tp=7)), "TP 7 does not divide"),
         (lambda: memory.check_deployment(deployment(dtype="nvfp4")), "no nvfp4 peak"),
-        (lambda: memory.require_fit(deployment("llama-3.1-70b")), "141.1 of 85.5 GB"),
+        (lambda: memory.require_fit(deployment("llama-3.1-70b")), "131.4 of 79.6 GiB per GPU"),
         (lambda: memory.require_fit(deployment(), context=10**6), "1,000,000 tokens does not fit"),
     ],
 )

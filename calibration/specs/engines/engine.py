@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
-from roofcal.calibration.specs.deployment import Gpu
+from roofcal.calibration.specs.deployment import Deployment, Gpu
 
 GIB = 2**30
 
@@ -29,11 +29,23 @@ class Scheduling:
 
 @dataclass(frozen=True, kw_only=True)
 class MemoryRule:
-    """How the engine sizes its KV cache."""
+    """How the engine sizes its KV cache. `--gpu-memory-utilization` replaces `share`, which is a share `of`:
+
+    total   the GPU's memory, for everything that the engine allocates
+    static  what is free before the model loads, for the weights and the cache
+    free    what is free once the model has run its largest step, for the cache
+    """
 
     share: float
-    of: Literal["total", "free"]  # of the GPU's memory, model included; or of what the model leaves free
-    quantised_kv: bool = False  # an fp8 or nvfp4 checkpoint is taken to have an fp8 cache
+    of: Literal["total", "static", "free"]
+    sampler_bytes: int = 4  # what sampling adds to each logit of the largest batch
+    counts_graphs: bool = False  # CUDA graphs count against a share of the total
+    keeps_margin: bool = False  # it measures what is really free, and leaves a margin of that
+    # Where the cache is split into fixed pools, their sizes against that of the full-attention layers:
+    window_pool: float = 0.0  # of sliding-window layers, in tokens
+    state_pool: float = 0.0  # of recurrent states, in bytes
+    grouped_blocks: bool = False  # a block holds its tokens for only one group of like layers
+    expert_block: int = 0  # it can refine the scales of block-fp8 experts to blocks this narrow
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,10 +88,11 @@ class Engine:
     aliases: tuple[str, ...] = ()  # in lower case, letters and digits only
     owned_by: str  # as its /v1/models says
     scheduling: Callable[[Gpu], Scheduling]
-    memory: MemoryRule
+    memory: Callable[[Deployment], MemoryRule]
     command: CommandLine
     metrics: Metrics
     read_settings: Callable[[Pages], dict[str, Any]]  # by field of `ServerInfo`; the caller checks each value's type
+    modelopt_checkpoints: bool = False  # an fp8 or nvfp4 model is taken for NVIDIA's, which has an fp8 KV cache
     cache_salt: bool = False  # it keeps prefix caches apart by this request field
 
 

@@ -23,7 +23,7 @@ LLAMACPP = Engine(
     title="llama.cpp",
     owned_by="llamacpp",
     scheduling=lambda gpu: Scheduling(max_batch=4, max_step_tokens=2048),
-    memory=MemoryRule(share=0.9, of="total"),
+    memory=lambda deployment: MemoryRule(share=0.9, of="total"),
     command=CommandLine(
         programs=("llama-server",),
         port=8080,

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from roofcal.calibration.specs.deployment import Gpu
+from roofcal.calibration.specs.deployment import Deployment, Gpu
 from roofcal.calibration.specs.engines.engine import (
     GIB,
     CommandLine,
@@ -13,6 +13,7 @@ from roofcal.calibration.specs.engines.engine import (
     Scheduling,
     gauge,
 )
+from roofcal.calibration.specs.layers import CompressedAttention
 
 
 def _scheduling(gpu: Gpu) -> Scheduling:
@@ -24,6 +25,24 @@ def _scheduling(gpu: Gpu) -> Scheduling:
         (tokens for gib, tokens in ((20, 2048), (60, 4096), (160, 8192)) if gpu.memory_bytes < gib * GIB), 16384
     )
     return Scheduling(max_batch=2048, max_step_tokens=chunk, mixed_steps=False, admission="peak", graphed_tokens=chunk)
+
+
+def _memory(deployment: Deployment) -> MemoryRule:
+    """The default `mem_fraction_static`, from the reserve that `arg_groups/memory_hook.py` works out in MiB."""
+    shape, tp, gpu_mib = deployment.model, deployment.tp, deployment.gpu.memory_bytes / 2**20
+    chunk = max(2048, deployment.max_step_tokens or _scheduling(deployment.gpu).max_step_tokens)
+    tiers = ((20, 8), (60, 128 if tp < 4 else 160), (160, 256 if tp < 4 else 512))
+    graphed_batch = deployment.max_batch or next((batch for gib, batch in tiers if gpu_mib < gib * 1024), 512)
+    prefill_graphs_mib = 1536 if shape.kv_lora_rank else 8 * 58  # 8 for each size that is captured
+    reserve_mib = 512 + 1.5 * chunk + 128 * tp + 2 * graphed_batch + prefill_graphs_mib
+    share = 1 - max(reserve_mib, 10 * 1024 * (gpu_mib > 60 * 1024)) / gpu_mib
+    compressed = any(isinstance(kind, CompressedAttention) for kind in shape.kinds)  # these size their own pools
+    return MemoryRule(
+        share=share * (0.95 if shape.vision_params else 1),
+        of="static",
+        window_pool=0.0 if compressed else 0.8,  # swa_full_tokens_ratio
+        state_pool=0.9,  # mamba_full_memory_ratio
+    )
 
 
 def _read_settings(pages: Pages) -> dict[str, Any]:
@@ -49,7 +68,7 @@ SGLANG = Engine(
     title="SGLang",
     owned_by="sglang",
     scheduling=_scheduling,
-    memory=MemoryRule(share=0.9, of="total"),
+    memory=_memory,
     command=CommandLine(
         programs=("sglang", "sglang.launch_server"),
         port=30000,

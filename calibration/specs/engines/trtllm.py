@@ -41,7 +41,8 @@ TRTLLM = Engine(
     aliases=("tensorrtllm",),
     owned_by="tensorrt_llm",
     scheduling=lambda gpu: Scheduling(max_batch=2048, max_step_tokens=8192, chunked_prefill=False),
-    memory=MemoryRule(share=0.9, of="free", quantised_kv=True),  # free_gpu_memory_fraction
+    memory=lambda deployment: MemoryRule(share=0.9, of="free"),  # free_gpu_memory_fraction
+    modelopt_checkpoints=True,
     command=CommandLine(
         programs=("trtllm-serve",),
         port=8000,

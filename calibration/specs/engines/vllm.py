@@ -1,8 +1,9 @@
 """vLLM, as of 0.35."""
 
+import re
 from typing import Any
 
-from roofcal.calibration.specs.deployment import Gpu
+from roofcal.calibration.specs.deployment import Deployment, Gpu
 from roofcal.calibration.specs.engines.engine import (
     GIB,
     CommandLine,
@@ -26,6 +27,25 @@ def _scheduling(gpu: Gpu) -> Scheduling:
     else:
         max_batch, max_step_tokens = 256, 2048
     return Scheduling(max_batch=max_batch, max_step_tokens=max_step_tokens, admission="prompt", graphed_tokens=512)
+
+
+def _memory(deployment: Deployment) -> MemoryRule:
+    """`gpu_memory_utilization`, and what counts against it.
+
+    An unknown version gets the rule of 0.21 to 0.34, which 0.35 also falls back on. So does a build from source,
+    which calls itself 0.1.dev.
+    """
+    stated = re.match(r"v?(?!0\.1\.dev)(\d{1,4})\.(\d{1,4})", deployment.engine_version or "")
+    version = (int(stated[1]), int(stated[2])) if stated else (0, 21)
+    return MemoryRule(
+        share=1.0 if version >= (0, 35) else 0.92 if version >= (0, 21) else 0.9,
+        of="total",
+        sampler_bytes=12 if version >= (0, 17) else 36,  # three fp32 copies; earlier, a sort and its indices too
+        counts_graphs=version >= (0, 21),
+        keeps_margin=version >= (0, 35),
+        grouped_blocks=True,
+        expert_block=32 if version >= (0, 35) else 0,
+    )
 
 
 def _read_settings(pages: Pages) -> dict[str, Any]:
@@ -53,7 +73,7 @@ VLLM = Engine(
     title="vLLM",
     owned_by="vllm",
     scheduling=_scheduling,
-    memory=MemoryRule(share=0.9, of="total"),  # gpu_memory_utilization
+    memory=_memory,
     command=CommandLine(
         programs=("vllm", "vllm.entrypoints.openai.api_server", "vllm-openai"),
         port=8000,
