@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from statistics import median
 
-from roofcal.results.labels import factor_of, load_label, metric_label, told
+from roofcal.results.labels import condition_value, factor_of, load_label, metric_label
 from roofcal.results.metrics.cost import usd_per_mtok
 from roofcal.results.metrics.quantiles import spanning
 from roofcal.results.schema.factors import FACTORS, EngineFactors, FittedValue, SeriesFit, features
@@ -60,7 +60,7 @@ def series_factors(fit: SeriesFit) -> dict[str, Shown]:
 
 def server_factors(record: Record) -> dict[str, Shown]:
     """List the factors that a server's probes measured. One that the fit held constant has no interval."""
-    factors, layers, tp = record.factors.engine, told(record, "model.layers"), told(record, "tp")
+    factors, layers, tp = record.factors.engine, condition_value(record, "model.layers"), condition_value(record, "tp")
     if factors is None:
         return {}
     values: dict[str, Estimate | float | None] = {}

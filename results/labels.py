@@ -86,9 +86,9 @@ def gap_status(gap: Gap) -> str:
 
 def lengths_label(record: Record) -> str:
     """Describe the requests: `256 input / 24 output tokens`, a trace's name, or nothing if that is unknown."""
-    if told(record, "workload.trace") or told(record, "workload.prompts_sha256"):
-        return str(told(record, "workload.trace") or "your own prompts")
-    prompt, output = told(record, "prompt_tokens"), told(record, "output_tokens")
+    if condition_value(record, "workload.trace") or condition_value(record, "workload.prompts_sha256"):
+        return str(condition_value(record, "workload.trace") or "your own prompts")
+    prompt, output = condition_value(record, "prompt_tokens"), condition_value(record, "output_tokens")
     return "the trace's lengths" if prompt == "trace" else token_lengths(prompt, output) if prompt else ""
 
 
@@ -109,7 +109,7 @@ def condition_text(value: Scalar | None) -> str:
     return "unknown" if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)
 
 
-def told(record: Record, key: str) -> Scalar | None:
+def condition_value(record: Record, key: str) -> Scalar | None:
     """Return a condition's value, or None if it is unknown."""
     return record.conditions[key].value if key in record.conditions else None
 
@@ -130,14 +130,16 @@ def title(record: Record) -> str:
 
 
 def _deployment(record: Record) -> str:
-    if len(record.fits) > 1 and not told(record, "model"):
+    if len(record.fits) > 1 and not condition_value(record, "model"):
         return f"{len(record.fits):,} series of measurements"
-    gpu = told(record, "gpu")
+    gpu = condition_value(record, "gpu")
     if record.device and record.device.kind == "cpu" and gpu == "cpu":
         gpu = record.device.name
-    tp, replicas = (it if isinstance(it, int) else 1 for it in (told(record, "tp"), told(record, "replicas")))
-    words: list[Scalar | None] = [told(record, "model") or "Unknown model", told(record, "dtype")]
+    tp, replicas = (
+        it if isinstance(it, int) else 1 for it in (condition_value(record, "tp"), condition_value(record, "replicas"))
+    )
+    words: list[Scalar | None] = [condition_value(record, "model") or "Unknown model", condition_value(record, "dtype")]
     words.append(gpu and f"on {gpu_layout(str(gpu), tp, replicas) if tp * replicas > 1 else gpu}")
-    if not record.simulated and (engine := told(record, "engine")):
-        words += [f"with {engine}", told(record, "engine_version")]
+    if not record.simulated and (engine := condition_value(record, "engine")):
+        words += [f"with {engine}", condition_value(record, "engine_version")]
     return " ".join(str(word) for word in words if word)

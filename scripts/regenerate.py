@@ -33,8 +33,8 @@ ROOFCAL = [sys.executable, "-m", "roofcal.harness"]
 # What each command prints with --json. `results show` prints the record.
 OUTPUTS = {
     "record": "results.schema.record.Record",
-    "calibrate": "harness.views.calibrate.CalibrateOutput",
-    "load": "harness.views.load.LoadOutput",
+    "calibrate": "harness.measure.outputs.CalibrateOutput",
+    "load": "harness.measure.outputs.LoadOutput",
     "fit": "harness.answer.fit.FitOutput",
     "predict": "harness.answer.predict_output.PredictOutput",
     "plan": "harness.answer.plan_output.PlanOutput",

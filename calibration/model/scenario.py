@@ -10,7 +10,6 @@ from roofcal.calibration.model import closed_form, counts, first_order, memory
 from roofcal.calibration.model.closed_form import Prediction
 from roofcal.calibration.model.step import Factors, step_timer
 from roofcal.calibration.specs.deployment import Deployment, Workload
-from roofcal.results.metrics.cost import usd_per_mtok as usd_per_mtok
 
 Bound = Literal["bandwidth", "compute", "capacity"]
 

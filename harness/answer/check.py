@@ -1,7 +1,7 @@
 """`roofcal check`: a quoted figure against the hardware's limits."""
 
 from roofcal.calibration.model.ceiling import Setting
-from roofcal.calibration.model.scenario import Scenario, usd_per_mtok
+from roofcal.calibration.model.scenario import Scenario
 from roofcal.calibration.specs.facts import Facts
 from roofcal.harness.answer.check_output import CheckOutput
 from roofcal.harness.answer.claim import claim_of, judge, setting_of
@@ -9,6 +9,7 @@ from roofcal.harness.answer.factor_source import FactorSource, read_question
 from roofcal.harness.answer.mlperf import check_mlperf
 from roofcal.harness.flags.answer import CheckOptions
 from roofcal.results.errors import InputError
+from roofcal.results.metrics.cost import usd_per_mtok
 
 _CONDITIONS = ("gpu", "model", "dtype", "concurrency", "prompt_tokens", "output_tokens")
 

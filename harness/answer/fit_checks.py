@@ -1,14 +1,14 @@
 """What a fit of a table should tell its user beside the numbers."""
 
 from collections.abc import Iterable, Sequence
-from statistics import median
 
 from roofcal.calibration.factors.builtin import extrapolation
 from roofcal.calibration.model.memory import fits
 from roofcal.calibration.specs.deployment import Deployment
 from roofcal.calibration.specs.dtypes import supports
 from roofcal.harness.answer.fit_table import TableRow
-from roofcal.results.schema.factors import FittedValue, SeriesFit
+from roofcal.results.figures import fit_error
+from roofcal.results.schema.factors import SeriesFit
 from roofcal.results.schema.findings import DEFAULT_THRESHOLD, Notice
 
 _LISTED = 5
@@ -26,16 +26,6 @@ def _some(items: Iterable[object]) -> str:
 def _notices(found: Iterable[tuple[str, str, Sequence[object]]]) -> list[Notice]:
     """One for each kind that has cases. Its message lists them."""
     return [Notice(code, text.format(_some(cases)), code == "above_peak") for code, text, cases in found if cases]
-
-
-def error(value: FittedValue) -> float | None:
-    return None if value.measured is None else abs(value.predicted.value / value.measured - 1)
-
-
-def median_error(values: Iterable[FittedValue], metric: str) -> float | None:
-    """Over the measurements that the fit saw."""
-    errors = [error(value) or 0.0 for value in values if value.fitted and value.metric == metric]
-    return median(errors) if errors else None
 
 
 def row_notices(entries: Sequence[TableRow], overloaded: Sequence[int], passed_over: Sequence[int]) -> list[Notice]:
@@ -115,7 +105,7 @@ def series_notices(series: Sequence[SeriesFit], groups: dict[str, list[TableRow]
                 "outliers",
                 "The fit misses TPOT or throughput by over 20%, or TTFT by over 40% (lines {}). Such rows count for"
                 " little in it. Check them, and whether their series ran with one configuration.",
-                sorted(value.line for value in values if (error(value) or 0) > _MISS[value.metric]),
+                sorted(value.line for value in values if (fit_error(value) or 0) > _MISS[value.metric]),
             ),
             (
                 "few_rows",

@@ -7,7 +7,7 @@ from msgspec import structs
 
 from roofcal.calibration.decide.planning import Fleet, Goal, Layout, Ranking, Rejection, search
 from roofcal.calibration.model.memory import check_split
-from roofcal.calibration.model.scenario import Scenario, usd_per_mtok
+from roofcal.calibration.model.scenario import Scenario
 from roofcal.calibration.specs.dtypes import bytes_per_weight
 from roofcal.calibration.specs.facts import CHECKPOINT, Facts
 from roofcal.harness.answer.calibrated import from_record, with_settings
@@ -19,6 +19,7 @@ from roofcal.harness.answer.question import hardware_notices, setup_of
 from roofcal.harness.flags.answer import PlanOptions
 from roofcal.harness.terminal import Progress, silent
 from roofcal.results.errors import InputError
+from roofcal.results.metrics.cost import usd_per_mtok
 from roofcal.results.metrics.slo import slo_text
 from roofcal.results.schema.findings import Notice
 

@@ -9,7 +9,7 @@ from msgspec import structs
 from roofcal.calibration.decide import advice, training
 from roofcal.calibration.model.closed_form import Prediction
 from roofcal.calibration.model.limits import limits
-from roofcal.calibration.model.scenario import Scenario, usd_per_mtok
+from roofcal.calibration.model.scenario import Scenario
 from roofcal.calibration.specs.deployment import Deployment
 from roofcal.calibration.specs.facts import SETTINGS
 from roofcal.harness.answer.factor_source import Choice, FactorSource, read_question
@@ -17,6 +17,7 @@ from roofcal.harness.answer.predict_output import Interval, PredictedRow, Predic
 from roofcal.harness.answer.question import DEFAULT_OUTPUT_TOKENS, DEFAULT_PROMPT_TOKENS, hardware_notices, setup_of
 from roofcal.harness.flags.answer import PredictOptions
 from roofcal.results.errors import InputError
+from roofcal.results.metrics.cost import usd_per_mtok
 from roofcal.results.schema.findings import Notice
 
 Load = tuple[int | None, float | None]  # a concurrency or a rate

@@ -16,6 +16,7 @@ from roofcal.results.errors import InputError
 from roofcal.results.importers.checks import check_import
 from roofcal.results.importers.load_generators import PeerResult, PeerRun, read_results
 from roofcal.results.labels import counts_label
+from roofcal.results.metrics.cost import usd_per_mtok
 from roofcal.results.metrics.validity import TAIL_SHARE
 from roofcal.results.schema.conditions import IDENTITY, Conditions, declared, detected, unknown
 from roofcal.results.schema.findings import Notice, is_valid
@@ -128,7 +129,7 @@ def _run(peer: PeerRun, options: ImportOptions, conditions: Conditions, gpu: Gpu
         req_s=peer.req_s,
         goodput_req_s=peer.goodput_req_s,
         output_tok_s=peer.output_tok_s,
-        usd_per_mtok=usd_per_hour / 3600 / peer.output_tok_s * 1e6 if usd_per_hour and peer.output_tok_s else None,
+        usd_per_mtok=usd_per_mtok(usd_per_hour, peer.output_tok_s) if usd_per_hour and peer.output_tok_s else None,
         ttft_ms=peer.latencies.get("ttft_ms"),
         tpot_ms=peer.latencies.get("tpot_ms"),
         itl_ms=peer.latencies.get("itl_ms"),

@@ -12,7 +12,7 @@ from roofcal.harness.terminal import Progress, silent
 from roofcal.results.compare.verdict import compare
 from roofcal.results.errors import InputError
 from roofcal.results.frames import Brief
-from roofcal.results.labels import condition_text, told
+from roofcal.results.labels import condition_text, condition_value
 from roofcal.results.schema.comparison import Comparison, Difference
 from roofcal.results.schema.record import Record
 from roofcal.results.store.archive import Stored
@@ -40,7 +40,7 @@ class RerunOutput(Brief, kw_only=True):
 def machine_differences(record: Record) -> list[Difference]:
     """Those that are known before anything runs. The comparison adds the device's and the server's."""
     here = {key: condition.value for key, condition in host_conditions().items() if key != "host.load"}
-    recorded = {key: told(record, key) for key in here if key in record.conditions}
+    recorded = {key: condition_value(record, key) for key in here if key in record.conditions}
     return [Difference(key, value, here[key]) for key, value in recorded.items() if value != here[key]]
 
 
@@ -57,7 +57,9 @@ def endpoint_url(record: Record, options: RerunOptions) -> str | None:
 def check_rerun(record: Record, options: RerunOptions) -> None:
     """A record may be anyone's, so it alone never starts a program or picks a remote host to load."""
     if record.kind == "import":
-        raise InputError(f"{record.id} was made by {told(record, 'source.tool')}. For a like load: {_like(record)}")
+        raise InputError(
+            f"{record.id} was made by {condition_value(record, 'source.tool')}. For a like load: {_like(record)}"
+        )
     command, url = launch_command(record), endpoint_url(record, options)
     if options.launch and command is None:
         raise InputError(f"{record.id} holds no launch command. Leave out --launch.")
@@ -67,7 +69,7 @@ def check_rerun(record: Record, options: RerunOptions) -> None:
         raise InputError("the launch command was not run. Add --launch to run it, or start the server and give --url.")
     if options.url and not (record.options.get("url") or command):
         raise InputError(f"{record.id} used no server. Leave out --url.")
-    elsewhere = told(record, "host.name") != host_conditions()["host.name"].value
+    elsewhere = condition_value(record, "host.name") != host_conditions()["host.name"].value
     if url and not options.url and elsewhere and not _is_loopback(url):
         raise InputError(f"{record.id} was made on another machine, against {url}. Name the server to load with --url.")
 
@@ -84,7 +86,9 @@ def _like(record: Record) -> str:
     load = ["--rate", ",".join(rates)] if rates else ["--concurrency", ",".join(clients)] if clients else []
     words = ["roofcal", "load", "--url", "URL", *(load or ["--scenario", "offline"])]
     for key in ("prompt_tokens", "output_tokens"):
-        words += [f"--{key.replace('_', '-')}", str(told(record, key))] if told(record, key) else []
+        words += (
+            [f"--{key.replace('_', '-')}", str(condition_value(record, key))] if condition_value(record, key) else []
+        )
     return shlex.join(words)
 
 

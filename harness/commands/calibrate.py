@@ -17,7 +17,8 @@ def calibrate(options: CalibrateOptions, strict: Strict = False, json: Json = Fa
     from roofcal.harness import terminal
     from roofcal.harness.measure.calibrate import run_calibration
     from roofcal.harness.measure.load import Interrupted
-    from roofcal.harness.views.calibrate import calibrate_output, show_calibration
+    from roofcal.harness.measure.outputs import calibrate_output
+    from roofcal.harness.views.calibrate import show_calibration
 
     try:
         with terminal.progress() as progress:

@@ -21,7 +21,8 @@ def load(options: LoadOptions, strict: Strict = False, json: Json = False) -> No
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from roofcal.harness import terminal
     from roofcal.harness.measure.load import Interrupted, run_load
-    from roofcal.harness.views.load import load_output, show_runs
+    from roofcal.harness.measure.outputs import load_output
+    from roofcal.harness.views.load import show_runs
 
     try:
         with terminal.progress() as progress:

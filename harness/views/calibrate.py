@@ -1,58 +1,16 @@
-"""A calibration in the terminal, and as JSON."""
-
-from pathlib import Path
-
-from msgspec import Struct
-from msgspec.structs import replace
+"""A calibration in the terminal."""
 
 from roofcal.harness.terminal import say, table
 from roofcal.harness.views.device import show_device
 from roofcal.harness.views.layout import show_figures
 from roofcal.results import figures, labels
-from roofcal.results.schema.conditions import Conditions
-from roofcal.results.schema.device import DeviceReport
-from roofcal.results.schema.findings import Gap, Notice
-from roofcal.results.schema.record import FactorSet, Record, Rung
-from roofcal.results.schema.runs import Run
+from roofcal.results.schema.findings import Gap
+from roofcal.results.schema.record import Record, Rung
 from roofcal.results.schema.server import ServerReport
 from roofcal.results.text import figure, percent
 
 _MOST_CAUSES = 3
 _REPORT_ONLY = ("overlap", "prompt_token_overhead_s", "layer_launch_s", "wait_steps", "routing_skew")
-
-
-class CalibrateOutput(Struct, kw_only=True):
-    """What `roofcal calibrate --json` prints. `record` is the record's folder."""
-
-    record: str
-    valid: bool
-    simulated: bool
-    warnings: list[Notice]
-    factors: FactorSet
-    gaps: list[Gap]
-    ladder: list[Rung]
-    conditions: Conditions
-    device: DeviceReport | None
-    server: ServerReport | None
-    runs: list[Run]
-
-
-def calibrate_output(record: Record, folder: Path) -> CalibrateOutput:
-    """Build what `--json` prints. The fit's draws, the kernel cases and the timelines stay in the record."""
-    engine = record.factors.engine
-    return CalibrateOutput(
-        record=str(folder),
-        valid=record.valid,
-        simulated=record.simulated,
-        warnings=record.warnings,
-        factors=replace(record.factors, engine=engine and replace(engine, draws={})),
-        gaps=record.gaps,
-        ladder=record.ladder,
-        conditions=record.conditions,
-        device=record.device and replace(record.device, cases=[]),
-        server=record.server,
-        runs=[replace(run, timeline=[]) for run in record.runs],
-    )
 
 
 def show_calibration(record: Record) -> None:
@@ -61,7 +19,7 @@ def show_calibration(record: Record) -> None:
         return
     if record.device:
         say()
-    say(f"{labels.title(record)} at {labels.told(record, 'server.url')}", "bold")
+    say(f"{labels.title(record)} at {labels.condition_value(record, 'server.url')}", "bold")
     if record.device is None and (device := record.conditions.get("device.name")):
         say(f"No kernels were measured: {device.note}.")
     if record.factors.engine is None:
@@ -86,7 +44,7 @@ def _show_factors(record: Record, server: ServerReport) -> None:
         "bandwidth_efficiency": f"{bandwidth}; plain MBU {mbu}",
         "kv_efficiency": bandwidth,
         "mfu": f"of {figure(server.peak_flops_per_s / 1e12)} TFLOP/s; plain MFU {mfu}",
-        "step_overhead_s": "" if labels.told(record, "tp") in (None, 1) else "includes all-reduce latency",
+        "step_overhead_s": "" if labels.condition_value(record, "tp") in (None, 1) else "includes all-reduce latency",
         "sequence_overhead_s": "in every step",
         "request_overhead_s": "outside the engine",
     }

@@ -1,40 +1,15 @@
-"""A load test in the terminal, and as JSON."""
+"""A load test in the terminal."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from roofcal.harness.terminal import heading, say, show_warnings, table
 from roofcal.harness.views.layout import columns, facts
 from roofcal.results import figures, labels
-from roofcal.results.schema.findings import Notice
 from roofcal.results.schema.record import Record
 from roofcal.results.schema.runs import Latency, MaxRate, Run
 from roofcal.results.text import dollars, figure, percent
-
-
-class LoadOutput(Struct, kw_only=True):
-    """What `roofcal load --json` prints. `record` is the record's folder."""
-
-    record: str
-    valid: bool
-    simulated: bool
-    warnings: list[Notice]
-    runs: list[Run]
-    max_rate: MaxRate | None
-
-
-def load_output(record: Record, folder: Path) -> LoadOutput:
-    return LoadOutput(
-        record=str(folder),
-        valid=record.valid,
-        simulated=record.simulated,
-        warnings=record.warnings,
-        runs=record.runs,
-        max_rate=record.max_rate,
-    )
 
 
 def show_runs(record: Record) -> None:
@@ -52,8 +27,8 @@ def show_runs(record: Record) -> None:
 
 
 def _title(record: Record) -> str:
-    arrivals = labels.told(record, "workload.arrivals")
-    load = f"{arrivals} arrivals" if arrivals else labels.told(record, "scenario")
+    arrivals = labels.condition_value(record, "workload.arrivals")
+    load = f"{arrivals} arrivals" if arrivals else labels.condition_value(record, "scenario")
     parts = (labels.title(record), load, labels.lengths_label(record))
     return ", ".join(str(part) for part in parts if part)
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from roofcal.harness.archive.verify import Verification
 from roofcal.harness.terminal import heading, plain, say, show_warnings, table
-from roofcal.results.labels import condition_text, metric_title, subject, told
+from roofcal.results.labels import condition_text, condition_value, metric_title, subject
 from roofcal.results.schema.comparison import Comparison, Difference
 from roofcal.results.schema.conditions import IDENTITY
 from roofcal.results.schema.record import Record
@@ -70,7 +70,10 @@ def show_findings(record: Record) -> None:
 def show_imported(records: Sequence[Stored]) -> None:
     for stored in records:
         record = stored.record
-        say(f"{told(record, 'source.file')} ({told(record, 'source.tool')}): {subject(record)}", "bold")
+        say(
+            f"{condition_value(record, 'source.file')} ({condition_value(record, 'source.tool')}): {subject(record)}",
+            "bold",
+        )
         show_findings(record)
         say(f"Record: {stored.folder}\n")
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Sequence
 
-from roofcal.results.schema.comparison import Difference as Difference
+from roofcal.results.schema.comparison import Difference
 from roofcal.results.schema.conditions import CHECKPOINT_KEYS, IDENTITY, Scalar
 from roofcal.results.schema.record import Record
 from roofcal.results.schema.runs import Run

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from roofcal.results.compare.differences import differing, unlike_repeats
 from roofcal.results.compare.measures import Measure, had_busy_host, is_backlogged, measures
 from roofcal.results.compare.ratios import Ratio, ratio
-from roofcal.results.labels import metric_label, told
+from roofcal.results.labels import condition_value, metric_label
 from roofcal.results.schema.comparison import Change, Comparison, Difference, Figure, Verdict
 from roofcal.results.schema.conditions import Scalar
 from roofcal.results.schema.findings import Notice
@@ -67,7 +67,7 @@ def _sound(side: list[Measure]) -> list[Measure]:
 
 
 def _tool(record: Record) -> Scalar | None:
-    return told(record, "source.tool") or "roofcal"
+    return condition_value(record, "source.tool") or "roofcal"
 
 
 def _decides(old: Measure, new: Measure, same_tool: bool) -> bool:
@@ -176,7 +176,9 @@ def _record_warnings(records: list[Record]) -> Iterator[Notice]:
             cause = next((notice.message for notice in notices if notice.invalidates), "")
             yield Notice("invalid_record", f"Invalid figures of {record.id} are ignored. {cause}".strip(), True)
     wanted = ("model", "load", "prompt_tokens") if all(record.kind == "import" for record in records) else ("model",)
-    unknown = [key for key in wanted if any(told(record, key) is None and not record.fits for record in records)]
+    unknown = [
+        key for key in wanted if any(condition_value(record, key) is None and not record.fits for record in records)
+    ]
     if unknown:
         yield Notice("unknown_conditions", f"One side lacks its {', '.join(unknown)}, so the workloads may differ.")
     if len({record.id for record in records}) < len(records):

@@ -6,7 +6,7 @@ from typing import Literal
 
 from roofcal.results import figures
 from roofcal.results.figures import Shown
-from roofcal.results.labels import LATENCIES, counts_label, load_label, metric_label, sentence, told
+from roofcal.results.labels import LATENCIES, condition_value, counts_label, load_label, metric_label, sentence
 from roofcal.results.schema.findings import Notice
 from roofcal.results.schema.record import Record
 from roofcal.results.schema.runs import Run
@@ -69,7 +69,11 @@ def _load(record: Record, runs: list[Run]) -> Headline:
     load = f"{'at ' if best.rate else 'with ' if best.concurrency else 'when sent '}{load_label(best)}"
     left_out = f" Invalid, and left out of this verdict: {invalid} of {len(record.runs)} runs." * bool(invalid)
     if best.slo is None:
-        source = f"As reported by {told(record, 'source.tool')}." if record.kind == "import" else "No SLO was set."
+        source = (
+            f"As reported by {condition_value(record, 'source.tool')}."
+            if record.kind == "import"
+            else "No SLO was set."
+        )
         peak = f"The highest of {len(runs)} loads. " * (len(runs) > 1)
         return Headline("warn" if invalid else "plain", f"{speed} {load}", peak + source + left_out)
     bounds = " and ".join(

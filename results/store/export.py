@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import asdict
 
 from roofcal.results.errors import InputError, did_you_mean
-from roofcal.results.labels import told
+from roofcal.results.labels import condition_value
 from roofcal.results.metrics.latencies import request_latencies_s
 from roofcal.results.schema.findings import Estimate
 from roofcal.results.schema.record import Record
@@ -131,20 +131,22 @@ def _markdown_cell(value: object) -> str:
 
 
 def _load(record: Record, run: Run) -> Cells:
-    stated = told(record, "load")
+    stated = condition_value(record, "load")
     load: str | None
     if run.concurrency is not None:
         load = "static" if run.setup and run.setup.lockstep else "closed"
     else:
         load = "open" if run.rate else "offline" if run.setup or "offline" in str(stated) else None
-    arrivals = run.setup.arrivals if run.setup else told(record, "workload.arrivals")
+    arrivals = run.setup.arrivals if run.setup else condition_value(record, "workload.arrivals")
     return {"load": load, "concurrency": run.concurrency, "request_rate": run.rate, "arrivals": run.rate and arrivals}
 
 
 def _runs(stored: Stored) -> Iterator[Cells]:
     record = stored.record
-    words = [told(record, key) for key in _SERIES] + [f"tp{told(record, 'tp') or 1}"]
-    words += [f"x{told(record, 'replicas')}" if told(record, "replicas") not in (None, 1) else None]
+    words = [condition_value(record, key) for key in _SERIES] + [f"tp{condition_value(record, 'tp') or 1}"]
+    words += [
+        f"x{condition_value(record, 'replicas')}" if condition_value(record, "replicas") not in (None, 1) else None
+    ]
     series = "_".join(str(word) for word in (*words, record.simulated and "simulated") if word)
     for number, run in enumerate(record.runs, 1):
         count = run.measured_requests or run.requests.ok or 1

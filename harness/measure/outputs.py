@@ -1,0 +1,69 @@
+"""What `roofcal load` and `roofcal calibrate` print with --json."""
+
+from pathlib import Path
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from roofcal.results.schema.conditions import Conditions
+from roofcal.results.schema.device import DeviceReport
+from roofcal.results.schema.findings import Gap, Notice
+from roofcal.results.schema.record import FactorSet, Record, Rung
+from roofcal.results.schema.runs import MaxRate, Run
+from roofcal.results.schema.server import ServerReport
+
+
+class LoadOutput(Struct, kw_only=True):
+    """What `roofcal load --json` prints. `record` is the record's folder."""
+
+    record: str
+    valid: bool
+    simulated: bool
+    warnings: list[Notice]
+    runs: list[Run]
+    max_rate: MaxRate | None
+
+
+def load_output(record: Record, folder: Path) -> LoadOutput:
+    return LoadOutput(
+        record=str(folder),
+        valid=record.valid,
+        simulated=record.simulated,
+        warnings=record.warnings,
+        runs=record.runs,
+        max_rate=record.max_rate,
+    )
+
+
+class CalibrateOutput(Struct, kw_only=True):
+    """What `roofcal calibrate --json` prints. `record` is the record's folder."""
+
+    record: str
+    valid: bool
+    simulated: bool
+    warnings: list[Notice]
+    factors: FactorSet
+    gaps: list[Gap]
+    ladder: list[Rung]
+    conditions: Conditions
+    device: DeviceReport | None
+    server: ServerReport | None
+    runs: list[Run]
+
+
+def calibrate_output(record: Record, folder: Path) -> CalibrateOutput:
+    """Build what `--json` prints. The fit's draws, the kernel cases and the timelines stay in the record."""
+    engine = record.factors.engine
+    return CalibrateOutput(
+        record=str(folder),
+        valid=record.valid,
+        simulated=record.simulated,
+        warnings=record.warnings,
+        factors=replace(record.factors, engine=engine and replace(engine, draws={})),
+        gaps=record.gaps,
+        ladder=record.ladder,
+        conditions=record.conditions,
+        device=record.device and replace(record.device, cases=[]),
+        server=record.server,
+        runs=[replace(run, timeline=[]) for run in record.runs],
+    )
