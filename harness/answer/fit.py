@@ -3,7 +3,6 @@
 import math
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
@@ -11,20 +10,16 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-from roofcal.calibration.factors.builtin import builtins
 from roofcal.calibration.model.step import central
-from roofcal.calibration.specs.deployment import Workload
 from roofcal.calibration.specs.facts import FIELDS, SETTINGS, Facts
-from roofcal.calibration.specs.models import shape_conditions, shape_values
-from roofcal.calibration.table import fit as fitting
-from roofcal.calibration.table.observations import Observation, RowModel, informative, plain_ratios
+from roofcal.calibration.specs.models import shape_conditions
+from roofcal.calibration.table.notices import row_notices, series_notices
+from roofcal.calibration.table.observations import Observation, RowModel
 from roofcal.calibration.table.parameters import NAMES, factors_at
-from roofcal.harness.answer.fit_checks import row_notices, series_notices
+from roofcal.calibration.table.series import MEASURED, TableRow, fit_rows
 from roofcal.harness.answer.fit_table import (
-    MEASURED,
     Measurements,
     Subjects,
-    TableRow,
     read_measurements,
     with_predictions,
 )
@@ -34,14 +29,12 @@ from roofcal.harness.terminal import Progress, silent
 from roofcal.results.errors import InputError, RoofcalError
 from roofcal.results.readers.documents import read_bytes
 from roofcal.results.schema.conditions import Conditions, Scalar, declared, unknown
-from roofcal.results.schema.factors import FittedValue, SeriesFit
+from roofcal.results.schema.factors import SeriesFit
 from roofcal.results.schema.findings import Estimate, Notice
 from roofcal.results.schema.record import Record
 from roofcal.results.store.archive import Stored, new_record, write_atomically
 
 METHOD = 2
-# More rows than this sharpen nothing, as the model's own error remains, and each costs time.
-MOST_FITTED_ROWS = 200
 
 _TABLE, _STATE = "table.csv", "fit.json"
 _PROGRESS_LINES = 10
@@ -64,84 +57,6 @@ class _State(Struct):
 
     subjects: Subjects
     points: dict[str, dict[str, float]]
-
-
-@dataclass(frozen=True)
-class _Fitted:
-    fit: SeriesFit
-    point: dict[str, float]
-    overloaded: list[int]
-    passed_over: list[int]
-
-
-def _case(load: Workload) -> str:
-    offered = f" {load.rate:.4g}/s" if load.rate else f" x{load.concurrency:g}" if load.concurrency else ""
-    return f"{load.load}{offered}, {load.prompt_tokens:,.0f} in, {load.output_tokens:,.0f} out"
-
-
-def _values(entry: TableRow, predicted: Sequence[Estimate], fitted: bool) -> list[FittedValue]:
-    row = entry.observation
-    columns = zip(
-        MEASURED.items(), predicted, (row.ttft_s, row.tpot_s, row.output_tok_s), informative(row), strict=True
-    )
-    return [
-        FittedValue(
-            line=entry.line,
-            case=_case(row.workload),
-            metric=name,
-            predicted=Estimate(*(float(f"{value / unit:.6g}") for value in msgspec.structs.astuple(estimate))),
-            measured=measured and float(f"{measured / unit:.12g}"),
-            fitted=fitted and used is not None,
-        )
-        for (name, unit), estimate, measured, used in columns
-    ]
-
-
-def _fit(name: str, entries: list[TableRow], seed: int) -> _Fitted:
-    usable = [entry for entry in entries if entry.valid and any(informative(entry.observation))]
-    chosen = usable[:: math.ceil(len(usable) / MOST_FITTED_ROWS) or 1]
-    rows, measured = [entry.observation for entry in entries], [entry.observation for entry in chosen]
-    belief = fitting.builtin_belief(measured or rows, builtins())
-    if measured:
-        belief = fitting.fit_series(measured, belief)
-    factors = fitting.engine_factors(belief, measured, seed)
-    first, lines = (measured or rows)[0], {entry.line for entry in chosen}
-    mbu, mfu = plain_ratios(first, central(factors))
-    predictions = fitting.predict_rows(rows, belief)
-    predictors = RowModel(rows).predictors(belief.centre)
-    deployment = first.deployment
-    fitted_kv_tokens = predictors[rows.index(first)].caps.kv_tokens if fitting.shows_cache(belief) else None
-    fit = SeriesFit(
-        series=name,
-        gpu=deployment.gpu.id,
-        model=deployment.model.name,
-        dtype=deployment.dtype,
-        kv_dtype=deployment.kv_dtype,
-        tp=deployment.tp,
-        engine=deployment.engine,
-        measured_rows=len(measured),
-        factors=replace(factors, plain_mbu=mbu, plain_mfu=mfu),
-        replicas=deployment.replicas,
-        shape=shape_values(deployment.model),
-        max_batch=deployment.max_batch,
-        kv_tokens=deployment.kv_tokens or fitted_kv_tokens,
-        chunked_prefill=deployment.chunked_prefill,
-        settings={
-            name: fact.shown for name, fact in Facts.of(deployment).without(*SeriesFit.__struct_fields__).known.items()
-        },
-        values=[
-            value
-            for entry, predicted in zip(entries, predictions, strict=True)
-            for value in _values(entry, predicted, entry.line in lines)
-        ],
-    )
-    overloaded = [
-        entry.line
-        for entry, row, predictor in zip(entries, rows, predictors, strict=True)
-        if row.workload.rate and predictor.predict(row.workload).saturated
-    ]
-    point = dict(zip(NAMES, belief.centre.tolist(), strict=True))
-    return _Fitted(fit, point, overloaded, [entry.line for entry in usable if entry.line not in lines])
 
 
 def _identity(entry: TableRow) -> dict[str, Scalar | None]:
@@ -203,7 +118,7 @@ def _fit_table(table: Measurements, options: FitOptions, progress: Progress, com
         for number, (name, entries) in enumerate(groups.items(), 1):
             if (number - 1) % math.ceil(len(groups) / _PROGRESS_LINES) == 0:
                 progress(f"Fitting series {number} of {len(groups)}")
-            results.append(_fit(name, entries, options.seed))
+            results.append(fit_rows(name, entries, options.seed))
             record.fits.append(results[-1].fit)
         if len(results) == 1:
             record.factors.engine = record.fits[0].factors

@@ -14,6 +14,7 @@ from roofcal.calibration.specs.deployment import Deployment, Gpu, ModelShape, Wo
 from roofcal.calibration.specs.engines import parse_engine
 from roofcal.calibration.specs.facts import CHECKPOINT, UNKNOWN, Facts
 from roofcal.calibration.table.observations import Observation
+from roofcal.calibration.table.series import MEASURED, TableRow
 from roofcal.harness.flags.groups import DeploymentFlags
 from roofcal.harness.flags.options import Parser, truth
 from roofcal.harness.flags.parsers import Numeric
@@ -27,8 +28,6 @@ from roofcal.results.store.export import as_text
 Value = TypeVar("Value")
 
 MOST_ROWS = 20_000
-# Each measured column, with its value in SI units. The order is that of `observations.METRICS`.
-MEASURED = {"ttft_ms": 1e-3, "tpot_ms": 1e-3, "output_tok_s": 1.0}
 PREDICTED = [f"predicted_{name}" for name in MEASURED]
 
 _REQUIRED = ("gpu", "model", "prompt_tokens", "output_tokens")
@@ -53,19 +52,6 @@ _NUMERIC += ["concurrency", "request_rate", *_REQUIRED[2:], *MEASURED]
 _PLAIN_NUMBER = re.compile(r"[0-9]+(\.[0-9]*)?([eE][+-]?[0-9]+)?")
 _EXPORTED = re.compile(r"\w+\.[\w.]+|\w+_(p\d\d|max)_ms")  # an export's conditions and percentiles
 _LEAST = 1e-6
-
-
-@dataclass(frozen=True)
-class TableRow:
-    """One row. One that its table marks as not `valid` is predicted and not fitted."""
-
-    line: int
-    cells: list[str]
-    series: str
-    observation: Observation
-    valid: bool
-    simulated: bool
-    other_engine: str | None  # the name in the table, where it is not a known one
 
 
 @dataclass

@@ -6,7 +6,7 @@ from roofcal.calibration.factors.builtin import extrapolation
 from roofcal.calibration.model.memory import fits
 from roofcal.calibration.specs.deployment import Deployment
 from roofcal.calibration.specs.dtypes import supports
-from roofcal.harness.answer.fit_table import TableRow
+from roofcal.calibration.table.series import TableRow
 from roofcal.results.figures import fit_error
 from roofcal.results.schema.factors import SeriesFit
 from roofcal.results.schema.findings import DEFAULT_THRESHOLD, Notice
