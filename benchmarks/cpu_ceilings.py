@@ -13,10 +13,12 @@ from contextlib import closing
 from pathlib import Path
 
 import numpy as np
+from msgspec.structs import replace
 from threadpoolctl import threadpool_limits
 
 from roofcal.calibration.device.plan import effort_of, planned_cases
 from roofcal.calibration.device.summary import summarise
+from roofcal.calibration.device.trials import candidates
 from roofcal.harness.measure.device import DeviceOptions, plan_device
 from roofcal.kernels.processes import DeviceProcess
 from roofcal.kernels.protocol import Order
@@ -26,8 +28,9 @@ TARGET = 0.95
 
 
 def ours(setup, worker):
-    """The very cases, and the very summary, of a calibration."""
-    cases = [case for case in planned_cases(setup) if case.suite == "ceiling"]
+    """A calibration's ceilings, on every kernel that competes for them."""
+    planned = [case for case in planned_cases(setup) if case.suite == "ceiling"]
+    cases = [replace(case, backend=kernel) for case in planned for kernel in candidates(setup, case)]
     samples = [worker.run(Order(case, effort_of(setup).case_s)).samples for case in cases]
     report = summarise(setup, samples, 0.2).report
     return report.read_bytes_per_s.value, report.burst_flops_per_s["fp32"].value
@@ -46,7 +49,7 @@ def numpy_flops_per_s(setup):
 
 
 def main():
-    setup = plan_device(DeviceOptions(device="cpu")).setup
+    setup = replace(plan_device(DeviceOptions(device="cpu")).setup, interleaved=False)
     reads, gemms = [], []
     with tempfile.TemporaryDirectory() as folder, closing(DeviceProcess(setup)) as worker:
         program, source = Path(folder, "read_loop"), Path(__file__).with_name("read_loop.c")

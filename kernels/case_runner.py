@@ -41,7 +41,7 @@ class CaseRunner:
         else:
             torch.set_num_threads(setup.device.threads)
         self.space = Workspace(setup, self.device)
-        self._turns = Turns(self._flush_cache)
+        self._turns = Turns(self._flush_cache, self.space.clock)
 
     def run(self, order: Order) -> Response:
         """Whatever goes wrong with a case is its reason for a skip."""

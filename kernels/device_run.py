@@ -43,7 +43,7 @@ _GAVE_UP = "the device's process crashed again and again"
 _MOST_FAILED_CAPTURES = 2  # each costs a new process
 _LONGEST_TRIAL_CALL = 0.1  # of the longest call. A slower case takes the winner of the nearest size that was tried.
 # Interleaved runs
-_TURN_S, _CEILING_TURN_S = 0.006, 0.03  # the ceilings change library, whose threads take a while to get going
+_TURN_S, _CEILING_TURN_S = 0.004, 0.03  # the ceilings change library, whose threads take a while to get going
 _TRIAL_ROUNDS, _ROUNDS, _DRIFT_ROUNDS = (2, 7), (3, 50), (5, 5)  # the fewest and the most
 _TRIAL_SHARE = 0.35  # of the budget
 

@@ -46,7 +46,7 @@ class PlainOps:
 
     def silu_gate(self, gate_up: Tensor, dtype: str, scale: float = 1.0) -> Operand:
         gate, up = _scaled(gate_up, scale).chunk(2, dim=1)
-        return self.operand(F.silu(gate) * up, dtype)
+        return self.operand(F.silu(gate).mul_(up), dtype)
 
     def rotate_and_cache(self, qkv: Tensor, angles: Tensor, kv: KvCache, start: int, scale: float = 1.0) -> Tensor:
         """Apply the rotary embedding, and write the new tokens into the cache from position `start`.
@@ -58,7 +58,8 @@ class PlainOps:
         new = slice(start, start + heads.shape[1])
         cos, sin = angles[new, None].chunk(2, dim=2)
         first, second = heads[:, :, :-kv_heads].chunk(2, dim=3)
-        rotated = torch.cat([first * cos - second * sin, second * cos + first * sin], dim=3)
+        halves = (first * cos).addcmul_(second, sin, value=-1), (second * cos).addcmul_(first, sin)
+        rotated = torch.cat(halves, dim=3)
         kv.write(rotated[:, :, -kv_heads:], heads[:, :, -kv_heads:], start)
         return rotated[:, :, :-kv_heads].contiguous()
 

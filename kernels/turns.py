@@ -1,6 +1,5 @@
 """Time one sample of a case whose data stays in memory between samples. This is a CPU worker's half of interleaving."""
 
-import time
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from itertools import cycle
 
@@ -14,7 +13,7 @@ from roofcal.results.schema.device import Case
 class Turns:
     """The cases that have been built. `flush` reads enough other memory to empty the cache."""
 
-    def __init__(self, flush: Call, clock: Callable[[], float] = time.perf_counter) -> None:
+    def __init__(self, flush: Call, clock: Callable[[], float]) -> None:
         self._flush, self._clock = flush, clock
         self._calls: dict[Case, Sequence[Call]] = {}
         self._read_since_flush: set[Hashable] = set()

@@ -11,6 +11,7 @@ from torch import Tensor
 from roofcal.calibration.device.cases import attention_widths, cold_bytes, new_tokens, phase_of
 from roofcal.calibration.device.plan import copies
 from roofcal.calibration.device.setup import Setup
+from roofcal.kernels.after_gemm import AfterGemmOps
 from roofcal.kernels.attention import PAGED, attend
 from roofcal.kernels.checks import (
     QUANTISER_TOLERANCES,
@@ -152,7 +153,8 @@ def _small_ops_work(space: Workspace, run: Callable[[PlainOps], object], dtype: 
         run(checked)
         return worst(checked.errors)
 
-    return Work([partial(run, ops)], error, _tolerance(space.setup, dtype))
+    timed = AfterGemmOps(space.device, space.setup.shard.hidden, space.clock) if space.setup.interleaved else ops
+    return Work([partial(run, timed)], error, _tolerance(space.setup, dtype))
 
 
 def _activations(space: Workspace, rows: int, *widths: int) -> list[Tensor]:

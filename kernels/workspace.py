@@ -8,6 +8,7 @@ import torch
 
 from roofcal.calibration.device.operations import operation
 from roofcal.calibration.device.setup import Setup
+from roofcal.kernels.after_gemm import PausingClock
 from roofcal.kernels.small_ops import PlainOps
 from roofcal.kernels.timing import Call
 from roofcal.results.schema.device import Case
@@ -44,6 +45,7 @@ class Workspace:
 
     def __init__(self, setup: Setup, device: torch.device, ops: PlainOps | None = None) -> None:
         self.setup, self.device, self.ops = setup, device, ops or PlainOps(device)
+        self.clock = PausingClock()  # of interleaved cases
         self._kept: dict[Hashable, Any] = {}
 
     def keep(self, key: Hashable, make: Callable[[], _Kept]) -> _Kept:

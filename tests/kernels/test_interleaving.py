@@ -6,16 +6,20 @@ from collections import Counter
 from functools import partial
 
 import pytest
+import torch
 from msgspec.structs import replace
 
 from roofcal.calibration.device.cases import Matrix, gemm_case, layer_ops_case, parts_of
 from roofcal.calibration.device.plan import can_interleave, effort_of, planned_cases
 from roofcal.calibration.device.summary import summarise
 from roofcal.calibration.specs.models import PRESETS
+from roofcal.kernels.after_gemm import PausingClock
 from roofcal.kernels.case_runner import CaseRunner
+from roofcal.kernels.cpu_linear import CPU_KERNELS
 from roofcal.kernels.device_run import DeviceRun
 from roofcal.kernels.protocol import Order, Response
 from roofcal.kernels.turns import Turns
+from roofcal.kernels.workspace import Workspace
 from roofcal.results.schema.device import CaseSamples
 from tests.kernels.setups import CPU, TINY, h100_setup, tiny_setup
 
@@ -173,3 +177,25 @@ def test_a_worker_builds_each_case_once_and_then_gives_one_sample_an_order(monke
     replies = [runner.run(Order(case, 0.001)).samples for case in cases * 3]
     assert [reply.values_ok for reply in replies] == [True, True, None, None, None, None]
     assert {len(reply.times_s) for reply in replies} == set(built.values()) == {1}
+
+
+@pytest.mark.parametrize("onednn", [True, False])
+def test_small_operations_each_follow_a_gemm_that_is_not_timed(monkeypatch, onednn):
+    log = []
+
+    def gemm(x, weight):
+        log.append(len(weight))
+        return x @ weight.T
+
+    def missing(weight):
+        raise RuntimeError("no oneDNN")
+
+    monkeypatch.setitem(CPU_KERNELS, "onednn", (lambda weight: partial(gemm, weight=weight)) if onednn else missing)
+    monkeypatch.setattr("torch.nn.functional.linear", gemm)
+    space = Workspace(tiny_setup(interleaved=True), torch.device("cpu"))
+    space.clock = PausingClock(lambda: float(len(log)))
+    (call,) = space.build(layer_ops_case(TINY, 4, "fp32")).calls
+    call()
+    call()
+    assert log[-4:] == [192, 320, 192, 640]  # the widths of down, qkv, out and gate_up
+    assert space.clock() == 0
