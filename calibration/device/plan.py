@@ -22,6 +22,7 @@ _TURN_BYTES = 64 * _MIB  # of distinct weights or KV cache, for one sample of an
 _MOST_COPIES = 2**15
 _MOST_CACHED_TOKENS = 2**19  # about what a card holds of an 8B model
 _ANCHOR_K, _ANCHOR_BATCHES = 16384, (1, 8, 32)
+_LONG_PROMPTS = (12288, 16384)
 _FP8_CACHE_BATCHES, _SCALED_BATCHES = (1, 32), (1, 32, 512)
 _RANKS_SHARE = 0.2  # of the budget, where several cards are measured
 
@@ -303,12 +304,14 @@ def planned_cases(setup: Setup) -> list[Case]:
     """Bursts come while the card is cool, and whole passes after everything that predicts them."""
     effort, cuda = effort_of(setup), setup.device.kind == "cuda"
     bursts = _prefill_gemms(setup, "burst_gemm", effort.prefill_passes) if cuda else ()
+    # Attention's rate matters most, and shows best, on long prompts.
+    attended = (*effort.prompts, *(length for length in _LONG_PROMPTS if cuda))
     heated = [
         *([_square_case(setup, setup.dtype)] if cuda else []),
         *_prefill_gemms(setup, "prefill_gemm", effort.prompts),
         *_grouped_gemms(setup, "prefill", effort.prompts),
         *_scaled_gemms(setup, effort.prompts[-1:]),
-        *(cases.attention_case("prefill", setup.shard, 1, prompt, setup.activation_dtype) for prompt in effort.prompts),
+        *(cases.attention_case("prefill", setup.shard, 1, prompt, setup.activation_dtype) for prompt in attended),
         *(_whole_pass(setup, "prefill", 1, prompt) for prompt in effort.prefill_passes),
     ]
     return [
