@@ -94,7 +94,9 @@ class PublishedGpu:
             parts = pass_parts(case.name, shape, case.batch, case.context, setup.dtype, setup.kv_dtype)
             times_s = [self.time_s(setup, kernel) for kernel, _ in parts]
             return None if None in times_s else float(np.dot(times_s, [calls for _, calls in parts]))
-        if case.op == "gemm":
+        if case.op == "grouped_gemm":  # as one GEMM on the experts' stacked weights, with one expert's rows
+            return self.gemm_s(case.dtype, math.ceil(case.batch / case.experts), case.experts * case.n, case.k)
+        if case.op in ("gemm", "rowwise_gemm", "block_gemm"):
             published = {"fp16": "bf16"}.get(case.dtype, case.dtype)
             return self.gemm_s(published, case.batch, case.n, case.k) if published in self.gemms else None
         if case.op in ("decode_attention", "prefill_attention"):
@@ -102,7 +104,7 @@ class PublishedGpu:
             return self.attention_s(phase, case.dtype, shape.heads, shape.kv_heads, case.batch, case.context)
         if case.op == "all_reduce":
             return interpolate(self.all_reduce[case.batch][None], case.traffic_bytes)
-        if case.op in ("read", "copy", "layer_ops", "token_ops"):
+        if case.op in ("read", "copy", "layer_ops", "moe_ops", "token_ops"):
             return LAUNCH_S + case.traffic_bytes / self.bytes_per_s
         return None
 
@@ -168,7 +170,9 @@ def replays(folder, gpu):
 def faults(findings):
     """What a replay got wrong about a healthy GPU."""
     factors = {name: getattr(findings.factors, name, None) for name in FACTORS}
+    unknown = {skip.case for skip in findings.report.skips if skip.reason == UNPUBLISHED}
     return [
+        *([f"PublishedGpu.time_s cannot time the {min(unknown)}"] if unknown else []),
         *(f"no {name}" for name, share in factors.items() if share is None),
         *(f"{name} is {share.value:.2f}" for name, share in factors.items() if share and share.value > 1),
         *(f"{check.name}: {check.detail}" for check in findings.report.health.checks if check.passed is False),

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from roofcal.harness import terminal
+from roofcal.results.labels import factor_of, gap_status
 from roofcal.results.schema.device import DeviceReport, KernelFactors, PassSummary, value_of
 from roofcal.results.schema.findings import Estimate, Gap
 from roofcal.results.schema.record import Record
@@ -92,7 +93,7 @@ def _factor_rows(report: DeviceReport, factors: KernelFactors) -> Iterator[list[
         backend = report.attention_backends.get(suite.removesuffix("_attention"))
         on = f"{kernels} ({backend})" if backend and report.kind == "cuda" else kernels
         yield [
-            name,
+            factor_of(name).label,
             on,
             interval(share),
             rate,
@@ -113,7 +114,7 @@ def _pass_row(summary: PassSummary, gap: Gap | None, with_energy: bool) -> list[
         *([figure(summary.tok_s_without_allreduce_latency)] if summary.tok_s_without_allreduce_latency else []),
         f"{percent(summary.plain_mbu)} MBU" if decode else f"{percent(summary.plain_mfu)} MFU",
         *([figure(summary.joules_per_token)] if with_energy else []),
-        "" if not (gap and gap.flagged) else "FLAG" if gap.conclusive else "flag, inconclusive",
+        gap_status(gap) if gap else "",
     ]
 
 
@@ -153,7 +154,7 @@ def _meaning(report: DeviceReport) -> Iterator[str]:
         one, most, prompt = steps[0], max(steps, key=lambda step: step.tok_s), prefills[-1]
         together = f", {figure(most.tok_s)} tok/s at batch {most.batch}" if most.batch > one.batch else ""
         decode = f"decode {figure(one.tok_s)} tok/s at batch {one.batch}{together}"
-        yield f"Tokens a second, before server overheads: {decode}; prefill {figure(prompt.tok_s)} tok/s."
+        yield f"Before server overheads: {decode}; prefill {figure(prompt.tok_s)} tok/s."
         if without := one.tok_s_without_allreduce_latency:
             yield (
                 f"{_library(report)}'s all-reduce latency is {percent(1 - one.tok_s / without)} of the smallest step."

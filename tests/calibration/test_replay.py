@@ -1,13 +1,18 @@
 """NVIDIA's published kernel times, through the real plan, fit and report."""
 
+from functools import cache
+
 import pytest
 
 from benchmarks.replay import GPU_IDS, PublishedGpu, faults, replays
+from roofcal.calibration.device import summary
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("gpu", GPU_IDS)
-def test_every_factor_is_physical_and_every_gpu_healthy(shared, gpu):
+def test_every_factor_is_physical_and_every_gpu_healthy(shared, monkeypatch, gpu):
+    remembered = cache(summary.fit_roofline)  # most suites recur from one preset to the next
+    monkeypatch.setattr(summary, "fit_roofline", lambda cases, s, **rates: remembered(tuple(cases), tuple(s), **rates))
     runs = {name: faults(findings) for name, findings in replays(shared / "data", gpu)}
     assert len(runs) > 100
     assert {name: wrong for name, wrong in runs.items() if wrong} == {}

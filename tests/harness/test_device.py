@@ -231,7 +231,7 @@ def test_the_record_and_the_screen(machine, tmp_path, monkeypatch, capsys):
     assert (record.conditions["gpu"].value, record.conditions["gpu"].source) == ("h100-sxm", "detected")
     show_device(record)
     screen = capsys.readouterr().out
-    for words in ("3,350 GB/s", "989 TFLOP/s", "Health: healthy", "3 of 8 gaps above 20%", "FLAG", "Tokens a second"):
+    for words in ("3,350 GB/s", "989 TFLOP/s", "Health: healthy", "3 of 8 gaps above 20%", "significant", "at batch 1"):
         assert words in screen
     assert len(screen.splitlines()) < 35
     assert max(map(len, screen.splitlines())) <= 130
