@@ -43,7 +43,7 @@ def probe_timer(deployment: Deployment, probes: Sequence[Probe]) -> Callable[[Fa
     """Build a function from factors to the predicted time of each probe."""
     caps = limits(deployment)
     size = caps.max_step_tokens if caps.chunked_prefill else math.inf
-    steps = [_steps(probe, size, deployment.replicas) for probe in probes]
+    steps = [_steps(probe, size, deployment.replicas, caps.mixed_steps) for probe in probes]
 
     def times_s(factors: Factors) -> _Floats:
         timer = step_timer(deployment, factors)
@@ -53,12 +53,14 @@ def probe_timer(deployment: Deployment, probes: Sequence[Probe]) -> Callable[[Fa
     return times_s
 
 
-def _steps(probe: Probe, step_tokens: float, replicas: int) -> list[tuple[float, float, list[Chunk]]]:
+def _steps(probe: Probe, step_tokens: float, replicas: int, mixes: bool) -> list[tuple[float, float, list[Chunk]]]:
     tokens = probe.prompt_tokens
     if probe.kind == "prefill":
         size = int(min(step_tokens, max(tokens, 1)))
         return [(0, 0, [(at, min(size, tokens - at), at + size >= tokens)]) for at in range(0, tokens, size)]
     batch = max(1, probe.batch / replicas)
+    if probe.kind == "mixed" and not mixes:  # the streams wait out a step of prefill alone
+        return [(0, 0, [(0, tokens, True)]), (batch, batch * probe.context, [])]
     return [(batch, batch * probe.context, [(0, tokens, True)] if probe.kind == "mixed" else [])]
 
 
@@ -242,12 +244,13 @@ def fit_probes(
 def _with_wait(deployment: Deployment, factors: Factors, probes: Sequence[Probe], sigmas: float) -> Factors:
     """Estimate `wait_steps`. A new request waits half a step, and up to one more under async scheduling."""
     timer = step_timer(deployment, factors)
-    waits = [
-        (probe.first_token_s - probe.time_s.value - front_end_s(factors, probe.prompt_tokens))
-        / timer(probe.batch, probe.batch * probe.context, ())
-        for probe in probes
-        if probe.first_token_s is not None
-    ]
+    waits = []
+    for probe in probes:
+        if probe.first_token_s is not None:
+            batch = probe.batch / deployment.replicas
+            waited_s = probe.first_token_s - probe.time_s.value - front_end_s(factors, probe.prompt_tokens)
+            # Where prefill has a step of its own, the probe's time holds a decode step that follows the first token.
+            waits.append(waited_s / timer(batch, batch * probe.context, ()) + (not limits(deployment).mixed_steps))
     if not waits:
         return factors
     prompts = sum(probe.samples for probe in probes if probe.kind == "mixed")

@@ -17,11 +17,12 @@ from roofcal.results.schema.factors import EngineFactors
 from roofcal.results.schema.findings import Notice
 from roofcal.results.schema.requests import Schedule
 from roofcal.results.schema.server import Probe
-from roofcal.results.text import figure
+from roofcal.results.text import counted, figure
 
 _SEPARABLE_SHARE = 0.2  # of a step, which the KV cache must reach for its slope to be trusted
 _BEYOND = 1.5  # times the largest probe
 _SLOW_FRONT_END = 4  # times the published one
+_REPLICA_TOLERANCE = 1.4  # a few prompts count a large fleet only roughly
 _SUSPECTS = {
     "bandwidth_efficiency": "--model, --dtype, --gpu or --tp is wrong, or speculative decoding is on",
     "kv_efficiency": "--kv-dtype, --model, --gpu or --tp is wrong",
@@ -69,6 +70,23 @@ def blind_spots(deployment: Deployment, fitted: EngineFactors, probes: Sequence[
             "not_separable",
             f"All-reduce latency and per-step overhead cannot be separated at one TP size. The latency is set to "
             f"{figure(factors.allreduce_latency_s * 1e6)} µs, and their sum is reliable for TP {deployment.tp}.",
+        )
+
+
+def replica_doubts(replicas: int, known: bool, seen: int | None) -> Iterator[Notice]:
+    """Warn where the probes do not confirm the number of replicas that the factors are divided among."""
+    if seen is None and not known:
+        yield Notice(
+            "replicas_unknown",
+            "The server does not tell how many replicas it has, and the probes did not show it. The factors assume "
+            "one; with N, those from large batches read up to N times too high. Give --replicas.",
+        )
+    elif seen and max(seen / replicas, replicas / seen) > _REPLICA_TOLERANCE:
+        yield Notice(
+            "uneven_routing",
+            f"The factors assume an even spread over {counted(replicas, 'replica')}, but a probe's batch ran on "
+            f"{seen}, so they do not hold. Check --replicas, route round-robin, or calibrate one replica directly.",
+            invalidates=True,
         )
 
 

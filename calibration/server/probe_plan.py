@@ -88,8 +88,13 @@ class Prober:
         self._start = self._rough = start
         self._run, self._runs = run, 0
 
-    def probe_all(self, prompt_tokens: float, output_tokens: float) -> None:
-        """Run every probe, sized to cover a workload of these lengths."""
+    @property
+    def replicas_seen(self) -> int | None:
+        """How many replicas the last joining prompts found the batch spread over, if they showed it."""
+        return next((probe.replicas_seen for probe in reversed(self.probes) if probe.replicas_seen), None)
+
+    def probe_all(self, prompt_tokens: float, output_tokens: float, replicas_known: bool = True) -> None:
+        """Run every probe, sized to cover a workload of these lengths. Count the replicas, unless they are known."""
         self._send("warming up", _at_once(1, SHORT_TOKENS, 4))
         self._prompt_lengths(prompt_tokens)
         lengths = (int(min(length, self.context_tokens - SHORT_TOKENS)) for length in (24, 96, 384))
@@ -98,10 +103,18 @@ class Prober:
                 "the server's replies are too short, or come in too few chunks, to time a decode step. "
                 "It must honour ignore_eos and stream its tokens."
             )
-        self._batch_sizes(held_tokens(self.deployment, prompt_tokens + output_tokens / 4))
+        context = held_tokens(self.deployment, prompt_tokens + output_tokens / 4)
+        given, single = self.deployment, list(self.probes)
+        self._batches(context, self.deployment.replicas if replicas_known else 2)
+        if not replicas_known and (replicas := self.replicas_seen or 1) > 1:
+            # The batches so far were spread over all replicas, and the limits that they met were the sum of theirs.
+            self.deployment, self.probes[:], self.lost = replace(given, replicas=replicas), single, []
+            self._batches(context, replicas)
+
+    def _batches(self, workload_context: float, sharing: int) -> None:
+        self._batch_sizes(workload_context)
         self._cache_sizes()
-        if self.deployment.replicas == 1:  # a prompt would stall only one replica, and we cannot tell which
-            self._joining_prompts()
+        self._joining_prompts(sharing)
 
     def repeat(self) -> tuple[Probe, Probe] | None:
         """Repeat a small decode probe to tell drift from model error. Returns the first and the repeat."""
@@ -166,7 +179,8 @@ class Prober:
                 held = int((probe.batch / replicas + 0.5) * prompt)
                 self.deployment = replace(self.deployment, kv_tokens=max(held, math.ceil(length)))
 
-    def _joining_prompts(self) -> None:
+    def _joining_prompts(self, sharing: int) -> None:
+        """Send prompts into a decoding batch. Up to `sharing` replicas may share the prompts between them."""
         caps, repeats = limits(self.deployment), self.budget.repeats
         batch = min(8, caps.max_batch - 1)
         quick = [
@@ -181,17 +195,29 @@ class Prober:
             first_s = (
                 0.1
                 + 2 * batch * self._prefill_s(SHORT_TOKENS)
+                + batch * (self.deployment.replicas - 1) * _ARRIVAL_S
                 + 2 * front_end_s(self._rough, 0)
                 + self._edge_steps() * step_s
             )
-            outputs = math.ceil(1.2 * (first_s + repeats * (every_s - 0.8 * stall_s)) / step_s) + 2 * self._edge_steps()
+            outputs = math.ceil(1.2 * (first_s + repeats * (every_s - 0.8 * stall_s / sharing)) / step_s) + 2 * self._edge_steps()
             held = batch * (SHORT_TOKENS + outputs) + tokens
             if SHORT_TOKENS + outputs > self.context_tokens or held > _KV_FILL * caps.kv_tokens:
                 continue
-            arrivals = np.concatenate([np.zeros(batch), first_s + every_s * np.arange(repeats)])
-            lengths = zip(_lengths(batch, SHORT_TOKENS, outputs), _lengths(repeats, tokens, 1), strict=True)
+            streams = batch * self.deployment.replicas
+            arrivals = np.concatenate([np.zeros(streams), first_s + every_s * np.arange(repeats)])
+            lengths = zip(_lengths(streams, SHORT_TOKENS, outputs), _lengths(repeats, tokens, 1), strict=True)
             prompts, replies = map(np.concatenate, lengths)
-            self._take("mixed", f"{tokens:,} tokens join batch {batch}", Schedule(arrivals, prompts, replies), batch)
+            what = f"{tokens:,} tokens join batch {streams}"
+            probe = self._take("mixed", what, Schedule(arrivals, prompts, replies), streams)
+            if probe and not probe.replicas_seen and (self.deployment.replicas > 1 or self._missed(probe, step_s)):
+                self.probes.pop()  # it timed streams that the prompts never met
+
+    def _missed(self, probe: Probe, step_s: float) -> bool:
+        """Whether prompts that take several steps alone hardly delayed the batch, so that they ran on other GPUs."""
+        alone = [(one.prompt_tokens, one.time_s.value) for one in self.probes if one.kind == "prefill"]
+        tokens, times_s = np.array(sorted(alone)).T
+        prefill_s = float(np.interp(probe.prompt_tokens, tokens, times_s) - times_s[0])
+        return prefill_s > 2 * step_s and probe.time_s.value - step_s < prefill_s / 5
 
     def _decode(self, batch: int, prompt: int) -> Probe | None:
         """Probe one batch size per replica. Retry with longer outputs if the requests never all decode together."""
@@ -231,7 +257,8 @@ class Prober:
         else:
             kind, message = next(iter(samples.messages.items()), ("timeout", "no whole reply came"))
             raise RoofcalError(
-                f"every request of a probe ({what}) failed with {kind}: {message}. See the server's log."
+                f"every request of a probe ({what}) failed with {kind}: {message}. See the server's log"
+                + (", or raise --timeout." if kind == "timeout" else ".")
             )
         return name, samples
 

@@ -15,8 +15,11 @@ _BLOCKS = 8
 # Streams of one batch advance together. One that falls behind by more than this was preempted or paused.
 _IN_STEP = 0.85
 
+# A prompt must stall a stream for this many steps before we can tell which streams it left alone.
+_CLEAR_STALL_STEPS = 2
+
 _Floats = NDArray[np.float64]
-_Found = tuple[int, float, int, _Floats]  # batch, context, prompt tokens, times
+_Found = tuple[int, float, int, _Floats, int | None]  # batch, context, prompt tokens, times, replicas
 
 
 def mean_estimate(values: _Floats) -> Estimate:
@@ -52,12 +55,12 @@ def read_probe(kind: ProbeKind, name: str, samples: Samples, asked_batch: int) -
     waits_s = samples.requests["first_s"] - samples.requests["sent_s"]
     found: _Found | None
     if kind == "prefill":
-        found = (0, 0.0, _computed_tokens(samples.requests), waits_s)
+        found = (0, 0.0, _computed_tokens(samples.requests), waits_s, None)
     else:
         found = _decode_steps(samples) if kind == "decode" else _mixed_steps(samples, asked_batch)
     if found is None:
         return None
-    batch, context, prompt_tokens, times_s = found
+    batch, context, prompt_tokens, times_s, replicas = found
     return Probe(
         kind=kind,
         name=name,
@@ -68,6 +71,7 @@ def read_probe(kind: ProbeKind, name: str, samples: Samples, asked_batch: int) -
         time_s=_typical(times_s),
         samples=len(times_s),
         first_token_s=_typical(waits_s[asked_batch:]).value if kind == "mixed" else None,
+        replicas_seen=replicas,
     )
 
 
@@ -89,7 +93,7 @@ def _decode_steps(samples: Samples) -> _Found | None:
     if np.median(steps) < needed or np.quantile(steps, 0.1) < _IN_STEP * np.median(steps) - 2:
         return None
     context = rows["prompt_tokens"][formed].mean() + (tokens[:, 0] + tokens[:, -1]).mean() / 2 - 0.5
-    return len(formed), float(context), 0, np.diff(edges_s) / np.diff(tokens.mean(axis=0))
+    return len(formed), float(context), 0, np.diff(edges_s) / np.diff(tokens.mean(axis=0)), None
 
 
 def _mixed_steps(samples: Samples, batch: int) -> _Found | None:
@@ -102,7 +106,7 @@ def _mixed_steps(samples: Samples, batch: int) -> _Found | None:
         return None
     step_s = float(np.median(gaps_s[gap_tokens > 0] / gap_tokens[gap_tokens > 0]))
     prompts = rows[batch:]
-    times_s, contexts = [], []
+    stalls_s, contexts = [], []
     for row in prompts:
         since_s, until_s = row["sent_s"], row["first_s"] + step_s / 2
         others = prompts[prompts["index"] != row["index"]]
@@ -110,11 +114,35 @@ def _mixed_steps(samples: Samples, batch: int) -> _Found | None:
         if crowded or since_s <= start_s or until_s >= end_s:
             continue
         spans = np.array([_span(*curve, since_s, until_s) for curve in curves])  # [stream, (seconds, tokens, at)]
-        times_s.append(np.median(spans[:, 0] - (spans[:, 1] - 1) * step_s))
+        stalls_s.append(spans[:, 0] - spans[:, 1] * step_s)
         contexts.append(rows["prompt_tokens"][:batch].mean() + spans[:, 2].mean())
-    if len(times_s) < 2 or min(times_s) <= 0:
+    if len(stalls_s) < 2:
         return None
-    return batch, float(np.mean(contexts)), _computed_tokens(prompts), np.array(times_s)
+    typical_s, replicas = _read_stalls(np.array(stalls_s), step_s)
+    if typical_s.min() <= -step_s:
+        return None
+    return batch, float(np.mean(contexts)), _computed_tokens(prompts), typical_s + step_s, replicas
+
+
+def _read_stalls(stalls_s: _Floats, step_s: float) -> tuple[_Floats, int | None]:
+    """From the delay of each [prompt, stream], find each prompt's stall and, if it shows, the number of replicas.
+
+    A prompt stalls the streams of its own replica, and no others.
+    """
+    full_s = np.sort(stalls_s.max(axis=1))[-2]  # the longest may be a pause of the host
+    if full_s < _CLEAR_STALL_STEPS * step_s:
+        return np.median(stalls_s, axis=1), None
+    stalled = stalls_s > full_s / 2
+    partial = stalled.any(axis=1) & ~stalled.all(axis=1)
+    if partial.sum() <= stalled.all(axis=1).sum():
+        return np.median(stalls_s, axis=1), 1
+    groups: list[NDArray[np.bool_]] = []
+    for streams in stalled[partial]:
+        if not any((streams & group).sum() > min(streams.sum(), group.sum()) / 2 for group in groups):
+            groups.append(streams)
+    # Replicas that got no prompt are taken to hold as many streams as those that did.
+    replicas = max(2, round(len(groups) / float(np.any(groups, axis=0).mean())))
+    return np.array([np.median(row[hit]) for row, hit in zip(stalls_s[partial], stalled[partial], strict=True)]), replicas
 
 
 def _computed_tokens(rows: Rows) -> int:

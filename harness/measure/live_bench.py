@@ -7,11 +7,13 @@ import psutil
 
 from roofcal.calibration.server.causes import Surroundings
 from roofcal.harness.measure.load_run import Target, measure_run
+from roofcal.harness.measure.load_subject import usd_per_hour
 from roofcal.harness.measure.validation import ValidationLoad
 from roofcal.harness.terminal import Progress
 from roofcal.loadgen.run.runner import run_schedule
-from roofcal.results.schema.requests import Samples, Schedule
-from roofcal.results.schema.runs import Run, RunSetup
+from roofcal.loadgen.server.endpoint import DEFAULT_TIMEOUT_S
+from roofcal.results.schema.requests import Outcome, Samples, Schedule
+from roofcal.results.schema.runs import Run, RunSetup, Stop
 from roofcal.results.store.archive import Writer
 from roofcal.results.store.samples import read_samples, store_samples
 
@@ -19,6 +21,7 @@ from roofcal.results.store.samples import read_samples, store_samples
 _FAULTS = ("hardware_slowdown", "software_thermal", "hardware_thermal", "power_brake")
 _THROTTLED_SHARE = 0.05
 _PROBE_DEADLINE_S = 300  # ten times a probe's budget, as an engine may compile a kernel on meeting a new shape
+_TELL_EVERY_S = 10
 
 
 @dataclass(frozen=True)
@@ -28,17 +31,28 @@ class LiveBench:
     target: Target
     writer: Writer
     progress: Progress
-    usd_per_hour: float | None = None
     card_uuid: str | None = None
     server_pids: frozenset[int] = frozenset()
 
     def probe(self, name: str, schedule: Schedule) -> Samples:
-        samples = run_schedule(self.target.endpoint, self.target.server, schedule, deadline_s=_PROBE_DEADLINE_S)
+        endpoint, tell_at_s = self.target.endpoint, _TELL_EVERY_S
+        limit_s = _PROBE_DEADLINE_S if endpoint.timeout_s == DEFAULT_TIMEOUT_S else endpoint.timeout_s
+
+        def watch(at_s: float, ended: Samples, in_flight: int) -> Stop | None:
+            nonlocal tell_at_s
+            if at_s >= tell_at_s:
+                tell_at_s += _TELL_EVERY_S
+                self.progress(f"still probing after {at_s:.0f} s, {in_flight:,} in flight (--timeout: {limit_s:g} s)")
+            return "failures" if (ended.requests["error"] == Outcome.TIMEOUT).any() else None
+
+        deadline_s = max(limit_s, _PROBE_DEADLINE_S)
+        samples = run_schedule(endpoint, self.target.server, schedule, deadline_s=deadline_s, observer=watch)
         store_samples(self.writer, name, samples)
         return samples
 
     def run(self, case: ValidationLoad, deadline_s: float) -> tuple[Run, Samples, Surroundings]:
-        setup = RunSetup(rate=case.rate, arrivals=case.arrivals, warmup_s=case.warmup_s, usd_per_hour=self.usd_per_hour)
+        cost = usd_per_hour(self.writer.record.conditions)
+        setup = RunSetup(rate=case.rate, arrivals=case.arrivals, warmup_s=case.warmup_s, usd_per_hour=cost)
         before = _cpu_s(self.server_pids)
         with ExitStack() as stack:
             watcher = None

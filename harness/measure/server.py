@@ -20,6 +20,7 @@ from roofcal.calibration.server.occupancy import client_delays_s
 from roofcal.calibration.server.probe_plan import Budget, Prober
 from roofcal.calibration.specs.deployment import Deployment
 from roofcal.calibration.specs.dtypes import peak_flops_per_s
+from roofcal.harness.measure.load_subject import usd_per_hour
 from roofcal.harness.measure.validation import Validation, ValidationLoad
 from roofcal.harness.terminal import Progress
 from roofcal.results.errors import RoofcalError
@@ -57,7 +58,7 @@ class ServerPlan:
     data_sheet: bool = True
     budget: Budget
     traffic: Validation
-    usd_per_hour: float | None = None
+    replicas_known: bool = True  # if not, the probes count them
     seed: int = 0
 
 
@@ -80,7 +81,7 @@ def calibrate_server(plan: ServerPlan, bench: Bench, record: Record, progress: P
         peak_flops_per_s=peak_flops_per_s(deployment.gpu, deployment.dtype) * deployment.tp,
         probes=prober.probes,
     )
-    prober.probe_all(*plan.traffic.mean_lengths())
+    prober.probe_all(*plan.traffic.mean_lengths(), plan.replicas_known)
     progress("fitting the engine's factors")
     simulator = _fit(plan, prober, published, record)
     validation = _Validator(plan, bench, record, report, prober, simulator, progress)
@@ -107,6 +108,9 @@ def _fit(plan: ServerPlan, prober: Prober, published: Factors, record: Record) -
             flag = "--" + name.replace("_", "-")
             message = f"{flag} says {stated:,}, but the server has {value:,}. The predictions use yours."
             record.warnings.append(Notice("declared_differs", message))
+    if prober.replicas_seen and not plan.replicas_known:
+        record.conditions["replicas"] = detected(found.replicas, "from which streams of a batch each prompt stalled")
+    record.warnings += engine_checks.replica_doubts(found.replicas, plan.replicas_known, prober.replicas_seen)
     record.warnings += engine_checks.above_peak(fitted, plan.data_sheet)
     record.warnings += engine_checks.blind_spots(found, fitted, prober.probes)
     record.warnings += engine_checks.poor_fit(prober.probes, record.threshold)
@@ -146,7 +150,7 @@ class _Validator:
         self.report.capacity_tok_s = capacity * float(sample.output_tokens.mean())
         self.cases = traffic.cases(capacity, plan.budget)
         record.conditions |= traffic.conditions()
-        record.curve = curve(simulator, sample, capacity, plan.usd_per_hour)
+        record.curve = curve(simulator, sample, capacity, usd_per_hour(record.conditions))
         record.warnings += engine_checks.binding_limits(simulator, sample, capacity, record.threshold)
         prompt = float(sample.prompt_tokens.mean())
         prefill_s = step_timer(simulator.deployment, simulator.factors)(0, 0, [(0, prompt, True)])

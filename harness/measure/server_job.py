@@ -17,7 +17,6 @@ from roofcal.harness.measure.launch import check_launch, launched, words_of
 from roofcal.harness.measure.live_bench import LiveBench
 from roofcal.harness.measure.load import TRACE_FILE, endpoint_for, without_secrets, worker_pool
 from roofcal.harness.measure.load_run import Target
-from roofcal.harness.measure.load_subject import usd_per_hour
 from roofcal.harness.measure.server import ServerPlan, calibrate_server
 from roofcal.harness.measure.server_subject import CPU, Subject, identify
 from roofcal.harness.measure.validation import plan_traffic
@@ -96,13 +95,13 @@ class ServerJob:
                 data_sheet=subject.facts.gpu is not None,
                 budget=QUICK if self.options.quick else FULL,
                 traffic=traffic,
-                usd_per_hour=usd_per_hour(record.conditions),
+                replicas_known=subject.facts.known["replicas"].source != "assumed",
                 seed=self.options.seed,
             )
             target, card = Target(self.endpoint, server, pool), own[0].uuid if own else None
             # A listener that is not an engine may be a proxy, whose engine would count as other work.
             pids = process.pids if "engine" in process.facts or launch is not None else frozenset()
-            bench = LiveBench(target, writer, progress, plan.usd_per_hour, card, pids)
+            bench = LiveBench(target, writer, progress, card, pids)
             calibrate_server(plan, bench, record, progress)
 
     def _check(self, subject: Subject) -> None:

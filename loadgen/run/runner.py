@@ -34,6 +34,7 @@ def run_schedule(
     *,
     content_seed: int | None = None,
     deadline_s: float | None = None,
+    observer: Observer | None = None,
 ) -> Samples:
     """A small run, held in memory, in the order of the schedule. A request that fails is a row, not an exception.
 
@@ -42,7 +43,12 @@ def run_schedule(
     seed = new_content_seed() if content_seed is None else content_seed
     job = Job(endpoint=endpoint, dialect=server.dialect, schedule=schedule, content_seed=seed, deadline_s=deadline_s)
     parts: list[Samples] = []
-    if drive([LocalWorker()], job, lambda _, samples, __: parts.append(samples)) == "interrupted":
+
+    def keep(at_s: float, samples: Samples, in_flight: int) -> Stop | None:
+        parts.append(samples)
+        return observer(at_s, samples, in_flight) if observer else None
+
+    if drive([LocalWorker()], job, keep) == "interrupted":
         raise KeyboardInterrupt
     return in_schedule_order(join_samples(parts))
 

@@ -28,6 +28,7 @@ class Probe(Struct, frozen=True, kw_only=True):
     time_s: Estimate
     samples: int
     first_token_s: float | None = None  # mixed: the prompts' mean time to their first token
+    replicas_seen: int | None = None  # mixed: how many the batch was spread over, by the streams that prompts stalled
     # The model's time for it, and its work on one replica.
     fitted_s: float | None = None
     traffic_bytes: float | None = None

@@ -69,12 +69,13 @@ class SimulatedBench:
         pass
 
 
-def calibrate(bench, believed=None, budget=QUICK, declared=None, context_tokens=131_072, speculative=False, **flags):
+def calibrate(bench, believed=None, budget=QUICK, declared=None, context_tokens=131_072, speculative=False, replicas_known=True, **flags):
     plan = ServerPlan(
         deployment=believed or bench.truth.deployment,
         declared_limits=declared or {},
         context_tokens=context_tokens,
         speculative=speculative,
+        replicas_known=replicas_known,
         budget=budget,
         traffic=plan_traffic(LoadOptions.parse(**flags)).within(context_tokens),
     )
