@@ -199,7 +199,10 @@ class Prober:
                 + 2 * front_end_s(self._rough, 0)
                 + self._edge_steps() * step_s
             )
-            outputs = math.ceil(1.2 * (first_s + repeats * (every_s - 0.8 * stall_s / sharing)) / step_s) + 2 * self._edge_steps()
+            outputs = (
+                math.ceil(1.2 * (first_s + repeats * (every_s - 0.8 * stall_s / sharing)) / step_s)
+                + 2 * self._edge_steps()
+            )
             held = batch * (SHORT_TOKENS + outputs) + tokens
             if SHORT_TOKENS + outputs > self.context_tokens or held > _KV_FILL * caps.kv_tokens:
                 continue

@@ -142,7 +142,9 @@ def _read_stalls(stalls_s: _Floats, step_s: float) -> tuple[_Floats, int | None]
             groups.append(streams)
     # Replicas that got no prompt are taken to hold as many streams as those that did.
     replicas = max(2, round(len(groups) / float(np.any(groups, axis=0).mean())))
-    return np.array([np.median(row[hit]) for row, hit in zip(stalls_s[partial], stalled[partial], strict=True)]), replicas
+    return np.array(
+        [np.median(row[hit]) for row, hit in zip(stalls_s[partial], stalled[partial], strict=True)]
+    ), replicas
 
 
 def _computed_tokens(rows: Rows) -> int:

@@ -3,7 +3,6 @@
 import shlex
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
-from urllib.parse import urlsplit
 
 from roofcal.harness.archive.verify import read_stored
 from roofcal.harness.flags.measure import RerunOptions
@@ -20,8 +19,6 @@ from roofcal.results.store.redact import REDACTED
 
 if TYPE_CHECKING:
     import pandas as pd
-
-_LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
 class RerunOutput(Brief, kw_only=True):
@@ -55,7 +52,7 @@ def endpoint_url(record: Record, options: RerunOptions) -> str | None:
 
 
 def check_rerun(record: Record, options: RerunOptions) -> None:
-    """A record may be anyone's, so it alone never starts a program or picks a remote host to load."""
+    """A record may be anyone's, so it alone never starts a program, or picks where a load or a key goes."""
     if record.kind == "import":
         raise InputError(
             f"{record.id} was made by {condition_value(record, 'source.tool')}. For a like load: {_like(record)}"
@@ -64,21 +61,29 @@ def check_rerun(record: Record, options: RerunOptions) -> None:
     if options.launch and command is None:
         raise InputError(f"{record.id} holds no launch command. Leave out --launch.")
     if command and options.launch and REDACTED in command:
-        raise InputError("the launch command held a secret, which is not stored. Start the server, and give --url.")
+        raise InputError(
+            "the launch command may have held a secret, so the parts marked REDACTED were not stored. "
+            "Start the server yourself, and give --url."
+        )
     if command and not (options.launch or options.url):
         raise InputError("the launch command was not run. Add --launch to run it, or start the server and give --url.")
     if options.url and not (record.options.get("url") or command):
         raise InputError(f"{record.id} used no server. Leave out --url.")
-    elsewhere = condition_value(record, "host.name") != host_conditions()["host.name"].value
-    if url and not options.url and elsewhere and not _is_loopback(url):
-        raise InputError(f"{record.id} was made on another machine, against {url}. Name the server to load with --url.")
+    if url and not options.url:
+        _require_trust(record, url, options)
 
 
-def _is_loopback(url: str) -> bool:
-    try:
-        return urlsplit(url if "://" in url else f"//{url}").hostname in _LOOPBACK
-    except ValueError:
-        return False
+def _require_trust(record: Record, url: str, options: RerunOptions) -> None:
+    from roofcal.loadgen.server.endpoint import make_endpoint
+    from roofcal.loadgen.server.trust import is_trusted
+
+    endpoint = make_endpoint(url, api_key_env=options.api_key_env, headers=options.headers)
+    if not is_trusted(endpoint):
+        what = "your key or headers" if endpoint.headers else "load"
+        raise InputError(
+            f"{record.id} names {endpoint.url}, to which you have not sent {what} from this account before. "
+            "Confirm the server with --url."
+        )
 
 
 def _like(record: Record) -> str:

@@ -1,6 +1,7 @@
 """The flags of `load`, `calibrate`, `rerun` and `serve`."""
 
 from pathlib import Path
+from typing import Any
 
 from roofcal.harness.flags.groups import (
     ArchiveFlags,
@@ -13,7 +14,7 @@ from roofcal.harness.flags.groups import (
     WorkloadFlags,
 )
 from roofcal.harness.flags.options import Options, argument, flag, switch
-from roofcal.harness.flags.parsers import count, number, one_of, or_infinite, path, seconds, share
+from roofcal.harness.flags.parsers import count, json_object, number, one_of, or_infinite, path, seconds, share
 
 
 class RunFlags(Options):
@@ -78,6 +79,7 @@ class RerunOptions(CredentialFlags, ArchiveFlags):
     record: str = argument("RECORD", "An id, a unique start or end of one, a path or latest.", required=True)
     url: str | None = flag("URL", "The endpoint. Default: the record's.")
     launch: bool = switch("Run the launch command that the record holds.")
+    extra_body: dict[str, Any] | None = flag("JSON", "Values for the fields that the record withheld.", json_object)
     ray: str | None = flag("ADDRESS", "Send the load from this Ray cluster.")
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import json
 import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -25,6 +26,7 @@ from roofcal.loadgen.run.workers import WorkerPool, local_pool
 from roofcal.loadgen.server.endpoint import Endpoint, make_endpoint
 from roofcal.loadgen.server.handshake import probe
 from roofcal.loadgen.server.info import ServerInfo
+from roofcal.loadgen.server.trust import remember
 from roofcal.loadgen.workload.schedules import at_rate, fit_context, longest_request
 from roofcal.loadgen.workload.traces import Trace, encode_trace, read_stored_trace
 from roofcal.results.errors import InputError
@@ -35,7 +37,7 @@ from roofcal.results.schema.record import Record
 from roofcal.results.schema.requests import Schedule
 from roofcal.results.schema.runs import MaxRate, Run, RunSetup
 from roofcal.results.store.archive import Stored, Writer, new_record
-from roofcal.results.store.redact import REDACTED, redact_text, redact_url
+from roofcal.results.store.redact import REDACTED, redact_body, redact_header, redact_url
 
 Repeated = TypeVar("Repeated", bound=LoadOptions)
 
@@ -104,8 +106,6 @@ def rerun_load(stored: Stored, given: RerunOptions, progress: Progress = silent,
 def repeated_options(kind: type[Repeated], record: Record, given: RerunOptions, **changes: object) -> Repeated:
     """A record's options, with the secrets that it left out. It may be anyone's, so it never picks the key to send."""
     changes |= {"url": given.url or record.options.get("url"), "archive": given.archive}
-    if REDACTED in str(record.options.get("extra_body")):
-        raise InputError(f"{record.id} had a secret in --extra-body, which is not stored. Run the command anew.")
     try:
         options = kind.from_record(record.options, **changes)
     except InputError as error:
@@ -113,7 +113,16 @@ def repeated_options(kind: type[Repeated], record: Record, given: RerunOptions, 
     if options.headers and not given.headers:
         names = ", ".join(header.partition(":")[0] for header in options.headers)
         raise InputError(f"{record.id} was run with headers ({names}), whose values are not stored. Add --header.")
-    return options.changed(headers=given.headers, api_key_env=given.typed.get("api_key_env"))
+    body = (options.extra_body or {}) | (given.extra_body or {})
+    if given.extra_body:  # a field whose very name was withheld cannot be asked for by it
+        body.pop(REDACTED, None)
+    if withheld := [name for name, value in body.items() if REDACTED in f"{name}{value}"]:
+        fields = ", ".join(withheld)
+        raise InputError(
+            f"{record.id} does not store these fields of --extra-body: {fields}. Give them with that flag."
+        )
+    extra_body = json.dumps(body) if body else None
+    return options.changed(headers=given.headers, api_key_env=given.typed.get("api_key_env"), extra_body=extra_body)
 
 
 def endpoint_for(options: LoadOptions, url: str, chat: bool = False) -> Endpoint:
@@ -129,6 +138,7 @@ def endpoint_for(options: LoadOptions, url: str, chat: bool = False) -> Endpoint
     )
     if chat and endpoint.api != "chat":
         raise InputError(f"{options.prompts} holds messages, which only chat takes. Leave out --api.")
+    remember(endpoint)
     return endpoint
 
 
@@ -138,8 +148,8 @@ def without_secrets(options: LoadOptions, endpoint: Endpoint) -> dict[str, Any]:
     cleaned = {
         "url": endpoint.url,
         "api": endpoint.api,
-        "headers": [f"{header.replace('=', ':').partition(':')[0].strip()}: {REDACTED}" for header in options.headers],
-        "extra_body": redact_text(stored.get("extra_body", "")),
+        "headers": [redact_header(header) for header in options.headers],
+        "extra_body": "extra_body" in stored and redact_body(stored["extra_body"]),
         "ray": options.ray and redact_url(options.ray),
         "prompts": options.prompts and str(options.prompts.absolute()),
         "ca_file": options.ca_file and str(options.ca_file.absolute()),

@@ -136,7 +136,7 @@ def _abandon(writer: Writer, error: BaseException) -> None:
         if not (has_samples or record.runs or record.device or record.server or record.fits):
             shutil.rmtree(writer.folder, ignore_errors=True)
             return
-        cause = redact_text(str(error)) if isinstance(error, RoofcalError) else type(error).__name__
+        cause = redact_text(str(error.args[0])) if isinstance(error, RoofcalError) else type(error).__name__
         record.warnings.append(Notice("run_failed", f"The run stopped early: {cause}", invalidates=True))
     with suppress(RoofcalError):  # the first error is the one to show, and the last checkpoint stands
         _seal(writer)

@@ -69,7 +69,16 @@ class SimulatedBench:
         pass
 
 
-def calibrate(bench, believed=None, budget=QUICK, declared=None, context_tokens=131_072, speculative=False, replicas_known=True, **flags):
+def calibrate(
+    bench,
+    believed=None,
+    budget=QUICK,
+    declared=None,
+    context_tokens=131_072,
+    speculative=False,
+    replicas_known=True,
+    **flags,
+):
     plan = ServerPlan(
         deployment=believed or bench.truth.deployment,
         declared_limits=declared or {},

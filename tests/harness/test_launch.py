@@ -11,6 +11,8 @@ import pytest
 from roofcal.harness.measure.launch import launched
 from roofcal.harness.terminal import silent
 from roofcal.loadgen.server.endpoint import make_endpoint
+from roofcal.results.errors import RoofcalError
+from roofcal.results.store.archive import new_record
 from tests.fake_server import fake_server
 
 SERVER = "sh -c 'echo $$ > pid.new; mv pid.new pid; exec sleep 60'"
@@ -60,3 +62,22 @@ def test_a_front_end_that_lists_no_model_yet_is_waited_for():
     pages = {"/v1/models": lambda request: request.respond(200, {"data": listings.pop()})}
     with fake_server(pages=pages) as fake, launched("sleep 60", make_endpoint(fake.url), 30, silent):
         assert listings == []
+
+
+def test_the_servers_log_is_quoted_to_the_user_and_not_in_the_record(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    with (
+        fake_server(pages={"/v1/models": {"data": []}}) as fake,
+        pytest.raises(RoofcalError, match=r'status 3 .* It said: "error: private".*log is'),
+        new_record(tmp_path / "records", "calibrate") as writer,
+    ):
+        _fail_after_a_sample(writer, make_endpoint(fake.url))
+    assert "status 3" in writer.record.warnings[0].message
+    assert "private" not in writer.record.warnings[0].message
+    assert [path.read_text() for path in tmp_path.glob("*.log")] == ["error: private\n"]
+
+
+def _fail_after_a_sample(writer, endpoint):
+    writer.append("notes.txt", b"measured")
+    with launched("echo error: private; exit 3", endpoint, 30, silent):
+        pass

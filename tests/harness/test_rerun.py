@@ -1,6 +1,7 @@
 import json
 import shlex
 import shutil
+import socket
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from roofcal.results.schema.conditions import detected
 from roofcal.results.store.manifest import encode, read_record
 from roofcal.results.store.samples import read_samples
+from tests.fake_server import fake_server
 from tests.schemas import checked
 
 FIXTURES = Path(__file__).resolve().parent.parent / "fixtures" / "records" / "v1"
@@ -20,6 +22,7 @@ def edited(tmp_path):
         record = read_record(folder)
         record.options |= options
         record.conditions["host.cpu"] = detected("Another CPU")
+        record.conditions["host.name"] = detected(socket.gethostname())  # which anyone can write
         (folder / "record.json").write_bytes(encode(record))
         return folder
 
@@ -78,6 +81,28 @@ def test_another_machines_record_does_not_pick_a_remote_host(cli, edited, monkey
     done = cli("rerun", edited("load", url="http://theirs.invalid:8000"))
     assert done.returncode == 2
     assert "--url" in done.stderr
+
+
+def test_a_key_goes_only_where_the_user_has_sent_it_before(cli, edited, monkeypatch, tmp_path):
+    monkeypatch.setenv("ROOFCAL_API_KEY", "the-key-1234")
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    with fake_server() as fake:
+        refused = cli("rerun", edited("load", url=fake.url))
+        assert (refused.returncode, "your key" in refused.stderr, fake.seen) == (2, True, [])
+        assert cli("load", "--url", fake.url, "--concurrency", "1", "--requests", "2").returncode == 0
+        assert cli("rerun", "latest").returncode == 0
+        monkeypatch.setenv("OTHER_KEY", "another-key")
+        assert cli("rerun", "latest", "--api-key-env", "OTHER_KEY").returncode == 2
+
+
+def test_a_withheld_field_of_the_body_is_in_no_file_and_is_asked_for(cli, tmp_path):
+    with fake_server() as fake:
+        body = '{"clientSecret": "swordfish", "tenant": "swordfish", "top_k": 5}'
+        cli("load", "--url", fake.url, "--concurrency", "1", "--requests", "2", "--extra-body", body)
+        assert [b"swordfish" in path.read_bytes() for path in tmp_path.glob("records/*/re*")] == [False, False]
+        assert "--extra-body: clientSecret, tenant." in cli("rerun", "latest").stderr
+        assert cli("rerun", "latest", "--extra-body", '{"clientSecret": "a", "tenant": "b"}').returncode == 0
+    assert fake.seen[-1].body.items() >= {"clientSecret": "a", "tenant": "b", "top_k": 5}.items()
 
 
 @pytest.mark.slow
