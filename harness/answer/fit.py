@@ -124,6 +124,7 @@ def _fit_table(table: Measurements, options: FitOptions, progress: Progress, com
             record.factors.engine = record.fits[0].factors
         overloaded = sorted(line for result in results for line in result.overloaded)
         passed_over = sorted(line for result in results for line in result.passed_over)
+        record.warnings += table.notices
         record.warnings += series_notices(record.fits, groups) + row_notices(table.entries, overloaded, passed_over)
         predictions = _predictions(table, record.fits)
         # Columns that were not understood could hold anything, secrets too, so the record leaves them out.

@@ -55,7 +55,8 @@ class OwnPrompts:
 
 
 def read_prompts(path: Path) -> OwnPrompts:
-    table = Table(path, {name: [] for name in _NAMES.values()} | {"session": SESSION_NAMES}, max_rows=MOST_PROMPTS)
+    columns = dict.fromkeys(_NAMES.values(), ()) | {"session": SESSION_NAMES}
+    table = Table(path, columns, max_rows=MOST_PROMPTS, free_text=True)
     if table.places.keys().isdisjoint((*_TEXTS, *_CONVERSATIONS, "messages", "body")):
         raise InputError(f'{path} has no prompts. Put {{"prompt": "..."}} or {{"messages": [...]}} on each line.')
     names = [_NAMES.get(fold(title), title or f"column {place}") for place, title in enumerate(table.header, 1)]

@@ -21,7 +21,7 @@ del _NAMED_UNITS["ts"]  # short for timestamp, and not t_s
 _UNIX_S = (1e9, 2.5e9)  # the years 2001 to 2049
 _SERIAL_DAYS = (42_005, 54_789)  # the years 2015 to 2049, as spreadsheets count
 _COMPACT_DATE = re.compile(r"(20\d\d(?:0[1-9]|1[0-2])[0-3]\d)((?:[0-5]\d){0,2}|(?:[0-5]\d){3}(?:\.\d+|\d{3}|\d{6})?)")
-# Read as seconds, a mean gap over the first suggests milliseconds, and one over the second leaves real doubt.
+# Read as seconds, a median gap over the first suggests milliseconds, and one over the second leaves real doubt.
 _LONG_GAP, _DOUBTFUL_GAP = 5, 60
 
 
@@ -102,14 +102,14 @@ class Times:
     def _unit_by_form(self, values: NDArray[np.float64]) -> str:
         """Use the unit of the published trace whose columns these are, or else seconds, unless the gaps cast doubt."""
         table, span = self._table, float(np.ptp(values))
-        gap, is_whole = span / max(len(values) - 1, 1), not (values % 1).any()
         names = set(map(fold, table.header))
         if not span or names & {"chatid", "parentchatid", "requesttokens"}:  # Bailian and BurstGPT
             return "s"
+        gap, is_whole = float(np.median(np.diff(np.unique(values)))), not (values % 1).any()
         has_names = {"timestamp", "inputlength"} <= names
         is_mooncake = "hash_ids" in table or (has_names and not table.is_csv)
         if is_mooncake and is_whole:
-            unit, is_odd, is_doubtful = "ms", span < 1000, span < 1000 and gap < 4
+            unit, is_odd, is_doubtful = "ms", span < 1000, span < min(1000, 4 * (len(values) - 1))
         else:
             unit, is_odd = "s", is_mooncake or (is_whole and gap > _LONG_GAP)
             is_doubtful = gap > (_LONG_GAP if is_mooncake else _DOUBTFUL_GAP) or (has_names and is_whole)

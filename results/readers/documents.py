@@ -74,7 +74,8 @@ def parse_json(text: str, source: object, first_line: int = 1) -> Any:
         at = int(near[1]) - 1 if near and not is_cut else len(text.rstrip())
         lines = text[:at].split("\n")
         where = f"line {first_line + len(lines) - 1}, column {len(lines[-1]) + 1}"
-        cause = "it ends too soon" if is_cut else f"at {text[at : at + 20]!r}"
+        problem = "a quote is not closed " if "Unclosed b'string" in (error.message or "") else ""
+        cause = "it ends too soon" if is_cut else f"{problem}at {text[at : at + 20]!r}"
         raise InputError(f"{source}, {where}: not valid JSON ({cause}). Correct the file there.") from None
 
 

@@ -100,12 +100,19 @@ class Table:
     """A table file, to iterate over. `columns` maps each name that the caller uses to its other spellings.
 
     `header` holds the file's own column names, and `places` the position of each column that was recognised.
+    With `free_text`, cells may hold anything, so that no row of a CSV is taken for a comment or for an open quote.
     """
 
     def __init__(
-        self, path: Path, columns: Mapping[str, Sequence[str]], required: Sequence[str] = (), max_rows: int = MAX_ROWS
+        self,
+        path: Path,
+        columns: Mapping[str, Sequence[str]],
+        required: Sequence[str] = (),
+        max_rows: int = MAX_ROWS,
+        *,
+        free_text: bool = False,
     ) -> None:
-        self.path, self._columns, self._max_rows = path, columns, max_rows
+        self.path, self._columns, self._max_rows, self._free_text = path, columns, max_rows, free_text
         self._piped = None if path.is_file() else read_bytes(path, MAX_UNSTREAMED_BYTES)
         self.day_comes_first = cache(lambda name: cells.day_comes_first(row.text(name) or "" for row in self))
         self._form, self._delimiter, self._header_line = "csv", ",", 0
@@ -197,7 +204,7 @@ class Table:
             for delimiter in ",;\t| " if line else "":
                 fields = next(csv.reader([line[:65536]], delimiter=delimiter, skipinitialspace=True))
                 known = len(self._match(titles := [field.strip(_PADDING) for field in fields]))
-                is_sentence = delimiter == " " and known * 2 < len(titles)
+                is_sentence = delimiter == " " and (self._free_text or known * 2 < len(titles))
                 if not best or (known > len(self._match(best)) and not is_sentence):
                     best, self._delimiter, self._header_line = titles, delimiter, number
         return best
@@ -231,7 +238,11 @@ class Table:
         for record in self._csv_records():
             values, joined = record[:width], "".join(record)
             line, next_line = next_line, next_line + 1 + joined.count("\n")
-            if "\n" in joined and any("\n" in cell and cell.count(self._delimiter) >= width - 1 > 0 for cell in values):
+            if (
+                "\n" in joined
+                and not self._free_text
+                and any("\n" in cell and cell.count(self._delimiter) >= width - 1 > 0 for cell in values)
+            ):
                 raise self.error(line, _OPEN_QUOTE)
             if not joined[:1].isdigit() and self._is_filler(values, joined):
                 continue
@@ -242,6 +253,8 @@ class Table:
 
     def _is_filler(self, values: list[str], joined: str) -> bool:
         """Tell a blank row, a rule, a comment, or the header again where two files were joined."""
+        if self._free_text:
+            return not joined.strip(_PADDING) or values == self.header
         is_comment = values[0].startswith("#") and not _SHEET_ERROR.fullmatch(values[0].strip())
         return (
             bool(_FILLER.fullmatch(joined.strip(_PADDING)))

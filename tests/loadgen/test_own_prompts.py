@@ -66,6 +66,11 @@ def test_other_forms_are_sent_whole_or_say_what_is_left(read, row, body, unused)
     assert said(own).get("unused_columns") == (unused and f"These fields of mine are not sent: {unused}.")
 
 
+def test_no_prompt_in_a_csv_is_taken_for_a_comment(read):
+    own = read("prompt,max_tokens", "# Task,1", '"One,\ntwo",2', "", "// fix this,3", "---,4")
+    assert (own.prompts, own.output_tokens) == (["# Task", "One,\ntwo", "// fix this", "---"], [1, 2, 3, 4])
+
+
 @pytest.mark.parametrize(
     ("rows", "words"),
     [
@@ -75,7 +80,7 @@ def test_other_forms_are_sent_whole_or_say_what_is_left(read, row, body, unused)
         ([{"prompt": "Hi", "n": 4}], "several replies"),
         ([{"prompt": "Hi", "max_tokens": 4, "output_tokens": 5}], "different lengths"),
         ([{"body": {"prompt": "Hi", "max_tokens": "many"}}], "max_tokens is 'many'"),
-        ([{"prompt": "Hi"}, json.dumps({"prompt": '{"a": 1}, ' * 100_000})[:-9]], "line 2, column 12: not valid JSON"),
+        ([{"prompt": "Hi"}, json.dumps({"prompt": '{"a": 1}, ' * 100_000})[:-9]], "line 2, column 12: .*not closed"),
     ],
 )
 def test_what_cannot_be_sent_is_refused(read, rows, words):

@@ -138,6 +138,7 @@ def csv(times, header="time,isl,osl"):
         (jsonl([0, 1000, 3000], hash_ids=[1, 2]), 3, []),
         (jsonl([0, 1000, 3000], hash_ids=[1, 2, 3]), 3, ["trace_assumed"]),
         (jsonl([0, 50]), 0.05, ["trace_assumed"]),
+        (csv([0, 1, 2, 900]), 900, []),
         (csv([0, 20, 40]), 40, ["trace_assumed"]),
         (csv([0, 2000], "Timestamp,Request tokens,Response tokens"), 2000, []),
         (csv([20240131235959, 20240201000002]), 3, []),
