@@ -24,19 +24,22 @@ from roofcal.results.store.archive import open_record
 ROOT = Path(__file__).resolve().parent.parent
 MBU_TARGETS = {"h100-sxm": 0.65, "h200-sxm": 0.58}
 BUDGET_S = 480
+# Expected only of a GPU without targets. The B200's published times, too, leave some factors loose.
+OTHER_GPU_WARNINGS = {"unknown_card", "factor_uncertain"}
 SMALL_GPU_WARNINGS = {"partial_model", "cases_skipped"}
 USUAL_TEST_SKIP = r"has no (bf16|fp8|nvfp4)"
 
 
 def unexpected(record):
-    """List what went wrong in a run, other than for want of a data sheet or, on a GPU without targets, of memory.
+    """List what went wrong in a run, beyond what is usual for its GPU.
 
     A skipped case raises a warning, unless the GPU lacks its precision or it is a candidate kernel's trial.
     A candidate may decline a case, but not crash or give wrong values.
     """
     codes = dict.fromkeys(warning.code for warning in record.warnings)
-    small = "partial_model" in codes and record.device.gpu not in MBU_TARGETS
-    usual = {"unknown_card"} | (SMALL_GPU_WARNINGS if small else set())
+    usual = set()
+    if record.device.gpu not in MBU_TARGETS:
+        usual = OTHER_GPU_WARNINGS | (SMALL_GPU_WARNINGS if "partial_model" in codes else set())
     broken = [
         skip for skip in record.device.skips if skip.reason.startswith((WRONG_VALUES, "its process", "no answer"))
     ]

@@ -25,13 +25,14 @@ from roofcal.harness.flags.answer import Question
 from roofcal.harness.resolve import declared_facts
 from roofcal.results.errors import InputError
 from roofcal.results.schema.device import KernelFactors
-from roofcal.results.schema.factors import EngineFactors
-from roofcal.results.schema.findings import Notice
+from roofcal.results.schema.factors import EFFICIENCIES, EngineFactors
+from roofcal.results.schema.findings import Estimate, Notice, exact
 from roofcal.results.schema.record import Record
 from roofcal.results.store.archive import open_record
 
 MOST_DRAWS = 64
 _Z_95 = 1.96
+_SHARES = (*EFFICIENCIES, "attention_mfu")
 
 
 class FactorsUsed(Struct, frozen=True, kw_only=True):
@@ -63,7 +64,7 @@ class FactorSource:
 
     def warnings(self, used: FactorsUsed) -> list[Notice]:
         notices = record_notices(self.record) if self.record else []
-        if (share := max(used.values.get(name, 0) for name in ("bandwidth_efficiency", "mfu"))) > 1:
+        if (share := max(used.values.get(name, 0) for name in _SHARES)) > 1:
             message = f"A factor of {share:.3g} is above the peak. Check the record's GPU, model and precision."
             notices.append(Notice("factor_above_peak", message))
         return notices
@@ -107,9 +108,12 @@ class FactorSource:
         changes = dict(self.overrides)
         if "bandwidth_efficiency" in changes:
             changes["kv_efficiency"] = changes["bandwidth_efficiency"]
+        if "mfu" in changes:
+            changes["attention_mfu"] = 0.0
         factors = structs.replace(factors, **changes)
         names = ("bandwidth_efficiency", "mfu") if self.first_order else FACTOR_NAMES
         values = {name: getattr(factors, name) for name in names}
+        values |= {"attention_mfu": factors.attention_mfu} if factors.attention_mfu else {}
         used = structs.replace(used, first_order=self.first_order, given=list(self.overrides), values=values)
         return Choice(factors, [structs.replace(draw, **changes) for draw in spread], used)
 
@@ -137,8 +141,7 @@ def _builtin(deployment: Deployment) -> tuple[EngineFactors, str | None]:
 
 def _within_peaks(factors: Factors) -> Factors:
     """A share above 1 says that the measured device's peak was too low, and nothing about another GPU."""
-    shares = ("bandwidth_efficiency", "kv_efficiency", "mfu")
-    return structs.replace(factors, **{name: min(1.0, getattr(factors, name)) for name in shares})
+    return structs.replace(factors, **{name: min(1.0, getattr(factors, name)) for name in _SHARES})
 
 
 def _plain_ratios(fitted: EngineFactors | KernelFactors) -> Factors:
@@ -149,25 +152,29 @@ def _plain_ratios(fitted: EngineFactors | KernelFactors) -> Factors:
 
 def _over_builtin(kernel: KernelFactors, deployment: Deployment) -> tuple[Factors, list[Factors]]:
     """Kernels tell nothing of an engine's fixed costs, so those stay as uncertain as the built-in ones."""
+    kv_efficiency = None if kernel.attention_is_slow else kernel.kv_efficiency  # an engine has a better kernel
     fitted = structs.replace(
         _builtin(deployment)[0],
         bandwidth_efficiency=kernel.bandwidth_efficiency,
-        kv_efficiency=kernel.kv_efficiency or kernel.bandwidth_efficiency,
+        kv_efficiency=kv_efficiency or kernel.bandwidth_efficiency,
         mfu=kernel.mfu,
     )
-    return central(fitted), _independent_draws(fitted)
+    attention, rng = kernel.attention_mfu or exact(0.0), random.Random(1)
+    spread = [structs.replace(draw, attention_mfu=_draw(attention, rng)) for draw in _independent_draws(fitted)]
+    return structs.replace(central(fitted), attention_mfu=attention.value), spread
+
+
+def _draw(estimate: Estimate, rng: random.Random) -> float:
+    """Draw from an interval: each side of its value is normal, and ends at its bound."""
+    share = max(-1.0, min(1.0, rng.gauss(0, 1 / _Z_95)))
+    drawn = estimate.value + abs(share) * ((estimate.high if share > 0 else estimate.low) - estimate.value)
+    return float(drawn if drawn > 0 else estimate.value)
 
 
 def _independent_draws(fitted: EngineFactors) -> list[Factors]:
-    """For intervals that came without draws: each side of a value is normal, and ends at its bound."""
+    """Draw parameter sets from intervals that came without draws."""
     estimates = {name: getattr(fitted, name) for name in FACTOR_NAMES}
     if all(estimate.low == estimate.high for estimate in estimates.values()):
         return []
     rng = random.Random(0)
-
-    def draw(name: str) -> float:
-        estimate, share = estimates[name], max(-1.0, min(1.0, rng.gauss(0, 1 / _Z_95)))
-        drawn = estimate.value + abs(share) * ((estimate.high if share > 0 else estimate.low) - estimate.value)
-        return float(drawn if drawn > 0 else estimate.value)
-
-    return [Factors(**{name: draw(name) for name in FACTOR_NAMES}) for _ in range(MOST_DRAWS)]
+    return [Factors(**{name: _draw(it, rng) for name, it in estimates.items()}) for _ in range(MOST_DRAWS)]

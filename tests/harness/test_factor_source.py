@@ -70,6 +70,25 @@ def test_kernel_factors_take_the_builtin_fixed_costs(cli, tmp_path):
     assert plain == {"bandwidth_efficiency": 0.6, "mfu": 0.7}
 
 
+def test_a_long_prefill_takes_the_kernels_attention_mfu(cli, tmp_path):
+    def predicted(kernel, flags=""):
+        lengths = "--prompt-tokens 32768 --output-tokens 2 --concurrency 1"
+        return ask(cli, f"predict --calibration {store(tmp_path, kernel=kernel)} {lengths} {flags}")
+
+    kernels = replace(KERNELS, attention_mfu=Estimate(0.5, 0.45, 0.55))
+    plain, slower = predicted(KERNELS), predicted(kernels)
+    # 281 TFLOP of causal attention, at 0.5 of 989 TFLOP/s instead of 0.7.
+    assert slower["rows"][0]["ttft_ms"] - plain["rows"][0]["ttft_ms"] == pytest.approx(162.6, rel=0.02)
+    assert slower["factors"]["values"]["attention_mfu"] == 0.5
+    assert "attention_mfu" not in predicted(kernels, "--mfu 0.6")["factors"]["values"]
+
+
+@pytest.mark.parametrize(("share", "used"), [(0.85, 0.6), (0.65, 0.9)])
+def test_a_slow_attention_kernel_is_not_taken_for_the_engines(cli, tmp_path, share, used):
+    store(tmp_path, kernel=replace(KERNELS, kv_efficiency=Estimate(0.6, 0.6, 0.6), kv_share_of_ceiling=share))
+    assert ask(cli, f"predict --calibration latest {ALONE}")["factors"]["values"]["kv_efficiency"] == used
+
+
 def test_a_record_without_a_data_sheet_stands_on_its_own(cli, tmp_path):
     shape = replace(PRESETS["llama-3.1-8b"], name="ours")
     ran = {"model": "ours", "dtype": "bf16", "kv_dtype": "bf16", "tp": 1}
