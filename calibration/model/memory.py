@@ -16,6 +16,7 @@ from roofcal.calibration.specs.engines.engine import GIB, MemoryRule
 from roofcal.calibration.specs.layers import AnyAttention, Attention, Experts, Mlp, Recurrent
 from roofcal.calibration.specs.models import kinds_of
 from roofcal.results.errors import InputError
+from roofcal.results.schema.findings import Notice
 
 # Of one GPU.
 _DRIVER_BYTES = 0.46 * GIB  # CUDA sees 79.19 GiB of an H100's 79.65
@@ -204,7 +205,7 @@ def block_misfit(deployment: Deployment) -> str | None:
             block = min(scheme.block, _rule(deployment).expert_block or scheme.block) if routed else scheme.block
             if kind.width % (block * tp):
                 return (
-                    f"TP {tp} leaves each GPU {kind.width / tp:g} columns of {'an expert' if routed else 'an MLP'},"
+                    f"each GPU would get {kind.width / tp:g} columns of {'an expert' if routed else 'an MLP'},"
                     f" and block fp8 needs a multiple of {block}"
                 )
     return None
@@ -217,6 +218,26 @@ def check_deployment(deployment: Deployment) -> None:
     if not supports(gpu, deployment.dtype):
         known = ", ".join(dtype for dtype in DTYPES if supports(gpu, dtype))
         raise InputError(f"{gpu.id} has no {deployment.dtype} peak on its data sheet. Use --dtype with one of {known}.")
+
+
+def context_warnings(shape: ModelShape, tokens: float) -> list[Notice]:
+    """Warn where a request of so many tokens, prompt and output, is longer than the model supports."""
+    if not shape.context_tokens or tokens <= shape.context_tokens:
+        return []
+    message = f"A request of {tokens:,.0f} tokens exceeds the {shape.context_tokens:,}-token context of {shape.name}."
+    return [Notice("beyond_context", f"{message} A server refuses it, unless RoPE scaling extends the context.")]
+
+
+def split_warnings(deployment: Deployment) -> list[Notice]:
+    """Warn where the checkpoint's quantisation blocks cannot be split among the GPUs."""
+    if reason := block_misfit(deployment):
+        remedy = "Lower --tp, or use expert parallelism."
+        return [
+            Notice(
+                "block_split", f"{deployment.model.name} may fail to start at TP {deployment.tp}: {reason}. {remedy}"
+            )
+        ]
+    return []
 
 
 def fits(deployment: Deployment, context: float = 1) -> bool:

@@ -1,6 +1,7 @@
 """`roofcal check`: a quoted figure against the hardware's limits."""
 
 from roofcal.calibration.model.ceiling import Setting
+from roofcal.calibration.model.memory import context_warnings
 from roofcal.calibration.model.scenario import Scenario
 from roofcal.calibration.specs.facts import Facts
 from roofcal.harness.answer.check_output import CheckOutput
@@ -52,6 +53,7 @@ def _check_claim(options: CheckOptions, tok_s: float, asked: Facts, source: Fact
         return CheckOutput(verdict="underspecified", missing=missing, reason=reason, claim=claim)
     setting = setting_of(claim, gpu, model)
     answer = judge(claim, setting)
+    answer.warnings += context_warnings(model, (setting.prompt_tokens or 0) + (setting.output_tokens or 0))
     if scenario := _scenario(setting, asked, source):
         answer.expected_tok_s = scenario.at(concurrency=setting.concurrency).output_tok_s
         answer.factors = source.choose(scenario.deployment).used

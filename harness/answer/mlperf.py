@@ -130,7 +130,7 @@ def _changes(now: Benchmark, model: ModelShape, options: CheckOptions) -> Iterat
     dtype, kv_dtype = now.deployment.dtype, now.deployment.kv_dtype
     if options.dtype is not None:
         dtype = options.dtype
-        kv_dtype = default_kv_dtype(dtype, options.engine)
+        kv_dtype = default_kv_dtype(dtype, options.engine, now.deployment.model)
     kv_dtype = options.kv_dtype or kv_dtype
     if (dtype, kv_dtype) != (now.deployment.dtype, now.deployment.kv_dtype):
         now = replace(now, deployment=structs.replace(now.deployment, dtype=dtype, kv_dtype=kv_dtype))

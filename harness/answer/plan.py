@@ -6,7 +6,7 @@ from itertools import product
 from msgspec import structs
 
 from roofcal.calibration.decide.planning import Fleet, Goal, Layout, Ranking, Rejection, search
-from roofcal.calibration.model.memory import check_split
+from roofcal.calibration.model.memory import check_split, context_warnings
 from roofcal.calibration.model.scenario import Scenario
 from roofcal.calibration.specs.dtypes import bytes_per_weight
 from roofcal.calibration.specs.facts import CHECKPOINT, Facts
@@ -54,6 +54,7 @@ def run_plan(options: PlanOptions, progress: Progress = silent) -> PlanOutput:
         factors=source.choose(shown).used,
         warnings=[*source.warnings(source.choose(shown).used), *notices, *_notices(outcome, goal)],
     )
+    answer.warnings += context_warnings(shown.model, goal.traffic.longest)
     if best:
         gpu = next(offer.name for offer in offered if offer.gpu is shown.gpu)
         answer.verify_command = verify_command(best, gpu, options.model or shown.model.name, goal, options)

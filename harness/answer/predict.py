@@ -7,13 +7,21 @@ from dataclasses import replace
 from msgspec import structs
 
 from roofcal.calibration.decide import advice, training
+from roofcal.calibration.model import counts, memory
 from roofcal.calibration.model.closed_form import Prediction
 from roofcal.calibration.model.limits import limits
 from roofcal.calibration.model.scenario import Scenario
 from roofcal.calibration.specs.deployment import Deployment
 from roofcal.calibration.specs.facts import SETTINGS
 from roofcal.harness.answer.factor_source import Choice, FactorSource, read_question
-from roofcal.harness.answer.predict_output import Interval, PredictedRow, PredictOutput, SingleStream, WhatIf
+from roofcal.harness.answer.predict_output import (
+    Interval,
+    Parameters,
+    PredictedRow,
+    PredictOutput,
+    SingleStream,
+    WhatIf,
+)
 from roofcal.harness.answer.question import DEFAULT_OUTPUT_TOKENS, DEFAULT_PROMPT_TOKENS, hardware_notices, setup_of
 from roofcal.harness.flags.answer import PredictOptions
 from roofcal.results.errors import InputError
@@ -28,7 +36,10 @@ def run_predict(options: PredictOptions) -> PredictOutput:
     _refuse_unused(options)
     asked, source = read_question(options)
     deployment = source.deployment(asked)
-    return _training(options, source, deployment) if options.training else _serving(options, source, deployment)
+    answer = _training(options, source, deployment) if options.training else _serving(options, source, deployment)
+    shape = deployment.model
+    answer.parameters = Parameters(counts.params(shape) + shape.vision_params, counts.active_params(shape))
+    return answer
 
 
 def _refuse_unused(options: PredictOptions) -> None:
@@ -178,6 +189,8 @@ def _notices(scenario: Scenario, source: FactorSource, rows: list[PredictedRow])
     if rows and used.weight_bytes + used.kv_bytes > used.total_bytes:
         message = f"A cache of {deployment.kv_tokens:,} tokens and the weights need more memory than the GPUs have."
         yield Notice("kv_tokens_too_many", f"{message} Check --kv-tokens.")
+    yield from memory.context_warnings(shape, scenario.prompt_tokens + scenario.output_tokens)
+    yield from memory.split_warnings(deployment)
     yield from hardware_notices(deployment.gpu, deployment.tp)
     probes = source.record.server.probes if source.record and source.record.server else []
     if probes and rows:

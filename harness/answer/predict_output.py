@@ -63,6 +63,13 @@ class WhatIf(Struct, frozen=True, kw_only=True):
     peak_tok_s: float | None = None
 
 
+class Parameters(Struct, frozen=True):
+    """`total` includes a vision tower. `active` is what one token uses, with both vocabulary tables."""
+
+    total: int
+    active: int
+
+
 class PredictOutput(Tabular, Struct, kw_only=True):
     """`max_batch` and `memory` are of one replica. With `--training`, only `fits` and `training` hold figures."""
 
@@ -73,6 +80,7 @@ class PredictOutput(Tabular, Struct, kw_only=True):
     rows: list[PredictedRow] = []
     deployment: Setup
     factors: FactorsUsed
+    parameters: Parameters | None = None
     prompt_tokens: int | None = None
     output_tokens: int | None = None
     memory: Memory | None = None

@@ -11,7 +11,7 @@ from roofcal.calibration.device.cases import why_no_pass
 from roofcal.calibration.device.plan import can_interleave, layers_that_fit, rotation_bytes
 from roofcal.calibration.device.setup import MEASURED_DTYPES, DeviceInfo, Setup
 from roofcal.calibration.device.summary import summarise
-from roofcal.calibration.model.memory import splits
+from roofcal.calibration.model.memory import check_split
 from roofcal.calibration.specs.deployment import Gpu, ModelShape
 from roofcal.calibration.specs.dtypes import parse_dtype, parse_kv_dtype
 from roofcal.calibration.specs.gpus import GPUS, gpu_by_device_name
@@ -78,7 +78,7 @@ def plan_device(options: DeviceOptions) -> DevicePlan:
 
     device, cards = choose_device(wanted or "auto", count, allow_busy=options.allow_busy)
     model, hint = named or resolve_model(DEFAULT_MODELS[device.kind])
-    _check_split(model, tp)
+    _check_model(model, tp)
     weights, cache, notices = _precisions(device, dtype, hint, kv_dtype)
     sheet, sheet_declared = _data_sheet(device, sheet)
     setup = Setup(
@@ -98,10 +98,20 @@ def plan_device(options: DeviceOptions) -> DevicePlan:
     return DevicePlan(options, replace(setup, interleaved=can_interleave(setup)), notices)
 
 
-def _check_split(model: ModelShape, tp: int) -> None:
-    if not splits(model, tp):
-        sizes = ", ".join(str(size) for size in range(1, 65) if splits(model, size))
-        raise InputError(f"--tp {tp} does not divide the heads of {model.name}. Use one of {sizes}.")
+def why_not_timed(model: ModelShape) -> str | None:
+    """Why this model's kernels cannot be timed, or None where they can."""
+    if not model.kinds:
+        return None
+    return (
+        f"the layers of {model.name} cannot be timed on a device: roofcal has kernels only for dense attention of one"
+        " size followed by a gated MLP or experts"
+    )
+
+
+def _check_model(model: ModelShape, tp: int) -> None:
+    if reason := why_not_timed(model):
+        raise InputError(f"{reason}. Calibrate its server with --url, or time the device with another --model.")
+    check_split(model, tp)
     if model.head_dim % 2:
         raise InputError(f"{model.name} has an odd head size, which rotary embeddings cannot have. Correct its config.")
 
