@@ -94,7 +94,7 @@ class Steps:
         self._token_s = activation_bytes / gpu.bandwidth_bytes_per_s + wire_token_s
         self._sequence_s = factors.sequence_overhead_s
         self._launch_s = shape.layers * factors.layer_launch_s
-        self._graphed_tokens = engine_of(deployment.engine).scheduling(gpu).graphed_tokens
+        self._graphed_tokens = engine_of(deployment.engine).graphed_tokens(deployment)
 
     def step_s(self, sequences: float, context_tokens: float, chunks: Sequence[Chunk] = ()) -> float:
         """One step, given its decoding sequences, the sum of their cached tokens, and its prefill chunks."""
@@ -105,7 +105,8 @@ class Steps:
             memory_s += chunk_memory_s
             compute_s += chunk_compute_s + self._head_s * samples
         memory_s, compute_s = self._roofline(sequences, context_tokens, new_tokens, memory_s, compute_s)
-        return self._total_s(memory_s, compute_s, sequences + len(chunks), sequences + new_tokens, bool(chunks))
+        eager = bool(chunks) and sequences + new_tokens > self._graphed_tokens
+        return self._total_s(memory_s, compute_s, sequences + len(chunks), sequences + new_tokens, eager)
 
     def mean_s(self, sequences: float, context: float, prompts: float = 0, prompt_tokens: float = 0) -> float:
         """A step of sequences at one context and of prompts of one length. A part of a prompt is a mean chunk."""
@@ -114,7 +115,10 @@ class Steps:
         memory_s, compute_s = self._roofline(
             sequences, sequences * context, new_tokens, prompts * memory_s, prompts * (compute_s + self._head_s)
         )
-        return self._total_s(memory_s, compute_s, sequences + prompts, sequences + new_tokens, prompts > 0)
+        # The batch varies about its mean, so near the largest graph only some of the steps outgrow it.
+        beyond = sequences + new_tokens - self._graphed_tokens - 0.5
+        eager = 0.5 + beyond / (1 + 3 * math.sqrt(sequences)) if prompts else 0.0
+        return self._total_s(memory_s, compute_s, sequences + prompts, sequences + new_tokens, eager)
 
     def decode_is_compute_bound(self, sequences: float, context: float) -> bool:
         memory_s, compute_s = self._roofline(sequences, sequences * context, 0, 0, 0)
@@ -148,14 +152,16 @@ class Steps:
                 compute_s += pair_s * (read - sequences / 2)
         return memory_s, compute_s
 
-    def _total_s(self, memory_s: float, compute_s: float, sequences: float, tokens: float, prefills: bool) -> float:
+    def _total_s(self, memory_s: float, compute_s: float, sequences: float, tokens: float, eager: float) -> float:
+        """`eager` is the share of such steps that replay no CUDA graph."""
         longer_s, shorter_s = (memory_s, compute_s) if memory_s > compute_s else (compute_s, memory_s)
         total_s = longer_s + self._exposed * shorter_s + self._fixed_s
         total_s += self._sequence_s * sequences + self._token_s * tokens
-        if prefills and self._launch_s and tokens > self._graphed_tokens:
+        if eager > 0 and self._launch_s:
             # Without a graph the host launches each kernel, and the slower of the two sets the pace. That is the
             # host for some kernels and the GPU for others, so the corner is rounded: a 4-norm.
-            return math.sqrt(math.hypot(total_s * total_s, self._launch_s * self._launch_s))
+            eager_s = math.sqrt(math.hypot(total_s * total_s, self._launch_s * self._launch_s))
+            return eager_s if eager >= 1 else total_s + eager * (eager_s - total_s)
         return total_s
 
 

@@ -24,7 +24,6 @@ class Scheduling:
     chunked_prefill: bool = True
     mixed_steps: bool = True  # a step that prefills also decodes
     admission: Admission = "whole"
-    graphed_tokens: int = 0  # the largest step with a prefill in it that replays a CUDA graph
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,6 +87,7 @@ class Engine:
     aliases: tuple[str, ...] = ()  # in lower case, letters and digits only
     owned_by: str  # as its /v1/models says
     scheduling: Callable[[Gpu], Scheduling]
+    graphed_tokens: Callable[[Deployment], int] = lambda _: 0  # the largest step that prefills within a CUDA graph
     memory: Callable[[Deployment], MemoryRule]
     command: CommandLine
     metrics: Metrics

@@ -24,7 +24,7 @@ def _scheduling(gpu: Gpu) -> Scheduling:
     chunk = next(
         (tokens for gib, tokens in ((20, 2048), (60, 4096), (160, 8192)) if gpu.memory_bytes < gib * GIB), 16384
     )
-    return Scheduling(max_batch=2048, max_step_tokens=chunk, mixed_steps=False, admission="peak", graphed_tokens=chunk)
+    return Scheduling(max_batch=2048, max_step_tokens=chunk, mixed_steps=False, admission="peak")
 
 
 def _memory(deployment: Deployment) -> MemoryRule:
@@ -68,6 +68,7 @@ SGLANG = Engine(
     title="SGLang",
     owned_by="sglang",
     scheduling=_scheduling,
+    graphed_tokens=lambda deployment: deployment.max_step_tokens or _scheduling(deployment.gpu).max_step_tokens,
     memory=_memory,
     command=CommandLine(
         programs=("sglang", "sglang.launch_server"),

@@ -19,24 +19,31 @@ from roofcal.calibration.specs.engines.engine import (
 
 
 def _scheduling(gpu: Gpu) -> Scheduling:
-    """The API server's defaults: `EngineArgs.get_batch_defaults` and `max_cudagraph_capture_size`."""
+    """The API server's defaults: `EngineArgs.get_batch_defaults`."""
     if gpu.memory_bytes >= 160 * GIB:
         max_batch, max_step_tokens = 1024, 16384
     elif gpu.memory_bytes >= 70 * GIB and not gpu.id.startswith("a100"):
         max_batch, max_step_tokens = 1024, 8192
     else:
         max_batch, max_step_tokens = 256, 2048
-    return Scheduling(max_batch=max_batch, max_step_tokens=max_step_tokens, admission="prompt", graphed_tokens=512)
+    return Scheduling(max_batch=max_batch, max_step_tokens=max_step_tokens, admission="prompt")
+
+
+def _version(deployment: Deployment) -> tuple[int, int]:
+    """An unknown version is taken for 0.21. So is a build from source, which calls itself 0.1.dev."""
+    stated = re.match(r"v?(?!0\.1\.dev)(\d{1,4})\.(\d{1,4})", deployment.engine_version or "")
+    return (int(stated[1]), int(stated[2])) if stated else (0, 21)
+
+
+def _graphed_tokens(deployment: Deployment) -> int:
+    """`get_cudagraph_capture_defaults` in `platforms/cuda.py`."""
+    blackwell = (deployment.gpu.compute_capability or "").startswith("10.")
+    return 8192 if blackwell and _version(deployment) >= (0, 35) else 512
 
 
 def _memory(deployment: Deployment) -> MemoryRule:
-    """`gpu_memory_utilization`, and what counts against it.
-
-    An unknown version gets the rule of 0.21 to 0.34, which 0.35 also falls back on. So does a build from source,
-    which calls itself 0.1.dev.
-    """
-    stated = re.match(r"v?(?!0\.1\.dev)(\d{1,4})\.(\d{1,4})", deployment.engine_version or "")
-    version = (int(stated[1]), int(stated[2])) if stated else (0, 21)
+    """`gpu_memory_utilization`, and what counts against it. 0.35 can also fall back on the rule of 0.21."""
+    version = _version(deployment)
     return MemoryRule(
         share=1.0 if version >= (0, 35) else 0.92 if version >= (0, 21) else 0.9,
         of="total",
@@ -73,6 +80,7 @@ VLLM = Engine(
     title="vLLM",
     owned_by="vllm",
     scheduling=_scheduling,
+    graphed_tokens=_graphed_tokens,
     memory=_memory,
     command=CommandLine(
         programs=("vllm", "vllm.entrypoints.openai.api_server", "vllm-openai"),
