@@ -78,7 +78,7 @@ class CaseRunner:
         if self._ops is None:
             try:
                 self._ops = self._fused_ops(), None
-            except Exception as error:  # no Triton, no C compiler, or a card that it does not know
+            except Exception as error:  # no Triton, no C compiler, or a GPU that it does not know
                 self._ops = PlainOps(self.device), f"small operations are unfused: {first_line(error)}"
         return self._ops
 

@@ -1,4 +1,4 @@
-"""Which device to measure. A card is never passed over for the CPU in silence, nor taken from another process."""
+"""Choose the device to measure. A GPU is never passed over for the CPU in silence, nor taken from another process."""
 
 import ctypes
 import os
@@ -12,11 +12,11 @@ from roofcal.results.errors import InputError
 from roofcal.results.schema.conditions import detected
 
 _USUAL_CACHE_BYTES = 32 * 2**20  # where the system does not tell
-_OWN_BYTES = 3 * 2**30  # the most that the driver's reserve and our own context take of an idle card
+_OWN_BYTES = 3 * 2**30  # the most that the driver's reserve and our own context take of an idle GPU
 
 
 def choose_device(wanted: str, count: int | None, *, allow_busy: bool) -> tuple[DeviceInfo, tuple[int, ...]]:
-    """The device for `auto`, `cpu`, `cuda` or `cuda:N`, and the cards to load at once, where there are several."""
+    """The device for `auto`, `cpu`, `cuda` or `cuda:N`, and the GPUs to load at once, where there are several."""
     cards = [] if wanted == "cpu" else nvml.local_cards()
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES", "all").strip() in ("", "-1")
     if wanted == "cpu" or (wanted == "auto" and (hidden or not (cards or _has_cuda_driver()))):
@@ -59,13 +59,13 @@ def _describe_use(card: nvml.LocalCard) -> str:
 
 
 def _unlisted_use(device: DeviceInfo) -> str | None:
-    """Where NVML tells nothing, free memory still does."""
+    """Detect another process from the memory in use, for where NVML lists none."""
     used = device.memory_bytes - device.free_bytes
     return f"another process holds about {used / 1e9:.0f} GB" if used > _OWN_BYTES else None
 
 
 def _group(cards: list[DeviceInfo], device: DeviceInfo, idle: list[int], count: int | None) -> tuple[int, ...]:
-    """Only cards of one kind can be compared, and MIG slices cannot reach each other."""
+    """The GPUs to load at once: idle ones of the same model. MIG slices cannot reach each other."""
     group = [device.index, *(index for index in idle if cards[index].name == device.name and not device.mig)]
     if count is not None and count > len(group):
         raise InputError(f"--cards {count} is more than the {len(group)} idle {device.name} here. Ask for fewer.")
@@ -73,7 +73,7 @@ def _group(cards: list[DeviceInfo], device: DeviceInfo, idle: list[int], count: 
 
 
 def _threads() -> int:
-    """One a physical core, as BLAS wants, unless the user has said otherwise."""
+    """One thread for each physical core, as BLAS prefers, unless OMP_NUM_THREADS is set."""
     asked = os.environ.get("OMP_NUM_THREADS", "")
     if asked.isdecimal() and int(asked):
         return int(asked)
@@ -81,7 +81,7 @@ def _threads() -> int:
 
 
 def _cpu(count: int | None) -> tuple[DeviceInfo, tuple[int, ...]]:
-    """On a CPU, `count` processes stand in for cards."""
+    """Describe the CPU. `count` processes stand in for GPUs."""
     memory, threads = psutil.virtual_memory(), _threads()
     if count is not None and count > max(2, cpu_info.usable_cores()):
         raise InputError(f"--cards {count} is more than this CPU has cores. Ask for fewer.")

@@ -39,7 +39,7 @@ _LEAST_PACE = 0.2
 _OVERTIME, _PASS_OVERTIME = 1.0, 1.35  # times the budget, after which each kind of kernel is only timed once
 _PASS_ALLOWANCE = 5.0
 _MOST_CRASHES_IN_A_ROW = 4
-_GAVE_UP = "the device's process crashed again and again"
+_GAVE_UP = "the device's process crashed four times in a row"
 _MOST_FAILED_CAPTURES = 2  # each costs a new process
 _LONGEST_TRIAL_CALL = 0.1  # of the longest call. A slower case takes the winner of the nearest size that was tried.
 # Interleaved runs
@@ -156,7 +156,7 @@ class DeviceRun:
         return self._crashes >= _MOST_CRASHES_IN_A_ROW
 
     def _trials_due(self, case: Case) -> list[Case]:
-        """A case that is slow or late goes without, once its operation has had a trial at another size."""
+        """The trials to run before a case. A slow or late one gets none, once its operation was tried at any size."""
         known = self._known
         tried = any(
             s.times_s and (s.case.suite, s.case.op, s.case.dtype) == ("backend", case.op, case.dtype) for s in known
@@ -178,19 +178,19 @@ class DeviceRun:
 
     def _stage(self, case: Case) -> str:
         if case.suite == "ceiling" and case.pace == "sustained":
-            return "heating the card"
+            return "heating the GPU"
         return _STAGES.get(case.suite) or f"whole {'decode steps' if operation(case).phase == 'decode' else 'prefills'}"
 
     def _seconds(self, case: Case) -> float:
         return self.effort.pass_s if case.suite == "pass" else self.effort.case_s
 
     def _pace(self, left: Sequence[Case]) -> float:
-        """Behind time, every case gives up some of its samples."""
+        """The share of its usual sampling time that a case gets: below 1 when the run is behind its budget."""
         needed_s = _OVERHEAD * sum(self._seconds(case) for case in left if not why_skip(self.setup, case))
         return min(1.0, max(_LEAST_PACE, (self._budget_s - self.elapsed_s) / needed_s))
 
     def _why_not_now(self, case: Case) -> str | None:
-        """A kernel's sizes ascend, and the first always runs, so that each is timed at least once."""
+        """Why there is no time for a case, or None. Each kernel's first and smallest size always runs."""
         if self._gave_up:
             return _GAVE_UP
         kind = case.suite, case.op, case.name
@@ -205,7 +205,7 @@ class DeviceRun:
         return None
 
     def _measure(self, case: Case, seconds: float) -> CaseSamples:
-        """On the kernel that won its trial, or on the runner-up where that fails."""
+        """Run a case on the kernel that won its trial, or on the runner-up where that fails."""
         attempts = []
         for contender in trials.contenders(self.setup, self.samples, case):
             attempts.append(self._attempt(contender, seconds))
@@ -216,7 +216,7 @@ class DeviceRun:
         return CaseSamples(case=case, skipped=trials.why_no_kernel(self.setup, self.samples, case))
 
     def _attempt(self, case: Case, seconds: float) -> CaseSamples:
-        """A failed capture is tried again without a graph, and a crash in Triton's operations without them."""
+        """Send one order. After a failed capture it is sent again without a graph, and after a Triton crash unfused."""
         hot = any(s.times_s and s.case.pace == "sustained" and s.case.op == case.op for s in self.samples)
         order = Order(
             case,
@@ -241,7 +241,7 @@ class DeviceRun:
 
 
 def _run_ranks(setup: Setup, keep: Keep, elapsed_s: float) -> None:
-    """Every card runs for the same long time, so that all are loaded while each is sampled."""
+    """Load all GPUs at once. Each runs for the same long time, so that all are busy while each is sampled."""
     cases, effort = rank_cases(setup), effort_of(setup)
     seconds = effort.heat_s or effort.case_s
     done: set[str] = set()
@@ -257,7 +257,7 @@ def _run_ranks(setup: Setup, keep: Keep, elapsed_s: float) -> None:
 
 
 def run_cases(setup: Setup, keep: Keep, progress: Callable[[str], None]) -> None:
-    """`keep` gets each case as it ends. On return no process is left, and the device's memory is free."""
+    """Measure every planned case, and pass each to `keep`. On return no process holds the device's memory."""
     progress(f"starting torch on the {setup.device.name}")
     if reason := setup.device.lacks.get(setup.dtype):
         progress(f"GEMMs and whole passes will be skipped: {reason}")
@@ -265,5 +265,5 @@ def run_cases(setup: Setup, keep: Keep, progress: Callable[[str], None]) -> None
         session = DeviceRun(setup, worker.run)
         session.run(keep, progress)
     if setup.cards:
-        progress(f"{len(setup.cards)} {'cards' if setup.device.kind == 'cuda' else 'ranks'} at once, and all-reduce")
+        progress(f"{len(setup.cards)} {'GPUs' if setup.device.kind == 'cuda' else 'ranks'} at once, and all-reduce")
         _run_ranks(setup, keep, session.elapsed_s)

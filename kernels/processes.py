@@ -79,7 +79,7 @@ def survey(index: int, untouched: list[str]) -> Survey:
 
 
 def _tuning(setup: Setup) -> dict[str, str]:
-    """Defaults, which the user's environment overrides."""
+    """Environment variables that tune a CPU worker. The user's own take precedence."""
     if setup.device.kind == "cuda":
         return {}
     return {
@@ -132,7 +132,7 @@ class DeviceProcess:
 
 
 def run_ranks(setup: Setup, orders: list[Order], keep: Callable[[CaseSamples], None]) -> str | None:
-    """Run the orders on all of the setup's cards through torchrun. Returns why the job failed, if it did."""
+    """Run the orders on all of the setup's GPUs through torchrun. Returns why the job failed, if it did."""
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]

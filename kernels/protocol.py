@@ -31,7 +31,7 @@ class Response(Struct, frozen=True):
 
 
 class Survey(Struct, frozen=True):
-    """The cards that torch can use, or why there are none."""
+    """The GPUs that torch can use, or why there are none."""
 
     cards: list[DeviceInfo]
     reason: str = ""

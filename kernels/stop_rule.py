@@ -24,7 +24,7 @@ def warm_up(sample: Sampler, seconds: float) -> float:
 
 
 def heat(sample: Sampler, seconds: float, clock_hz: Callable[[], float | None]) -> None:
-    """For at least so long, and then until the clock has settled, or three times as long has passed."""
+    """Load the GPU for `seconds`, and then until the clock has settled, or three times as long has passed."""
     start = time.monotonic()
     # With one unit queued ahead, the host's clock bounds a timer that reads too little, which would heat for ever.
     unit_s = max(warm_up(sample, 0.0), (time.monotonic() - start) / 2)
@@ -39,7 +39,10 @@ def heat(sample: Sampler, seconds: float, clock_hz: Callable[[], float | None]) 
 
 
 def sample_sizes(unit_s: float, seconds: float, *, burst: bool = False) -> tuple[int, int]:
-    """(units a sample, samples). A burst is as short as can be timed well, and there are just enough of them."""
+    """The units in each sample, and the number of samples.
+
+    A burst is as short as can be timed well, and there are just enough of them.
+    """
     repeats = math.ceil(max(_SHORTEST_SAMPLE_S, 0 if burst else seconds / _USUAL_SAMPLES) / unit_s)
     sample_s = repeats * unit_s
     wanted = _ENOUGH_SAMPLES if burst else max(_ENOUGH_SAMPLES, math.ceil(seconds / sample_s))

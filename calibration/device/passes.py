@@ -49,7 +49,7 @@ def predict_pass(setup: Setup, fits: Fits, case: Case) -> tuple[Estimate | None,
 
 
 def _whole_model_s(setup: Setup, fits: Fits, measured: CaseSummary, ranks: int | None) -> float:
-    """The measured time, with the layers that did not fit and, where it was measured, the TP group's all-reduces."""
+    """Extrapolate a pass: add the layers that did not fit and the TP group's all-reduces, where measured."""
     case, time_s, layers = measured.case, measured.time_s.value, setup.model.layers
     once = [kernel for kernel, _ in parts_of(setup, case) if kernel.name in ("head", "token")]
     once_s = sum(_fitted_s(fits, kernel) for kernel in once if (kernel.suite, kernel.dtype) in fits)
@@ -88,7 +88,7 @@ def _milliseconds(estimate: Estimate) -> Estimate:
 
 
 def pass_gap(setup: Setup, fits: Fits, measured: CaseSummary, report: DeviceReport, threshold: float) -> Gap | None:
-    """The measurement's interval is widened by what moved between cases: the run's drift, and waits for a core."""
+    """Compare a pass with its prediction. The run's drift and any waits for a core widen the measured interval."""
     predicted, _ = predict_pass(setup, fits, measured.case)
     if predicted is None:
         return None
@@ -96,8 +96,8 @@ def pass_gap(setup: Setup, fits: Fits, measured: CaseSummary, report: DeviceRepo
     timed = {replace(summary.case, backend="", pace="steady"): summary for summary in report.cases}
     alone = {kernel: timed[kernel] for kernel, _ in kernels if kernel in timed}
     waited = max(summary.waited_share or 0.0 for summary in (measured, *alone.values()))
-    # Threads that meet at barriers lose more than their waits: they all stand still while any one of them waits.
     drift = 0.0 if setup.interleaved else report.drift or 0.0  # interleaved, a pass and its kernels drift together
+    # Threads that meet at barriers lose more than their waits: they all stand still while any one of them waits.
     noise = max(math.exp(abs(math.log1p(drift))), 1 / max(1 - 2 * waited, 0.1))
     time_s = measured.time_s
     gap = take_gap(
@@ -112,7 +112,7 @@ def pass_gap(setup: Setup, fits: Fits, measured: CaseSummary, report: DeviceRepo
         return gap
     causes = _causes(fits, measured, predicted.value, kernels, alone)
     if waited > NOISY_HOST:
-        message = f"Other processes kept its threads, or its kernels', waiting for a core {waited:.0%} of the time."
+        message = f"Other processes held a core for up to {waited:.0%} of the time that this pass or its kernels ran."
         causes.insert(len(causes) if gap.conclusive else 0, Cause("noisy_host", message))
     return replace(gap, causes=causes)
 
@@ -135,8 +135,8 @@ def _causes(
     causes = [
         Cause(
             f"{part}_off_roofline",
-            f"{name} timed alone at this size: {figure(alone_s[part] * 1e3)} ms, where one roofline for all sizes"
-            f" gives {figure(fitted_s[part] * 1e3)}.",
+            f"{name} took {figure(alone_s[part] * 1e3)} ms when timed alone at this size, but the fit over all sizes"
+            f" predicts {figure(fitted_s[part] * 1e3)} ms.",
             (alone_s[part] - fitted_s[part]) / gap_s,
         )
         for part, name in _PARTS.items()

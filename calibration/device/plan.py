@@ -227,8 +227,9 @@ def _ceilings(setup: Setup) -> Iterator[Case]:
     # Which library's BLAS is faster depends on who made the processor, and a ceiling is the best at hand.
     yield from (_memory_case(setup, "read", backend) for backend in ("torch", "numpy"))
     yield _memory_case(setup, "copy", "torch")
-    for backend in ("torch", "numpy") if setup.dtype == "fp32" else ("torch",):
-        yield replace(_square_case(setup, setup.dtype), backend=backend)
+    yield _square_case(setup, setup.dtype)  # on the winner of torch's kernels
+    if setup.dtype == "fp32":
+        yield replace(_square_case(setup, setup.dtype), backend="numpy")
 
 
 def _single_matrices(setup: Setup) -> list[Matrix]:

@@ -44,10 +44,10 @@ class DeviceInfo(Struct, frozen=True, kw_only=True):
     capability: tuple[int, int] = (0, 0)
     memory_bytes: int
     free_bytes: int
-    cache_bytes: int  # L2 of a card, last level of a CPU
+    cache_bytes: int  # L2 of a GPU, last level of a CPU
     threads: int = 1
     pin_rate_bytes_per_s: float | None = None  # from the bus width and the memory clock
-    lacks: dict[str, str] = {}  # precisions that the card or this torch cannot run, with the reason
+    lacks: dict[str, str] = {}  # precisions that the GPU or this torch cannot run, with the reason
     mig: bool = False
     simulated: bool = False
     shared_with: str | None = None  # what else was using it at the start

@@ -138,9 +138,11 @@ def _sections(record: Record, notes: list[str]) -> Iterator[Callable[[Stored], I
     from roofcal.harness.measure.device import METHODS
     from roofcal.results.metrics.summary import LOAD_METHOD
 
+    # How samples were timed decides what they can be compared with, not what is derived from them.
+    device_methods = {name: version for name, version in METHODS.items() if name != "kernel_timing"}
     sections = (
         (record.runs, {"load": LOAD_METHOD}, _runs),
-        (record.device, METHODS, _device),
+        (record.device, device_methods, _device),
         (record.server, {"server": SERVER_METHOD}, _server),
     )
     for held, methods, derive in sections:

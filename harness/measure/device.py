@@ -32,7 +32,7 @@ from roofcal.results.store.archive import Writer
 __all__ = ["DeviceOptions", "DevicePlan", "LocalCard", "local_cards", "measure_device", "plan_device"]
 
 # Raise one when a change makes new figures incomparable with old ones.
-METHODS = {"kernel_timing": 1, "kernel_fit": 1, "whole_pass": 1}
+METHODS = {"kernel_timing": 2, "kernel_fit": 1, "whole_pass": 1}
 DEFAULT_MODELS = {"cuda": "llama-3.1-8b", "cpu": "smollm2-135m"}
 _MOST_CARDS = 64
 
