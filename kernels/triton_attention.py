@@ -17,7 +17,7 @@ from triton import cdiv, next_power_of_2
 
 from roofcal.kernels.kv_cache import KvCache
 
-WARPS, STAGES = 4, 3
+WARPS, STAGES = 4, 5  # looking up the block table takes stages too: with fewer, no tile loads while another is used
 _TILE_BYTES = 2**15
 _FEWEST_ROWS = 16  # of a tensor core's product
 _MOST_SPLITS = 64
@@ -32,7 +32,7 @@ def _load(pointers, rows_inside, columns, WIDTH: tl.constexpr):
     )
 
 
-@triton.jit(do_not_specialize=["context", "split_tokens", "table_width"])
+@triton.jit(do_not_specialize=["context", "split_tiles", "table_width"])
 def attend_split(
     queries,
     keys,
@@ -41,7 +41,7 @@ def attend_split(
     out,
     log_sums,
     context,
-    split_tokens,
+    split_tiles,
     table_width,
     SCORE_SCALE: tl.constexpr,
     VALUE_SCALE: tl.constexpr,
@@ -73,13 +73,15 @@ def attend_split(
     highest = tl.full([ROWS], float("-inf"), tl.float32)
     total = tl.zeros([ROWS], tl.float32)
     mixed = tl.zeros([ROWS, COLUMNS], tl.float32)
-    first = split * split_tokens
-    end = tl.minimum(first + split_tokens, context)
-    for start in range(first, end, TILE):
-        tokens = start + tl.arange(0, TILE)
-        seen = tokens < end
-        pages = tl.load(table + sequence * table_width + tokens // PAGE, mask=seen, other=0).to(tl.int64)
-        slots = ((pages * KV_HEADS + kv_head) * PAGE + tokens % PAGE) * (WIDTH + ROPE)
+    # A tile is whole pages, so all of a token's address but its page is worked out ahead of the loop.
+    tokens = tl.arange(0, TILE)
+    entries = table + sequence * table_width + tokens // PAGE
+    in_page = (kv_head * PAGE + tokens % PAGE) * (WIDTH + ROPE)
+    first = split * split_tiles
+    for tile in range(first, tl.minimum(first + split_tiles, tl.cdiv(context, TILE))):
+        seen = tokens < context - tile * TILE
+        pages = tl.load(entries + tile * (TILE // PAGE), mask=seen, other=0).to(tl.int64)
+        slots = pages * (KV_HEADS * PAGE * (WIDTH + ROPE)) + in_page
         key = _load(keys + slots, seen, columns, WIDTH).to(query.dtype)
         scores = tl.dot(query, tl.trans(key))
         if ROPE > 0:
@@ -116,11 +118,11 @@ def _multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 4
 
 
-def tokens_per_split(context: int, programs: int, tile: int, multiprocessors: int) -> int:
-    """Whole tiles. Short splits only to give each multiprocessor two programs; long ones to shorten the last wave."""
+def tiles_per_split(context: int, programs: int, tile: int, multiprocessors: int) -> int:
+    """Short splits only to give each multiprocessor two programs; long ones to shorten the last wave."""
     to_fill = cdiv(2 * multiprocessors, programs)
     to_balance = min(cdiv(16 * multiprocessors, programs), context // _LONG_SPLIT)
-    return int(cdiv(context, min(max(to_fill, to_balance), _MOST_SPLITS) * tile) * tile)
+    return int(cdiv(context, min(max(to_fill, to_balance), _MOST_SPLITS) * tile))
 
 
 def constants(heads: int, kv: KvCache) -> dict[str, float]:
@@ -138,7 +140,7 @@ def constants(heads: int, kv: KvCache) -> dict[str, float]:
         "PAGE": page,
         "ROWS": min(max(next_power_of_2(group), _FEWEST_ROWS), 32),
         "COLUMNS": next_power_of_2(width),
-        "TILE": min(_TILE_BYTES // token_bytes, 128),
+        "TILE": max(min(_TILE_BYTES // token_bytes, 128), page),
     }
 
 
@@ -147,15 +149,15 @@ def attend_paged(queries: Tensor, kv: KvCache, context: int) -> Tensor:
     batch, heads, _ = queries.shape
     fixed, width = constants(heads, kv), kv.values.shape[3]
     blocks = fixed["KV_HEADS"] * cdiv(fixed["GROUP"], fixed["ROWS"])
-    split_tokens = tokens_per_split(context, batch * blocks, int(fixed["TILE"]), _multiprocessors(queries.device))
-    splits = cdiv(context, split_tokens)
+    split_tiles = tiles_per_split(context, batch * blocks, int(fixed["TILE"]), _multiprocessors(queries.device))
+    splits = cdiv(context, split_tiles * fixed["TILE"])
     out = queries.new_empty(batch, heads * width)
     log_sums = queries.new_empty(batch, heads, splits, dtype=torch.float32)
     parts = out if splits == 1 else log_sums.new_empty(batch, heads, splits, width)
     tensors = queries, kv.keys, kv.values, kv.table, parts, log_sums
     warps = WARPS * (2 if fixed["ROWS"] * width > 2**13 else 1)  # so that the accumulator stays in registers
     attend_split[blocks, splits, batch](
-        *tensors, context, split_tokens, kv.table.shape[1], **fixed, num_warps=warps, num_stages=STAGES
+        *tensors, context, split_tiles, kv.table.shape[1], **fixed, num_warps=warps, num_stages=STAGES
     )
     if splits > 1:
         grid = batch * heads, cdiv(width, _MERGED_COLUMNS)

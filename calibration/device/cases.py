@@ -63,8 +63,8 @@ def head_matrix(shape: ModelShape) -> Matrix:
 
 def why_no_pass(setup: Setup) -> str | None:
     """Why no whole pass is built for this model and precision, or None where one is."""
-    if setup.model.experts:
-        return "the whole pass is not built for a mixture of experts"
+    if setup.model.experts and setup.dtype == "nvfp4":
+        return "there is no grouped GEMM for nvfp4 experts"
     return "the whole pass is not built for latent attention" if setup.model.kv_lora_rank else None
 
 

@@ -70,9 +70,9 @@ def test_paged_attention(dtype, sizes, batch, context):
 
 @pytest.mark.parametrize(("context", "programs", "splits"), [(1024, 8, 16), (16384, 256, 9), (1024, 1024, 1)])
 def test_the_context_is_split_until_an_h100_is_full(context, programs, splits):
-    from roofcal.kernels.triton_attention import tokens_per_split
+    from roofcal.kernels.triton_attention import tiles_per_split
 
-    assert -(-context // tokens_per_split(context, programs, 64, 132)) == splits
+    assert -(-context // (64 * tiles_per_split(context, programs, 64, 132))) == splits
 
 
 @pytest.mark.parametrize("counts", [[1, 0, 3, 0], [0, 70, 1, 20], [300, 0, 0, 129], [2] * 11], ids=str)
