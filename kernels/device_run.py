@@ -35,6 +35,7 @@ _STAGES = {
     "drift": "the first case again",
 }
 _OVERHEAD = 1.35  # a case's wall time over its sampled time: making data, checking values, warming up
+_TRIAL_COST_S = 0.4  # mostly compiling or planning, which no pace shortens
 _LEAST_PACE = 0.2
 _OVERTIME, _PASS_OVERTIME = 1.0, 1.35  # times the budget, after which each kind of kernel is only timed once
 _PASS_ALLOWANCE = 5.0
@@ -186,8 +187,10 @@ class DeviceRun:
 
     def _pace(self, left: Sequence[Case]) -> float:
         """The share of its usual sampling time that a case gets: below 1 when the run is behind its budget."""
-        needed_s = _OVERHEAD * sum(self._seconds(case) for case in left if not why_skip(self.setup, case))
-        return min(1.0, max(_LEAST_PACE, (self._budget_s - self.elapsed_s) / needed_s))
+        runnable = [case for case in left if not why_skip(self.setup, case)]
+        needed_s = _OVERHEAD * sum(self._seconds(case) for case in runnable)
+        trials_s = _TRIAL_COST_S * sum(len(trials.candidates(self.setup, case)) for case in runnable)
+        return min(1.0, max(_LEAST_PACE, (self._budget_s - self.elapsed_s - trials_s) / needed_s))
 
     def _why_not_now(self, case: Case) -> str | None:
         """Why there is no time for a case, or None. Each kernel's first and smallest size always runs."""

@@ -1,8 +1,8 @@
 # mypy: disable-error-code="no-untyped-def, untyped-decorator, no-untyped-call"
 """Decode attention over a paged KV cache in 16 bits or fp8, grouped-query or latent. Importing this needs Triton.
 
-It is built to be bound by memory. A program serves all the query heads of one KV head, so the cache is read once, in
-tiles of 32 KiB that load asynchronously. The context is split among programs until every multiprocessor has several,
+It is built to be bound by memory. A program serves all the query heads of one KV head, so the cache is read once. It
+loads one tile while it works on the last. The context is split among programs until every multiprocessor has several,
 and a second kernel merges their results.
 """
 
@@ -19,6 +19,7 @@ from roofcal.kernels.kv_cache import KvCache
 
 WARPS, STAGES = 4, 5  # looking up the block table takes stages too: with fewer, no tile loads while another is used
 _TILE_BYTES = 2**15
+_MOST_TILE_TOKENS = 64  # with more, an fp8 cache takes all 255 registers
 _FEWEST_ROWS = 16  # of a tensor core's product
 _MOST_SPLITS = 64
 _LONG_SPLIT = 1024  # tokens, beside which a split's own results are no traffic to speak of
@@ -140,7 +141,7 @@ def constants(heads: int, kv: KvCache) -> dict[str, float]:
         "PAGE": page,
         "ROWS": min(max(next_power_of_2(group), _FEWEST_ROWS), 32),
         "COLUMNS": next_power_of_2(width),
-        "TILE": max(min(_TILE_BYTES // token_bytes, 128), page),
+        "TILE": max(min(_TILE_BYTES // token_bytes, _MOST_TILE_TOKENS), page),
     }
 
 

@@ -25,7 +25,7 @@ class Matrix(NamedTuple):
 
 
 def dense_layers(shape: ModelShape) -> int:
-    return shape.dense_layers if shape.experts else shape.layers
+    return min(shape.dense_layers, shape.layers) if shape.experts else shape.layers
 
 
 def layer_matrices(shape: ModelShape) -> list[Matrix]:

@@ -5,9 +5,11 @@ from collections.abc import Iterator, Sequence
 
 from roofcal.calibration.device.cases import label, why_no_pass
 from roofcal.calibration.device.hardware_errors import name_gpus
+from roofcal.calibration.device.operations import TRITON_KERNELS
 from roofcal.calibration.device.passes import NOISY_HOST
 from roofcal.calibration.device.setup import Setup
 from roofcal.calibration.device.side_cases import BANDWIDTH_MARGIN, BOOST_MARGIN, beaten_limit, is_side_case
+from roofcal.calibration.device.trials import WRONG_VALUES
 from roofcal.results.schema.device import CaseSamples, CaseSummary, DeviceReport, KernelFactors
 from roofcal.results.schema.findings import Notice
 
@@ -58,6 +60,17 @@ def _method(samples: Sequence[CaseSamples]) -> Iterator[Notice]:
         yield Notice(
             "fallback", f"The {fallback}. That slows the forward passes. Triton needs gcc and Python's headers."
         )
+
+
+def _failed_kernels(samples: Sequence[CaseSamples]) -> Iterator[Notice]:
+    """torch's kernels may decline a case. No kernel may give wrong values, and roofcal's own should always run."""
+    failed: dict[str, CaseSamples] = {}
+    for trial in (sample for sample in samples if sample.case.suite == "backend" and sample.skipped):
+        if trial.skipped == WRONG_VALUES or trial.case.backend in TRITON_KERNELS:
+            failed.setdefault(f"{trial.case.op} {trial.case.backend}", trial)
+    for trial in failed.values():
+        message = f"A candidate kernel failed its trial ({label(trial.case)}): {trial.skipped}."
+        yield Notice("kernel_failed", f"{message} Only kernels that passed were timed, and they may be slower.")
 
 
 def _stability(setup: Setup, report: DeviceReport) -> Iterator[Notice]:
@@ -144,4 +157,10 @@ def factor_notices(report: DeviceReport, factors: KernelFactors | None) -> Itera
 
 
 def device_notices(setup: Setup, report: DeviceReport, samples: Sequence[CaseSamples]) -> list[Notice]:
-    return [*_physics(setup, report), *_method(samples), *_stability(setup, report), *_coverage(setup, report, samples)]
+    return [
+        *_physics(setup, report),
+        *_method(samples),
+        *_failed_kernels(samples),
+        *_stability(setup, report),
+        *_coverage(setup, report, samples),
+    ]

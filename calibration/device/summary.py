@@ -32,7 +32,7 @@ from roofcal.results.schema.device import (
 )
 from roofcal.results.schema.findings import Estimate, Gap, Notice
 
-_UNFITTED = ("ceiling", "backend", "pass", "drift", "cards")
+_UNFITTED = ("ceiling", "backend", "pass", "drift", "cards", "scaled_gemm")
 
 
 class DeviceFindings(Struct, frozen=True):
@@ -177,11 +177,14 @@ def _factors(setup: Setup, report: DeviceReport, fits: Fits) -> KernelFactors | 
     bandwidth, rate = report.peak_bytes_per_s, report.peak_flops_per_s
     if not (decode and prefill and bandwidth and rate):
         return None
-    kv, attention = (fits.get((suite, setup.kv_dtype)) for suite in ("decode_attention", "prefill_attention"))
+    kv, attention = (
+        fits.get(("decode_attention", setup.kv_dtype)),
+        fits.get(("prefill_attention", setup.activation_dtype)),
+    )
     if setup.sheet and report.peaks_basis != "measured":
-        attention_peak = peak_flops_per_s(setup.sheet, setup.kv_dtype)
+        attention_peak = peak_flops_per_s(setup.sheet, setup.activation_dtype)
     else:
-        attention_peak = _gemm_ceiling(report.cases, setup.kv_dtype) or rate
+        attention_peak = _gemm_ceiling(report.cases, setup.activation_dtype) or rate
     steps = sorted((p for p in report.passes if p.phase == "decode"), key=lambda p: (p.batch, p.context))
     prefills = sorted((p for p in report.passes if p.phase == "prefill"), key=lambda p: p.context)
     return KernelFactors(

@@ -61,6 +61,7 @@ WARNINGS = {
         "pin_rate_mismatch": "Bus width x memory clock disagrees with the data sheet's bandwidth.",
         "wrong_values": "A kernel computed wrong values. Invalid.",
         "eager_timing": "CUDA graph capture failed, so short kernels include launch overhead.",
+        "kernel_failed": "A candidate kernel gave wrong values or did not run, so a slower one may have been timed.",
         "fallback": "Plain torch operations replaced a fused kernel, which slows the forward passes.",
         "noisy": "The samples of a typical kernel spread by over 5%, or 15% on a CPU.",
         "health_whole_card": "The device is a MIG slice.",

@@ -195,12 +195,31 @@ def test_a_bus_that_does_not_match_the_data_sheet_is_pointed_out():
     assert "pin_rate_mismatch" in codes(findings(h100_setup(device=replace(H100, pin_rate_bytes_per_s=2400e9))))
 
 
-@pytest.mark.parametrize("model", ["mixtral-8x7b", "deepseek-v3"])
-def test_a_mixture_of_experts_has_factors_and_says_that_it_has_no_pass(model):
-    found = findings(h100_setup(model))
-    assert any(case.case.name == "expert_down" for case in found.report.cases)
+@pytest.mark.parametrize(("model", "dtype"), [("mixtral-8x7b", "bf16"), ("qwen3-30b-a3b", "fp8")])
+def test_a_mixture_of_experts_has_factors_and_gaps(model, dtype):
+    found = findings(h100_setup(model, dtype=dtype, tp=2))
     assert found.factors.bandwidth_efficiency.value == pytest.approx(3 / 3.35, rel=0.02)
+    assert len(found.gaps) == 8
+    assert max(abs(gap.gap) for gap in found.gaps) < 0.03
+    assert len({case.label for case in found.report.cases}) == len(found.report.cases)
+
+
+def test_latent_attention_has_factors_and_says_that_it_has_no_pass():
+    found = findings(h100_setup("deepseek-v3", tp=8))
+    assert found.factors.kv_efficiency.value == pytest.approx(3 / 3.35, rel=0.02)
+    assert found.factors.attention_mfu.value == pytest.approx(680 / 989.4, rel=0.03)
     assert (found.gaps, "no_whole_pass" in codes(found)) == ([], True)
+
+
+def test_the_factors_of_an_fp8_cache_come_from_its_own_cases():
+    def slowdown(case):
+        return 1.1 if (case.op, case.dtype) == ("decode_attention", "fp8") else 1
+
+    own, beside = (findings(h100_setup(kv_dtype=dtype), slowdown) for dtype in ("fp8", "bf16"))
+    assert own.factors.kv_efficiency.value == pytest.approx(3 / 3.35 / 1.1, rel=0.02)
+    assert beside.factors.kv_efficiency.value == pytest.approx(3 / 3.35, rel=0.02)
+    assert own.factors.attention_mfu == beside.factors.attention_mfu
+    assert len(own.gaps) == 8
 
 
 @pytest.mark.parametrize("model", PRESETS)

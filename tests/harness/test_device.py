@@ -6,6 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from roofcal.calibration.device.plan import planned_cases
+from roofcal.calibration.device.summary import summarise
 from roofcal.harness import terminal
 from roofcal.harness.measure import device
 from roofcal.harness.measure.device import DeviceOptions, LocalCard, measure_device, plan_device
@@ -55,8 +56,8 @@ def planned(**options):
         ({"gpu": "h1000"}, "unknown GPU"),
         ({"gpu": "b200"}, "the card here is a h100-sxm"),
         ({"gpu": "h100", "device": "cpu"}, "the device here is a CPU"),
-        ({"dtype": "fp7"}, "not a precision"),
-        ({"tp": 3}, "Use one of 1, 2, 4, 8, 16, 32"),
+        ({"dtype": "fp7"}, "not a supported precision"),
+        ({"tp": 3}, "one of 1, 2, 4, 8, 16, 32"),
         ({"tp": 0}, "--tp"),
         ({"cards": 2}, "more than the 1 idle"),
         ({"seed": -1}, "--seed"),
@@ -138,13 +139,15 @@ def test_precisions(machine, card, options, dtypes, notices):
     assert [notice.code for notice in plan.notices] == notices
 
 
-def run_session(fault=lambda order: None, slowdown=lambda case: 1.0, overhead=1.2, setup=None):
+def run_session(
+    fault=lambda order: None, slowdown=lambda case: 1.0, overhead=1.2, setup=None, build_s=lambda case: 0.0
+):
     """The orders, the samples and the seconds taken, on a card with known times and a clock that only it moves."""
     setup, orders, spent_s = setup or h100_setup(), [], [0.0]
 
     def send(order):
         orders.append(order)
-        spent_s[0] += order.seconds * overhead + order.heat_s
+        spent_s[0] += order.seconds * overhead + order.heat_s + build_s(order.case)
         if kind := fault(order):
             return Response(CaseSamples(case=order.case, skipped=kind), None if kind == "refused" else kind)
         return Response(timed(order.case, true_time_s(setup, order.case) * slowdown(order.case)))
@@ -189,6 +192,46 @@ def test_the_fastest_backend_of_each_phase_is_used_and_the_next_stands_in():
     _, samples, _ = run_session(fault, slowdown)
     passes = [(sample.case.name, sample.case.backend) for sample in samples if sample.case.suite == "pass"]
     assert passes == [("prefill", "cudnn")] * 2 + [("prefill", "flash")] + [("decode", "flash")] * 5
+
+
+@pytest.mark.parametrize("fault", ["crash", "capture", "refused"])
+@pytest.mark.parametrize("model", ["qwen3-30b-a3b", "deepseek-v3"])
+def test_triton_kernels_that_fail_cost_a_warning_and_not_the_run(model, fault):
+    setup = h100_setup(model, dtype="fp8", tp=4)
+    _, samples, _ = run_session(
+        lambda order: fault if order.case.backend in ("paged", "triton") and order.case.op != "read" else None,
+        setup=setup,
+    )
+    found = summarise(setup, samples, 0.2)
+    assert "kernel_failed" in {warning.code for warning in found.warnings}
+    assert not [warning for warning in found.warnings if warning.invalidates]
+    assert found.factors.kv_efficiency
+    assert len(found.gaps) == (8 if model == "qwen3-30b-a3b" else 0)
+
+
+def test_attention_that_is_bound_by_arithmetic_at_large_batches_loses_them_to_the_paged_kernel():
+    def slowdown(case):
+        folded = case.op == "decode_attention" and case.backend != "paged"
+        return (1.8 if case.batch >= 32 else 0.99) if folded else 1
+
+    _, samples, _ = run_session(slowdown=slowdown)
+    steps = {s.case.batch: s.case.backend for s in samples if s.case.op == "decode_pass"}
+    assert steps == {1: "flash", 8: "flash", 32: "paged", 128: "paged"}
+    assert summarise(h100_setup(), samples, 0.2).factors.kv_efficiency.value == pytest.approx(3 / 3.35, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("model", "dtype"), [("llama-3.1-8b", "bf16"), ("qwen3-30b-a3b", "fp8"), ("deepseek-v3", "fp8")]
+)
+def test_a_run_keeps_within_three_minutes_when_every_case_and_trial_takes_time_to_build(model, dtype):
+    """0.1 s for each, and 0.4 s more for cuDNN to plan or Triton to compile."""
+
+    def build_s(case):
+        return 0.1 + 0.4 * (case.suite == "backend" and case.backend in ("cudnn", "cudnn_gqa", "paged", "triton"))
+
+    _, samples, spent_s = run_session(setup=h100_setup(model, dtype=dtype, tp=4), build_s=build_s)
+    assert not [sample for sample in skipped(samples) if "latent attention" not in sample.skipped]
+    assert spent_s < 165
 
 
 def test_a_failed_capture_is_repeated_eagerly_and_costs_few_restarts():

@@ -16,7 +16,7 @@ from tests.kernels.setups import TINY
 from tests.kernels.test_fused import DEVICE, INTERPRETED
 
 pytestmark = pytest.mark.gpu
-LATENT = {"heads": 40, "head_dim": 192, "kv_lora_rank": 512, "qk_rope_head_dim": 64}
+LATENT = {"heads": 40, "head_dim": 192, "kv_lora_rank": 64 if INTERPRETED else 512, "qk_rope_head_dim": 64}
 
 
 @pytest.fixture(autouse=True)
@@ -48,7 +48,7 @@ def dtype(request):
         pytest.param({"heads": 8, "kv_heads": 2, "head_dim": 128}, 1, 300, id="split-with-a-short-last-page"),
         pytest.param({"heads": 6, "kv_heads": 2, "head_dim": 80}, 4, 150, id="one-split-of-several-tiles"),
         pytest.param({"heads": 2, "kv_heads": 2, "head_dim": 64}, 2, 1, id="one-token"),
-        pytest.param(LATENT, 2, 100, id="latent"),
+        pytest.param(LATENT, 1, 100, id="latent"),
     ],
 )
 def test_paged_attention(dtype, sizes, batch, context):

@@ -1,4 +1,4 @@
-"""Print the kernels that one more layer adds to each pass of the 8B shape. usage: launches.py DTYPE BACKEND"""
+"""Print the kernels that one more layer adds to each pass of a model. usage: launches.py MODEL DTYPE ATTENTION"""
 
 import ctypes
 import json
@@ -14,17 +14,19 @@ from roofcal.calibration.specs.models import PRESETS
 from roofcal.kernels.fused_ops import FusedOps
 from roofcal.kernels.workspace import Workspace
 
-dtype, backend = sys.argv[1:]
+model, dtype, attention = sys.argv[1:]
 activations, device = "fp16" if dtype == "fp16" else "bf16", torch.device("cuda")
 log = ctypes.CDLL(None).null_log
 log.restype = ctypes.c_char_p
 
 
 def launched(layers, phase, batch):
-    shape = replace(PRESETS["llama-3.1-8b"], layers=layers)
+    shape = replace(PRESETS[model], layers=layers)
     gpu = DeviceInfo(kind="cuda", name="", memory_bytes=0, free_bytes=0, cache_bytes=0)
     setup = Setup(device=gpu, model=shape, dtype=dtype, kv_dtype=activations, layers_run=layers, rotation_bytes=1)
-    case = replace(pass_case(phase, shape, batch, 2048, dtype, activations), backend=backend)
+    backend = "flash" if (attention, phase) == ("paged", "prefill") else attention
+    grouped = ("expert_gate_up", "triton"), ("expert_down", "triton")
+    case = replace(pass_case(phase, shape, batch, 2048, dtype, activations), backend=backend, kernels=grouped)
     (call,) = Workspace(setup, device, FusedOps(device)).build(case).calls
     call()
     log()

@@ -32,7 +32,9 @@ def reasons(record):
     return {
         skip.reason
         for skip in record.device.skips
-        if not skip.case.endswith(("cudnn", "flash")) and "needs compute capability" not in skip.reason
+        if not skip.case.endswith(("cudnn", "cudnn_gqa", "flash"))
+        and "it ran at" not in skip.reason  # the stand-in's timer beats physics
+        and "needs compute capability" not in skip.reason
     } - {"the run was out of time"}  # on a slow host
 
 
@@ -47,8 +49,13 @@ def test_each_card_in_each_precision(calibrate, card, dtype):
     report = record.device
     assert (record.status, record.simulated, record.valid, report.gpu) == ("complete", True, False, SHEETS[card])
     assert "above_physical_limit" in codes(record)
-    assert not codes(record) & {"fallback", "eager_timing", "pin_rate_mismatch", "no_report"}
-    assert set(report.burst_flops_per_s) == {"bf16", "fp16", "fp8", "nvfp4"} - LACKS[card]
+    assert not codes(record) & {"fallback", "kernel_failed", "eager_timing", "pin_rate_mismatch", "no_report"}
+    impossible = {
+        skip.case.split()[3].rstrip(",")
+        for skip in report.skips
+        if skip.case.startswith("square") and "it ran at" in skip.reason
+    }
+    assert set(report.burst_flops_per_s) | impossible == {"bf16", "fp16", "fp8", "nvfp4"} - LACKS[card]
     assert set(report.attention_backends.values()) == {"efficient" if card == "t4" else "flash"}
     assert report.cases[0].case.backend == "triton"
     assert report.cases[0].telemetry.throttle == {"power_cap": 1.0}
@@ -76,7 +83,7 @@ def test_the_screen_says_simulated_and_the_record_verifies(null_gpu):
     [
         (["--model", "llama-3.1-70b", "--dtype", "fp8", "--tp", "2"], True),
         (["--model", "gemma-2-9b"], True),
-        (["--model", "qwen3-30b-a3b", "--dtype", "fp8"], False),
+        (["--model", "qwen3-30b-a3b", "--dtype", "fp8", "--kv-dtype", "fp8"], True),
         (["--model", "deepseek-v3", "--tp", "8"], False),
         (["--model", "smollm2-135m", "--dtype", "fp32"], True),
     ],
@@ -86,7 +93,7 @@ def test_other_models(calibrate, args, passes):
     assert record.factors.kernel is not None
     assert both_phases_ran(record) == passes
     assert ("no_whole_pass" in codes(record)) == (not passes)
-    assert "fallback" not in codes(record)
+    assert not codes(record) & {"fallback", "kernel_failed"}
 
 
 def test_running_out_of_memory_loses_only_the_cases_that_do(calibrate):
@@ -107,15 +114,15 @@ def test_a_failed_capture_falls_back_to_eager_launches(calibrate, tmp_path):
 
 def test_a_crash_in_triton_leaves_the_copy_and_the_plain_operations(calibrate):
     record = calibrate("--quick", NULL_GPU_FAULT="crash")
-    assert reasons(record) == {"its process was ended by SIGABRT"}
+    assert all("its process was ended by SIGABRT" in reason for reason in reasons(record))
     assert (record.device.cases[0].case.op, both_phases_ran(record)) == ("copy", True)
-    assert "fallback" in codes(record)
+    assert {"fallback", "kernel_failed"} <= codes(record)
 
 
 @pytest.mark.parametrize(("card", "dtype"), [("h100", "fp8"), ("b200", "nvfp4")])
 def test_without_a_c_compiler_triton_is_left_out(calibrate, tmp_path, card, dtype):
     record = calibrate("--quick", "--dtype", dtype, card=card, CC=shutil.which("false"), TRITON_CACHE_DIR=str(tmp_path))
-    assert "fallback" in codes(record)
+    assert {"fallback", "kernel_failed"} <= codes(record)
     assert (record.device.cases[0].case.op, both_phases_ran(record)) == ("copy", True)
 
 

@@ -18,11 +18,17 @@ HERE = Path(__file__).resolve().parent
     [("h100", "bf16", "flash"), ("h100", "fp8", "flash"), ("b200", "nvfp4", "flash"), ("t4", "fp16", "efficient")],
 )
 def test_a_layer_takes_at_most_14_launches(null_gpu, card, dtype, backend):
-    for names in json.loads(null_gpu(HERE / "launches.py", dtype, backend, card=card).stdout).values():
+    for names in json.loads(null_gpu(HERE / "launches.py", "llama-3.1-8b", dtype, backend, card=card).stdout).values():
         assert 9 <= len(names) <= 14, names
         assert sum(name.startswith("cublas") for name in names) == 4
         assert any("flash_fwd" in name or "fmha_cutlass" in name for name in names)
         assert not any("softmax" in name.lower() for name in names)  # the math backend
+
+
+def test_a_layer_of_experts_on_a_paged_cache_takes_at_most_14_launches(null_gpu):
+    for names in json.loads(null_gpu(HERE / "launches.py", "qwen3-30b-a3b", "bf16", "paged").stdout).values():
+        assert 12 <= len(names) <= 14, names
+        assert sum(name.startswith("cublas") for name in names) == 3  # qkv, out and the router
 
 
 def test_fp32_is_not_tf32_in_a_container_that_turns_it_on(null_gpu):
