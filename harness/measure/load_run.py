@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from roofcal.harness.terminal import Progress, silent
-from roofcal.loadgen.client.sender import Job
+from roofcal.loadgen.client.job import Job
 from roofcal.loadgen.run.runner import Observer, drive, new_content_seed, shard_count
 from roofcal.loadgen.run.workers import LocalWorker, WorkerPool
 from roofcal.loadgen.server.endpoint import Endpoint

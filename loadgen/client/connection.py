@@ -8,7 +8,7 @@ from typing import Protocol, cast
 
 import httptools
 
-from roofcal.loadgen.client.reply import Reply
+from roofcal.loadgen.client.reply import Exchange, Reply
 from roofcal.loadgen.server.endpoint import Endpoint
 from roofcal.results.schema.requests import Outcome
 
@@ -18,19 +18,6 @@ MAX_IDLE_S = 2.0
 _RETRY_S = 0.25
 # By the length of a read, how it opens if it is one chunk of one event.
 _OPENINGS = {len(b"%x" % size) + size + 4: b"%x\r\ndata: " % size for size in range(16, 2048)}
-
-
-class Exchange(Reply):
-    """A request and its reply. Times are readings of time.monotonic."""
-
-    __slots__ = ("connection", "due_s", "index", "output_tokens", "prompt_tokens", "sent_s", "waited")
-
-    def __init__(self, index: int, due_s: float, prompt_tokens: int, output_tokens: int) -> None:
-        super().__init__(output_tokens)
-        self.index, self.due_s, self.prompt_tokens, self.output_tokens = index, due_s, prompt_tokens, output_tokens
-        self.sent_s = float("nan")
-        self.waited = False
-        self.connection: Connection | None = None
 
 
 class Owner(Protocol):
@@ -73,7 +60,7 @@ class Connection(asyncio.Protocol):
     def send(self, exchange: Exchange, request: bytes) -> None:
         exchange.sent_s = monotonic()
         self._transport.write(request)
-        self.exchange, exchange.connection = exchange, self
+        self.exchange, exchange.hang_up = exchange, self.close
         self._parser = httptools.HttpResponseParser(_Listener(self, exchange))
         self._head_bytes, self._ended, self._between_chunks = 0, False, False
 

@@ -2,6 +2,7 @@
 
 import json
 from array import array
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -72,6 +73,7 @@ class Reply:
         "now",
         "sizes",
         "status",
+        "text",
         "times",
         "usage",
     )
@@ -84,6 +86,7 @@ class Reply:
         self.finished = self.done = False  # a finish reason came; [DONE] came
         self.usage: _Usage | None = None
         self.cached_tokens = -1
+        self.text: list[str] | None = None  # set to a list to keep the answer's pieces, without any reasoning
         # For each chunk that may hold tokens: its time, its characters, and the server's running count if it gave one.
         self.times, self.sizes, self.counts = array("d"), array("i"), array("i")
         self._budget: float = EVENTS_A_TOKEN * asked_tokens + SPARE_EVENTS
@@ -130,6 +133,8 @@ class Reply:
         if choice.finish_reason:
             self._on_finish(choice.finish_reason)
         if text:
+            if self.text is not None and text.__class__ is str and (delta is None or delta.content):
+                self.text.append(text)
             self.sizes.append(len(text) if text.__class__ is str else 1)
         elif delta is not None and delta.role and not self.times and not (usage and usage.completion_tokens):
             return  # a chat's opening chunk
@@ -257,6 +262,20 @@ class Reply:
             return times, array("H", [1]) * total
         places, tokens = attribute(sizes, self.counts, total)
         return array("d", [times[place] for place in places]), array("H", [min(n, 0xFFFF) for n in tokens])
+
+
+class Exchange(Reply):
+    """A request and its reply. Times are readings of time.monotonic."""
+
+    __slots__ = ("due_s", "hang_up", "index", "output_tokens", "prompt_tokens", "sent_s", "urgent", "waited")
+
+    def __init__(self, index: int, due_s: float, prompt_tokens: int, output_tokens: int) -> None:
+        super().__init__(output_tokens)
+        self.index, self.due_s, self.prompt_tokens, self.output_tokens = index, due_s, prompt_tokens, output_tokens
+        self.sent_s = float("nan")
+        self.waited = False  # for a connection
+        self.urgent = False  # another request falls due as soon as this one ends
+        self.hang_up: Callable[[], None] | None = None
 
 
 def _read_event(data: bytes) -> tuple[_Event, dict[str, Any]]:

@@ -5,21 +5,19 @@ import errno
 import math
 from array import array
 from collections import deque
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from functools import partial
-from itertools import count
 from time import monotonic, process_time
 from typing import Any
 
 import numpy as np
 
-from roofcal.loadgen.client.connection import Connection, Exchange, Pool
+from roofcal.loadgen.client.connection import Connection, Pool
+from roofcal.loadgen.client.job import Job
+from roofcal.loadgen.client.pacing import new_pacer
+from roofcal.loadgen.client.reply import Exchange
 from roofcal.loadgen.client.timer import Batcher, new_timer
-from roofcal.loadgen.server.endpoint import Endpoint
-from roofcal.loadgen.server.info import Dialect
-from roofcal.loadgen.workload.bodies import OwnPrompt, Requests
-from roofcal.results.schema.requests import REQUEST, STALL, Outcome, Samples, Schedule, error_kind
+from roofcal.loadgen.workload.bodies import Requests
+from roofcal.results.schema.requests import REQUEST, STALL, Outcome, Samples, error_kind
 
 HEARTBEAT_S = 0.004
 STALL_S = 0.002  # a timer this late is recorded
@@ -31,44 +29,17 @@ _LINGER_S = 0.5  # after [DONE], for a server that does not end its reply
 _NAN = math.nan
 
 
-@dataclass(frozen=True, kw_only=True)
-class Job:
-    """One shard of a run. All shards hold the whole schedule, and each takes its own indexes."""
-
-    endpoint: Endpoint
-    dialect: Dialect
-    schedule: Schedule
-    content_seed: int
-    own_prompts: Sequence[OwnPrompt] = field(default=(), repr=False)
-    deadline_s: float | None = None
-    shard: int = 0
-    shards: int = 1
-
-    @property
-    def clients(self) -> int:
-        return len(range(self.shard, self.schedule.concurrency or 0, self.shards))
-
-    def indexes(self) -> Iterator[int]:
-        schedule = self.schedule
-        if schedule.concurrency is None:
-            return iter(range(self.shard, len(schedule), self.shards))
-        everyone = count() if schedule.duration_s else range(len(schedule))
-        return (index for index in everyone if index % schedule.concurrency % self.shards == self.shard)
-
-
 class Client:
     """Runs in one event loop. Another thread may call `drain`, read `open` and set `stopping`."""
 
     def __init__(self, job: Job) -> None:
-        self.job, self._schedule = job, job.schedule
+        self.job = job
         self.open: dict[int, Exchange] = {}  # oldest first
         self.stopping = False
         self.start_s = self.due_s = math.inf
         self._requests = Requests(job.endpoint, job.dialect, job.schedule, job.content_seed, job.own_prompts)
         self._pool = Pool(job.endpoint, self)
-        self._indexes = job.indexes()
-        self._next: tuple[Exchange, bytes] | None = None
-        self._turns: deque[float] = deque()  # closed loop: since when each free client has waited
+        self._pacer = new_pacer(job, self._requests)
         self._ended: deque[tuple[tuple[Any, ...], array[float], array[int]]] = deque()
         self._stalls: deque[tuple[float, float, float]] = deque()
         self._messages: dict[str, str] = {}
@@ -76,8 +47,7 @@ class Client:
         self._spares = 0
 
     async def prepare(self) -> None:
-        self._prepare_next()
-        await self._pool.fill(min(self.job.clients, len(self._schedule)) or self._wanted_spares(0.0))
+        await self._pool.fill(self._wanted_spares(0.0))
 
     async def run(self, start_s: float) -> None:
         loop = asyncio.get_running_loop()
@@ -85,17 +55,17 @@ class Client:
         loop.set_exception_handler(self._crash)
         self._timer, self._batcher = new_timer(loop, self._tick), Batcher(loop)
         self.start_s = start_s
-        self._turns.extend([start_s] * self.job.clients)
-        self._set_due()
+        self._pacer.start(start_s)
+        self.due_s = self._pacer.due_s
         self._tick_cpu_s = self._drained_cpu_s = process_time()
         self._arm(monotonic())
         try:
             await self._over
         finally:
             self._timer.close()
-            self._next, self.due_s = None, math.inf
             for exchange in list(self.open.values()):
                 self._abort(exchange, Outcome.CUT_SHORT, "")
+            self.due_s = math.inf
             await self._pool.close()
 
     def _crash(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
@@ -104,45 +74,20 @@ class Client:
         if error and not isinstance(error, OSError) and not self._over.done():
             self._over.set_exception(error)
 
-    def _prepare_next(self) -> None:
-        """A request is built before it falls due."""
-        index = next(self._indexes, None)
-        if index is None:
-            self._next = None
-            return
-        place = index % len(self._schedule)
-        lengths = self._schedule.prompt_tokens.item(place), self._schedule.output_tokens.item(place)
-        self._next = Exchange(index, _NAN, *lengths), self._requests.build(index, *lengths)
-
-    def _set_due(self) -> None:
-        schedule = self._schedule
-        if self._next is None:
-            self.due_s = math.inf
-        elif schedule.concurrency is None:
-            self.due_s = self.start_s + schedule.arrival_s.item(self._next[0].index)
-        else:
-            self.due_s = self._turns[0] if self._turns else math.inf
-            if self._turns and self.due_s - self.start_s >= (schedule.duration_s or math.inf):
-                self._next, self.due_s = None, math.inf
-
     def send_due(self, now: float) -> None:
+        pacer = self._pacer
         for _ in range(_BURST):
-            if self._next is None or now < self.due_s:
+            if now < self.due_s:
                 return
-            exchange, request = self._next
-            # A closed loop has no schedule to be late for: each client's clock starts when it does.
-            starting = self._turns and self.due_s == self.start_s and not self._schedule.lockstep
-            exchange.due_s = monotonic() if starting else self.due_s
+            exchange, request = pacer.take()
             if connection := self._pool.take(now):
                 connection.send(exchange, request)
             else:
                 exchange.waited = True
                 self._pool.open(partial(self._send_late, exchange, request))
             self.open[exchange.index] = exchange
-            if self._turns:
-                self._turns.popleft()
-            self._prepare_next()
-            self._set_due()
+            pacer.advance()
+            self.due_s = pacer.due_s
 
     def _send_late(self, exchange: Exchange, request: bytes, result: Connection | Exception) -> None:
         if exchange.index not in self.open:  # it timed out meanwhile
@@ -168,7 +113,7 @@ class Client:
             self._chores(now)
         self._pool.top_up(self._spares, 2 + self._spares // 16)
         late = now - self.start_s >= (self.job.deadline_s or math.inf)
-        if (self.stopping or late or (self._next is None and not self.open)) and not self._over.done():
+        if (self.stopping or late or (self._pacer.exhausted and not self.open)) and not self._over.done():
             self._over.set_result(None)
         self._arm(now)
         self._batcher.watch(now, cpu_s, self._armed_s)
@@ -192,12 +137,7 @@ class Client:
             self._abort(exchange, Outcome.TIMEOUT, f"no whole reply within the --timeout of {limit_s:g} s")
 
     def _wanted_spares(self, elapsed_s: float) -> int:
-        if self._next is None:
-            return 0
-        if self._schedule.concurrency is not None:
-            return 1
-        soon = int(self._schedule.arrival_s.searchsorted(max(elapsed_s, 0) + _AHEAD_S + _CHORES_S, side="right"))
-        return len(range(self._next[0].index, soon, self.job.shards))
+        return self._pacer.connections_wanted(max(elapsed_s, 0) + _AHEAD_S + _CHORES_S)
 
     def _abort(self, exchange: Exchange, error: Outcome, message: str) -> None:
         if exchange.done:
@@ -205,8 +145,8 @@ class Client:
         else:
             exchange.now = monotonic()
             exchange.fail(error, message)
-        if exchange.connection:
-            exchange.connection.close()
+        if exchange.hang_up:
+            exchange.hang_up()
         self.finish(exchange)
 
     def finish(self, exchange: Exchange) -> None:
@@ -217,9 +157,8 @@ class Client:
         if exchange.error and exchange.message:
             self._keep_message(exchange)
         self._ended.append((_row(exchange, times, tokens, self.start_s), times, tokens))
-        if self._schedule.concurrency is not None and not (self._schedule.lockstep and (self.open or self._turns)):
-            self._turns.extend([exchange.now] * (self.job.clients if self._schedule.lockstep else 1))
-            self._set_due()
+        self._pacer.ended(exchange)
+        self.due_s = self._pacer.due_s
 
     def _keep_message(self, exchange: Exchange) -> None:
         kind = error_kind(exchange.error, exchange.status)

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from roofcal.loadgen.client.sender import Job
+from roofcal.loadgen.client.job import Job
 from roofcal.loadgen.run.shard import Report
 from roofcal.loadgen.run.workers import LocalWorker, Worker, WorkerPool
 from roofcal.loadgen.server.endpoint import Endpoint

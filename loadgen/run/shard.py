@@ -15,7 +15,8 @@ from dataclasses import dataclass
 
 import uvloop
 
-from roofcal.loadgen.client.sender import Client, Job
+from roofcal.loadgen.client.job import Job
+from roofcal.loadgen.client.sender import Client
 from roofcal.results.schema.requests import Samples
 
 _MOST_FILES = 1 << 20

@@ -44,6 +44,14 @@ def test_reasoning_and_tool_calls_are_output(first):
     assert chunks(reply) == [(50, 1), (500, 1)]
 
 
+def test_the_answer_is_kept_on_request_without_its_reasoning():
+    reply = Reply(16)
+    reply.text = []
+    reply.begin(200)
+    reply.feed(delta(role="assistant", content="") + delta(reasoning="Hm") + delta(content="Ye") + delta(content="s"))
+    assert reply.text == ["Ye", "s"]
+
+
 def test_a_running_count_gives_each_chunk_its_tokens():
     reply = read((0, counted("a", 1)), (50, counted("b", 6)), (60, counted("c", 7, "length")), usage(7), DONE)
     assert chunks(reply) == [(0, 1), (50, 5), (60, 1)]
