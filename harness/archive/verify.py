@@ -138,8 +138,10 @@ def _sections(record: Record, notes: list[str]) -> Iterator[Callable[[Stored], I
     from roofcal.harness.measure.device import METHODS
     from roofcal.results.metrics.summary import LOAD_METHOD
 
-    # How samples were timed decides what they can be compared with, not what is derived from them.
-    device_methods = {name: version for name, version in METHODS.items() if name != "kernel_timing"}
+    # How samples were timed decides what they can be compared with, not what is derived from them. But a GPU's
+    # health checks and factors changed along with its timing.
+    on_gpu = record.device is not None and record.device.kind == "cuda"
+    device_methods = {name: version for name, version in METHODS.items() if on_gpu or name != "kernel_timing"}
     sections = (
         (record.runs, {"load": LOAD_METHOD}, _runs),
         (record.device, device_methods, _device),
