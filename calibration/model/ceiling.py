@@ -9,10 +9,12 @@ from collections.abc import Iterator
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from roofcal.calibration.model import counts
 from roofcal.calibration.specs.deployment import Gpu, ModelShape
 from roofcal.calibration.specs.dtypes import bytes_per_weight
+from roofcal.calibration.specs.layers import Recurrent
 
 Verdict = Literal["impossible", "implausible", "plausible", "underspecified"]
 
@@ -96,8 +98,14 @@ def _fastest_flops_per_s(gpu: Gpu, dtype: str) -> float:
     return max([*peaks, half * 16 / max(bits, 8)]) or max(gpu.flops_per_s.values())
 
 
+def _with_narrow_state(shape: ModelShape) -> ModelShape:
+    """An engine can be told to keep a recurrent state in 16 bits."""
+    kinds = (replace(kind, state_bytes=2) if isinstance(kind, Recurrent) else kind for kind in shape.kinds)
+    return replace(shape, kinds=tuple(kinds))
+
+
 def _ceiling(setting: Setting, prompt: float, output: float, even_routing: bool, prefill: bool) -> Ceiling:
-    shape, gpu, dtype = setting.model, setting.gpu, setting.dtype or _BEST_DTYPE
+    shape, gpu, dtype = _with_narrow_state(setting.model), setting.gpu, setting.dtype or _BEST_DTYPE
     kv_dtype = setting.kv_dtype or _BEST_KV_DTYPE
     memory_bytes = gpu.memory_bytes * setting.tp
     weight_bytes = counts.params(shape) * nominal_bytes(dtype)

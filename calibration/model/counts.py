@@ -66,15 +66,6 @@ def common_params(shape: ModelShape) -> int:
     return round(sum(part_params(shape).values())) - expert_params(shape)
 
 
-def moe_layers(shape: ModelShape) -> int:
-    return sum(kind.layers for kind in kinds_of(shape) if isinstance(kind, Experts))
-
-
-def attention_params(shape: ModelShape) -> int:
-    """The parameters of the first kind of attention layer."""
-    return sum(weights.params for weights in kinds_of(shape)[0].weights(shape.hidden))
-
-
 def active_expert_params(shape: ModelShape) -> int:
     return expert_params(shape) * shape.active_experts // max(shape.experts, 1)
 

@@ -260,5 +260,5 @@ def require_fit(deployment: Deployment, context: float = 1) -> None:
     raise InputError(
         f"{subject} does not fit {gpus}: its weights take {used.weight_bytes / tp / GIB:,.1f} of"
         f" {used.total_bytes / tp / GIB:,.1f} GiB per GPU, which leaves no room for the engine and a KV cache."
-        " Raise --tp, or use a smaller --dtype or a larger --gpu."
+        " Raise --tp or --gpu-memory-utilization, or use a smaller --dtype or a larger --gpu."
     )

@@ -63,6 +63,7 @@ _UNMODELLED = {
     "hidden_size_per_layer_input": "each of its layers has an embedding table",
     "cross_attention_layers": "it has cross-attention layers",
     "attention_other_setting": "its attention_other_setting is not read",
+    "per_layer_config": "its per_layer_config is not read",
     "dsa_config": "its dsa_config is not read",
 }
 _NESTS = ("text_config", "llm_config", "language_config")

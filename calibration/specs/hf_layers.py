@@ -21,6 +21,10 @@ from roofcal.results.errors import InputError
 Config = Mapping[str, Any]
 
 _SLIDING = ("sliding_attention", "chunked_attention")
+# Where sliding and global layers differ in size, these keys replace the usual ones: Gemma 4's, then MiMo's and Step's.
+_GLOBAL_KEYS = {"global_head_dim": "head_dim", "num_global_key_value_heads": "num_key_value_heads"}
+_SLIDING_KEYS = {f"swa_{key}": key for key in ("num_attention_heads", "num_key_value_heads", "head_dim", "v_head_dim")}
+_SLIDING_KEYS["num_sliding_attention_heads"] = "num_attention_heads"
 _NEMOTRON_H = {"M": "mamba", "*": "attention", "-": "mlp", "E": "moe"}
 _NEMOTRON_H |= {"linear_attention": "mamba", "full_attention": "attention"}
 _V4_RATIOS = {"sliding_attention": 0, "compressed_sparse_attention": 4, "heavily_compressed_attention": 128}
@@ -117,15 +121,12 @@ def _sliding_layers(config: Config, layers: int) -> int:
 
 
 def _attention(config: Config, layers: int, *, sliding: bool = False) -> Attention | LatentAttention:
-    """Where sliding and global layers differ, Gemma 4 names the global sizes apart, and MiMo the sliding ones."""
-
-    def own(sliding_key: str, global_key: str, key: str, default: int | None) -> int:
-        return size(config, sliding_key if sliding else global_key, key, default=default)
-
-    heads = own("swa_num_attention_heads", "", "num_attention_heads", None)
-    heads = own("num_sliding_attention_heads", "", "", heads)
+    """The model's sliding-window attention, or its global attention."""
+    own = _SLIDING_KEYS if sliding else _GLOBAL_KEYS
+    config = {**config, **{usual: config[key] for key, usual in own.items() if config.get(key) is not None}}
+    heads = size(config, "num_attention_heads", default=None)
     common: dict[str, Any] = {"layers": layers, "heads": heads}
-    common["window"] = (sliding and size(config, "sliding_window", "attention_chunk_size")) or 0
+    common["window"] = size(config, "sliding_window", "attention_chunk_size") if sliding else 0
     common["output_gate"] = any(config.get(f"{name}_output_gate") for name in ("attn", "attention", "mla_use"))
     if size(config, "kv_lora_rank"):
         plain, rotary = (size(config, key, default=None) for key in ("qk_nope_head_dim", "qk_rope_head_dim"))
@@ -137,13 +138,12 @@ def _attention(config: Config, layers: int, *, sliding: bool = False) -> Attenti
             q_rank=size(config, "q_lora_rank"),
             kv_rank=size(config, "kv_lora_rank"),
         )
-    usual_dim = size(config, "attention_head_dim", default=size(config, "hidden_size") // max(heads, 1))
-    head_dim = own("swa_head_dim", "global_head_dim", "head_dim", usual_dim)
-    value_dim = own("swa_v_head_dim", "", "v_head_dim", head_dim)
+    head_dim = size(config, "head_dim", "attention_head_dim", default=size(config, "hidden_size") // max(heads, 1))
+    value_dim = size(config, "v_head_dim", default=head_dim)
     return Attention(
         **common,
         head_dim=head_dim,
-        kv_heads=own("swa_num_key_value_heads", "num_global_key_value_heads", "num_key_value_heads", heads),
+        kv_heads=size(config, "num_key_value_heads", default=heads),
         value_dim=0 if value_dim == head_dim else value_dim,
         keys_as_values=not sliding and config.get("attention_k_eq_v") is True,
     )

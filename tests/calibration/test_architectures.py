@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from roofcal.calibration.model import counts, memory
+from roofcal.calibration.model.ceiling import Setting, ceiling
 from roofcal.calibration.model.step import Factors, Steps
 from roofcal.calibration.specs.deployment import Deployment
 from roofcal.calibration.specs.gpus import GPUS
@@ -183,3 +184,14 @@ def test_tp_must_divide_recurrent_heads_too():
 )
 def test_context_length(changes, tokens):
     assert shape_from_config(config("qwen3_next", **changes), "x").context_tokens == tokens
+
+
+def test_the_ceiling_credits_sparse_reads_and_a_16_bit_state():
+    def sequence_step_bytes(name):
+        setting = Setting(gpu=GPUS["b200"], model=PRESETS[name], tp=8, prompt_tokens=32768, output_tokens=1)
+        one, two = (ceiling(replace(setting, concurrency=batch), prefill=False).step_bytes for batch in (1, 2))
+        return two - one
+
+    assert sequence_step_bytes("deepseek-v3.2") == pytest.approx(61 * (2048 * 576 + 32768 * 128))
+    state = 23 * (64 * 64 * 128 + 3 * 6144) * 2
+    assert sequence_step_bytes("nemotron-3-nano-30b-a3b") == pytest.approx(6 * 32768 * 512 + 2 * state)

@@ -127,7 +127,7 @@ def test_the_matrices_of_a_mixture_add_up_to_its_parameters(name):
     shape = PRESETS[name]
     sizes = {matrix.name: matrix.n * matrix.k for matrix in kernel_cases.layer_matrices(shape)}
     expert = sizes.pop("expert_gate_up") + sizes.pop("expert_down")
-    assert expert * shape.experts * counts.moe_layers(shape) == counts.expert_params(shape)
-    assert sum(
-        size for name, size in sizes.items() if name.removeprefix("shared_") not in ("gate_up", "down")
-    ) == counts.attention_params(shape)
+    assert expert * shape.experts * (shape.layers - shape.dense_layers) == counts.expert_params(shape)
+    attention = sum(size for name, size in sizes.items() if name.removeprefix("shared_") not in ("gate_up", "down"))
+    parts = counts.part_params(shape)
+    assert attention * shape.layers == parts["qkv"] + parts["attention_out"]
