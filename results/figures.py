@@ -7,6 +7,7 @@ from statistics import median
 from roofcal.results.labels import condition_value, factor_of, load_label, metric_label
 from roofcal.results.metrics.cost import usd_per_mtok
 from roofcal.results.metrics.quantiles import spanning
+from roofcal.results.schema.device import DeviceReport
 from roofcal.results.schema.factors import FACTORS, EngineFactors, FittedValue, SeriesFit, features
 from roofcal.results.schema.findings import Estimate, Notice
 from roofcal.results.schema.record import Record, Rung
@@ -153,3 +154,18 @@ def run_warnings(record: Record) -> list[tuple[str, Notice]]:
             if notice.invalidates or not (other_trial and notice.code in by_design):
                 loads.setdefault(notice, []).append(load_label(run))
     return [(", ".join(where) * (len(where) < len(record.runs)), notice) for notice, where in loads.items()]
+
+
+def scaled_fp8_ratios(report: DeviceReport, op: str) -> dict[int, float]:
+    """By rows, the time of a row-wise or block fp8 GEMM over that of the same GEMM with per-tensor scales."""
+    plain = {
+        (s.case.name, s.case.batch, s.case.pace): s.time_s.value
+        for s in report.cases
+        if s.case.suite in ("decode_gemm", "prefill_gemm")
+    }
+    return {
+        s.case.batch: s.time_s.value / plain[key]
+        for s in report.cases
+        if (s.case.suite, s.case.op) == ("scaled_gemm", op)
+        and (key := (s.case.name, s.case.batch, s.case.pace)) in plain
+    }

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 
 from roofcal.harness import terminal
+from roofcal.results.figures import scaled_fp8_ratios
 from roofcal.results.labels import factor_of, gap_status
-from roofcal.results.schema.device import DeviceReport, KernelFactors, PassSummary, value_of
+from roofcal.results.schema.device import DeviceReport, KernelFactors, KernelFit, PassSummary, value_of
 from roofcal.results.schema.findings import Estimate, Gap
 from roofcal.results.schema.record import Record
 from roofcal.results.text import figure, gibibytes, interval, percent
@@ -80,10 +81,27 @@ def _library(report: DeviceReport) -> str:
     return "NCCL" if report.kind == "cuda" else "Gloo"
 
 
+def _fit(report: DeviceReport, suite: str, dtype: str | None = None) -> KernelFit | None:
+    return next((fit for fit in report.fits if fit.suite == suite and dtype in (None, fit.dtype)), None)
+
+
+def _other_kernels(report: DeviceReport) -> Iterator[str]:
+    """The kernels that were timed and that no factor stands for."""
+    if (decode := _fit(report, "decode_experts")) and (prefill := _fit(report, "prefill_experts")):
+        rates = f"{_bandwidth(decode.bytes_per_s.value)} in decode, {_arithmetic(value_of(prefill.flops_per_s))}"
+        yield f"Grouped GEMMs for experts: {rates} in prefill."
+    if report.kv_dtype != "fp8" and (fit := _fit(report, "decode_attention", "fp8")):
+        yield f"Decode attention over an fp8 KV cache: {_bandwidth(fit.bytes_per_s.value)}."
+    for op, name in (("rowwise_gemm", "Row-wise"), ("block_gemm", "Block")):
+        if ratios := scaled_fp8_ratios(report, op):
+            times = ", ".join(f"{ratio:.2f}x at {rows:,}" for rows, ratio in ratios.items())
+            yield f"{name} fp8 GEMM time relative to per-tensor fp8, by tokens: {times}."
+
+
 def _factor_rows(report: DeviceReport, factors: KernelFactors) -> Iterator[list[str]]:
     for name, suite, kernels in _FACTOR_ROWS:
-        share, dtype = getattr(factors, name), report.dtype if suite.endswith("gemm") else report.kv_dtype
-        fit = next((fit for fit in report.fits if (fit.suite, fit.dtype) == (suite, dtype)), None)
+        dtype = {"decode_attention": report.kv_dtype}.get(suite, report.dtype if suite.endswith("gemm") else None)
+        share, fit = getattr(factors, name), _fit(report, suite, dtype)
         if share is None or fit is None:
             continue
         if name.endswith("mfu") and fit.flops_per_s:
@@ -175,6 +193,8 @@ def show_device(record: Record) -> None:
         terminal.say()
         header = ["factor", "fitted on", "value (95% interval)", "rate", "peak", "overhead", "fit error"]
         terminal.table(header, _factor_rows(report, record.factors.kernel), "lll")
+    for line in _other_kernels(report):
+        terminal.say(line)
     if report.passes:
         _show_passes(record, report)
     else:

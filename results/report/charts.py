@@ -16,8 +16,8 @@ from roofcal.results.text import dollars, figure
 _FLOPS = {"GFLOP/s": 1e9, "TFLOP/s": 1e12}
 _INTENSITY = Axis("Arithmetic intensity, FLOP/byte", log=True)
 _KERNEL_GROUPS: tuple[tuple[str, Any, tuple[str, ...]], ...] = (
-    ("Decode GEMMs", "blue", ("decode_gemm",)),
-    ("Prefill GEMMs", "orange", ("prefill_gemm",)),
+    ("Decode GEMMs", "blue", ("decode_gemm", "decode_experts")),
+    ("Prefill GEMMs", "orange", ("prefill_gemm", "prefill_experts")),
     ("Attention", "green", ("decode_attention", "prefill_attention")),
     ("Forward passes", "purple", ("pass",)),
 )

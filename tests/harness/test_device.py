@@ -1,6 +1,7 @@
 """Choosing a device, refusing bad requests, and carrying on after failures."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
@@ -278,6 +279,21 @@ def test_the_record_and_the_screen(machine, tmp_path, monkeypatch, capsys):
         assert words in screen
     assert len(screen.splitlines()) < 35
     assert max(map(len, screen.splitlines())) <= 130
+
+
+def test_the_screen_shows_experts_an_fp8_cache_and_fp8_scales(capsys):
+    setup = h100_setup("qwen3-30b-a3b", dtype="fp8")
+    found = summarise(setup, h100_samples(setup, lambda case: 1.25 if case.op == "block_gemm" else 1), 0.2)
+    show_device(
+        SimpleNamespace(
+            device=found.report, factors=SimpleNamespace(kernel=found.factors), conditions={}, warnings=[], gaps=[]
+        )
+    )
+    screen = capsys.readouterr().out
+    assert "by tokens: 1.00x at 1, 1.00x at 32, 1.00x at 512, 1.00x at 8,192." in screen
+    assert "Block fp8 GEMM time relative to per-tensor fp8, by tokens: 1.25x at 1," in screen
+    for start in ("Grouped GEMMs for experts: ", "Decode attention over an fp8 KV cache: "):
+        assert float(screen.split(start)[1].split()[0].replace(",", "")) == pytest.approx(3000, rel=0.03)
 
 
 def test_ctrl_c_keeps_what_was_measured(machine, tmp_path, monkeypatch):
