@@ -23,6 +23,7 @@ from roofcal.kernels.workspace import Work, Workspace
 from roofcal.results.schema.device import Case, CaseSamples
 
 _WARM_SHARE = {"steady": 0.1, "burst": 0.0, "sustained": 0.5}  # of a case's seconds
+_OPENMP_SPIN_S = 0.03  # torch's idle threads spin for less than this, on the cores that NumPy's need
 
 
 class CaseRunner:
@@ -147,6 +148,8 @@ class CaseRunner:
         """One sample of an interleaved case. Its first order builds it, checks its values and times a single call."""
         case = order.case
         if case in self._turns:
+            if case.backend == "numpy":
+                time.sleep(_OPENMP_SPIN_S)
             before_s, start_s = timing.core_waits_s(), time.perf_counter()
             time_s, calls = self._turns.take(case, order.seconds)
             waited_share = _waited_share(before_s, time.perf_counter() - start_s)

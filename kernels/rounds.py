@@ -72,11 +72,11 @@ def _joined(first: CaseSamples, turns: list[CaseSamples]) -> CaseSamples:
         return first
     if not turns[-1].times_s:
         return turns[-1]
-    waits = [(turn.waited_share, turn.times_s[0]) for turn in turns if turn.waited_share is not None]
+    waits = [turn.waited_share for turn in turns if turn.waited_share is not None]
     return replace(
         first,
         times_s=[time_s for turn in turns for time_s in turn.times_s],
         calls_per_sample=statistics.median_low(turn.calls_per_sample for turn in turns),
-        waited_share=statistics.fmean(*zip(*waits, strict=True)) if waits else None,
+        waited_share=statistics.median(waits) if waits else None,  # as a few slow turns do not move the median time
         ended_s=turns[-1].ended_s,
     )

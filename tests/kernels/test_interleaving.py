@@ -18,6 +18,7 @@ from roofcal.kernels.case_runner import CaseRunner
 from roofcal.kernels.cpu_linear import CPU_KERNELS
 from roofcal.kernels.device_run import DeviceRun
 from roofcal.kernels.protocol import Order, Response
+from roofcal.kernels.rounds import Rounds
 from roofcal.kernels.turns import Turns
 from roofcal.kernels.workspace import Workspace
 from roofcal.results.schema.device import CaseSamples
@@ -199,3 +200,13 @@ def test_small_operations_each_follow_a_gemm_that_is_not_timed(monkeypatch, oned
     call()
     assert log[-4:] == [192, 320, 192, 640]  # the widths of down, qkv, out and gate_up
     assert space.clock() == 0
+
+
+@pytest.mark.parametrize(("waits", "expected"), [((0.0, 0.9, 0.0), 0.0), ((0.5, 0.9, 0.0), 0.5)])
+def test_a_case_counts_as_disturbed_when_its_median_turn_was(waits, expected):
+    rounds, case = Rounds(), layer_ops_case(TINY, 1, "fp32")
+    rounds.add(CaseSamples(case=case, times_s=[9.0], values_ok=True))
+    for wait in waits:
+        rounds.take_round(lambda case, wait=wait: CaseSamples(case=case, times_s=[1.0], waited_share=wait))
+    (joined,) = rounds.samples()
+    assert (joined.times_s, joined.values_ok, joined.waited_share) == ([1.0] * 3, True, expected)
