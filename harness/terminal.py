@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -106,6 +107,23 @@ def progress() -> Iterator[Progress]:
     finally:
         if live:
             write("\r\x1b[K", sys.stderr)
+
+
+@contextmanager
+def heartbeat(report: Progress, what: str, timeout_s: float, every_s: float = 10.0) -> Iterator[None]:
+    """Reports `what`, and again while the block waits for a server. It runs a thread, so it is not for timed work."""
+    done = threading.Event()
+
+    def beat() -> None:
+        while not done.wait(every_s):
+            report(f"{what}: still waiting for a reply (--timeout: {timeout_s:g} s)")
+
+    report(what)
+    threading.Thread(target=beat, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
 
 
 def silent(message: str) -> None:

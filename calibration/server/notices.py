@@ -12,6 +12,7 @@ from roofcal.calibration.model.simulation import Simulation
 from roofcal.calibration.model.step import Factors, central, front_end_s
 from roofcal.calibration.server.fit import probe_timer
 from roofcal.calibration.server.forecast import Simulator, capacity_req_s
+from roofcal.calibration.server.probe_plan import REPLICA_TOLERANCE
 from roofcal.calibration.specs.deployment import Deployment
 from roofcal.results.schema.factors import EngineFactors
 from roofcal.results.schema.findings import Notice
@@ -22,7 +23,6 @@ from roofcal.results.text import counted, figure
 _SEPARABLE_SHARE = 0.2  # of a step, which the KV cache must reach for its slope to be trusted
 _BEYOND = 1.5  # times the largest probe
 _SLOW_FRONT_END = 4  # times the published one
-_REPLICA_TOLERANCE = 1.4  # a few prompts count a large fleet only roughly
 _SUSPECTS = {
     "bandwidth_efficiency": "--model, --dtype, --gpu or --tp is wrong, or speculative decoding is on",
     "kv_efficiency": "--kv-dtype, --model, --gpu or --tp is wrong",
@@ -78,10 +78,10 @@ def replica_doubts(replicas: int, known: bool, seen: int | None) -> Iterator[Not
     if seen is None and not known:
         yield Notice(
             "replicas_unknown",
-            "The server does not tell how many replicas it has, and the probes did not show it. The factors assume "
-            "one; with N, those from large batches read up to N times too high. Give --replicas.",
+            f"Neither the server nor the probes show how many replicas are behind this URL. The factors assume "
+            f"{replicas}. With more, the bandwidth efficiencies read too high. Give --replicas.",
         )
-    elif seen and max(seen / replicas, replicas / seen) > _REPLICA_TOLERANCE:
+    elif seen and max(seen / replicas, replicas / seen) > REPLICA_TOLERANCE:
         yield Notice(
             "uneven_routing",
             f"The factors assume an even spread over {counted(replicas, 'replica')}, but a probe's batch ran on "

@@ -27,6 +27,7 @@ from roofcal.results.schema.server import Probe, ProbeKind
 SHORT_TOKENS = 32
 CONTEXT_FILL = 0.98  # as text is counted only roughly
 _PROMPT_LENGTHS = (32, 128, 512, 1024, 2048, 4096, 8192, 16384)
+REPLICA_TOLERANCE = 1.4  # a few prompts count a large fleet only roughly
 _KV_FILL = 0.8  # of the cache, which leaves room for its rounding to blocks
 _ARRIVAL_S = 0.003  # allowed a request for a front end to take in a batch
 
@@ -105,8 +106,8 @@ class Prober:
             )
         context = held_tokens(self.deployment, prompt_tokens + output_tokens / 4)
         given, single = self.deployment, list(self.probes)
-        self._batches(context, self.deployment.replicas if replicas_known else 2)
-        if not replicas_known and (replicas := self.replicas_seen or 1) > 1:
+        self._batches(context, self.deployment.replicas * (1 if replicas_known else 2))
+        if not replicas_known and (replicas := self.replicas_seen or 1) > REPLICA_TOLERANCE * given.replicas:
             # The batches so far were spread over all replicas, and the limits that they met were the sum of theirs.
             self.deployment, self.probes[:], self.lost = replace(given, replicas=replicas), single, []
             self._batches(context, replicas)

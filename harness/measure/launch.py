@@ -2,7 +2,6 @@
 
 import os
 import re
-import shlex
 import shutil
 import socket
 import subprocess
@@ -15,6 +14,7 @@ from typing import IO
 
 from roofcal.harness.measure import supervisor
 from roofcal.harness.terminal import Progress
+from roofcal.loadgen.server.command import split_command
 from roofcal.loadgen.server.endpoint import Endpoint
 from roofcal.loadgen.server.http import Session, as_object
 from roofcal.results.errors import InputError, RoofcalError
@@ -27,7 +27,7 @@ _ERROR_LINE = re.compile(r"error|exception|fatal|not found", re.IGNORECASE)
 
 def words_of(command: str) -> list[str]:
     try:
-        return shlex.split(command.replace("\\\n", ""))
+        return split_command(command)
     except ValueError as error:
         raise InputError(f"--launch is not a whole shell command: {str(error).lower()}. Check its quotes.") from None
 

@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import json
 import math
+import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
@@ -18,13 +19,13 @@ from roofcal.harness.measure.load_plan import Plan, plan_load, workload_conditio
 from roofcal.harness.measure.load_run import Target, measure_run
 from roofcal.harness.measure.load_subject import declared_conditions, served_conditions, usd_per_hour
 from roofcal.harness.resolve import declared_facts
-from roofcal.harness.terminal import Progress, silent
+from roofcal.harness.terminal import Progress, heartbeat, silent
 from roofcal.loadgen.run.max_rate import MOST_RATE, find_max_rate
 from roofcal.loadgen.run.runner import Observer, call_all, shard_count
 from roofcal.loadgen.run.stopping import LostCause, Runaway
 from roofcal.loadgen.run.workers import WorkerPool, local_pool
 from roofcal.loadgen.server.endpoint import Endpoint, make_endpoint
-from roofcal.loadgen.server.handshake import probe
+from roofcal.loadgen.server.handshake import hidden_prompt_limit, pause_before_load_s, probe
 from roofcal.loadgen.server.info import ServerInfo
 from roofcal.loadgen.server.trust import remember
 from roofcal.loadgen.workload.schedules import at_rate, fit_context, longest_request
@@ -73,9 +74,8 @@ def run_load(
             new_record(options.archive, "load", command=command, options=stored, conditions=conditions) as writer,
             worker_pool(options) as pool,
         ):
-            progress(f"probing {endpoint.url}")
-            with ThreadPoolExecutor() as threads:  # while the probe waits for its replies
-                host = threads.submit(host_conditions)
+            with heartbeat(progress, f"probing {endpoint.url}", endpoint.timeout_s), ThreadPoolExecutor() as threads:
+                host = threads.submit(host_conditions)  # while the probe waits for its replies
                 server = probe(endpoint, options.model, own_prompts=plan.own is not None)
             served, writer.record.warnings = served_conditions(facts, options.price, server)
             writer.record.conditions |= served | host.result()
@@ -172,10 +172,12 @@ class _Test:
     def __init__(self, options: LoadOptions, plan: Plan, target: Target, writer: Writer, progress: Progress) -> None:
         self._options, self._plan, self._target, self._writer, self._progress = options, plan, target, writer, progress
         self._record = writer.record
+        self._prompt_limit: int | None = None
 
     def run(self) -> None:
         plan, loads = self._plan, self._plan.loads()
         self._describe()
+        self._prepare(*loads[0])
         if self._options.find_max_rate:
             self._search()
             return
@@ -190,6 +192,16 @@ class _Test:
             setup = self._measure(plan, rate, concurrency).setup
             if rate and setup and setup.stopped == "overload":
                 overloaded = rate
+
+    def _prepare(self, rate: float | None, concurrency: int | None) -> None:
+        """Finds a limit on prompts that the server does not tell, and keeps our probing out of a rate limit."""
+        endpoint, server = self._target.endpoint, self._target.server
+        if self._options.fit_context and not self._plan.own:
+            longest = int(self._plan.schedule(rate, concurrency).prompt_tokens.max())
+            self._prompt_limit = hidden_prompt_limit(endpoint, server, longest)
+        if (pause_s := pause_before_load_s(server, rate)) > 1:
+            self._progress(f"waiting {pause_s:.0f} s, so that the probe does not add to the request rate")
+        time.sleep(pause_s)
 
     def _describe(self) -> None:
         record, target, trace = self._record, self._target, self._plan.trace
@@ -264,6 +276,11 @@ class _Test:
 
     def _schedule(self, plan: Plan, rate: float | None, concurrency: int | None) -> Schedule:
         schedule, server = plan.schedule(rate, concurrency), self._target.server
+        if self._prompt_limit:
+            schedule = dataclasses.replace(schedule, prompt_tokens=schedule.prompt_tokens.clip(max=self._prompt_limit))
+            self._warn(
+                "lengths_cut", f"Prompts were shortened to {self._prompt_limit:,} tokens: the server refuses longer."
+            )
         limit = server.context_tokens
         if limit and (longest := longest_request(schedule)) > limit:
             if not self._options.fit_context:

@@ -108,7 +108,9 @@ def _fit(plan: ServerPlan, prober: Prober, published: Factors, record: Record) -
             flag = "--" + name.replace("_", "-")
             message = f"{flag} says {stated:,}, but the server has {value:,}. The predictions use yours."
             record.warnings.append(Notice("declared_differs", message))
-    if prober.replicas_seen and not plan.replicas_known:
+    if not plan.replicas_known and (
+        prober.replicas_seen == 1 == found.replicas or found.replicas > plan.deployment.replicas
+    ):
         record.conditions["replicas"] = detected(found.replicas, "from which streams of a batch each prompt stalled")
     record.warnings += engine_checks.replica_doubts(found.replicas, plan.replicas_known, prober.replicas_seen)
     record.warnings += engine_checks.above_peak(fitted, plan.data_sheet)

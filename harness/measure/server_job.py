@@ -9,6 +9,7 @@ from typing import Any
 from roofcal.calibration.model.memory import check_deployment, require_fit
 from roofcal.calibration.server.probe_plan import FULL, QUICK
 from roofcal.calibration.specs.deployment import Gpu
+from roofcal.calibration.specs.engines import ENGINES
 from roofcal.calibration.specs.facts import Facts
 from roofcal.harness.flags.measure import CalibrateOptions
 from roofcal.harness.measure.device import DeviceOptions, LocalCard, local_cards, measure_device, plan_device
@@ -20,11 +21,12 @@ from roofcal.harness.measure.load_run import Target
 from roofcal.harness.measure.server import ServerPlan, calibrate_server
 from roofcal.harness.measure.server_subject import CPU, Subject, identify
 from roofcal.harness.measure.validation import plan_traffic
-from roofcal.harness.terminal import Progress
-from roofcal.loadgen.server.handshake import probe
+from roofcal.harness.terminal import Progress, heartbeat
+from roofcal.loadgen.server.command import command_facts
+from roofcal.loadgen.server.handshake import check_long_replies, hidden_prompt_limit, probe
 from roofcal.loadgen.server.info import ServerInfo, server_conditions
 from roofcal.loadgen.server.metrics import scrape
-from roofcal.loadgen.server.process import command_facts, is_this_machine, local_server
+from roofcal.loadgen.server.process import is_this_machine, local_server
 from roofcal.loadgen.workload.traces import Trace, encode_trace, read_stored_trace
 from roofcal.results.errors import InputError, RoofcalError
 from roofcal.results.schema.conditions import declared, detected, unknown
@@ -41,9 +43,7 @@ class ServerJob:
     def __init__(self, options: CalibrateOptions, given: Facts, earlier: Stored | None) -> None:
         self.options, self.given = options, given
         self.command = command_facts(words_of(options.launch or ""))
-        if options.url is None and not self.command.get("port", "").isdecimal():
-            raise InputError("--launch does not show the server's port. Add --url, such as http://127.0.0.1:8000.")
-        url = f"http://127.0.0.1:{self.command['port']}" if options.url is None else options.url
+        url = _launch_url(self.command) if options.url is None else options.url
         self.endpoint = endpoint_for(options, url)
         trace = Trace(read_stored_trace(earlier.folder / TRACE_FILE)) if earlier and options.trace else None
         capacity = earlier.record.server.capacity_req_s if earlier and earlier.record.server else None
@@ -69,8 +69,8 @@ class ServerJob:
                     self._check(subject)
                     self._device(subject, _of_kind(cards, subject.facts.gpu), writer, progress)
                 stack.enter_context(launched(launch, self.endpoint, self.options.launch_timeout, progress))
-            progress(f"probing {self.endpoint.url}")
-            server = probe(self.endpoint, self.options.model)
+            with heartbeat(progress, f"probing {self.endpoint.url}", self.endpoint.timeout_s):
+                server = self._handshake()
             process = local_server(self.endpoint)
             own = [card for card in (local_cards() if cards else []) if process.pids & set(card.pids)]
             names = [card.name for card in own or (cards if launch is not None else [])]
@@ -87,6 +87,7 @@ class ServerJob:
             if traffic.plan.trace:
                 writer.append(TRACE_FILE, encode_trace(traffic.plan.trace.schedule))
             record.warnings += traffic.plan.notices
+            is_engine = "engine" in process.facts
             plan = ServerPlan(
                 deployment=subject.facts.deployment(gpu=subject.facts.gpu or _ceilings(record.device)),
                 declared_limits=subject.declared_limits,
@@ -95,20 +96,33 @@ class ServerJob:
                 data_sheet=subject.facts.gpu is not None,
                 budget=QUICK if self.options.quick else FULL,
                 traffic=traffic,
-                replicas_known=subject.facts.known["replicas"].source != "assumed",
+                # An engine tells its own ranks, but not whether a load balancer stands before more of its kind.
+                replicas_known="replicas" in self.given or bool(server.workers or server.simulated) or is_engine,
                 seed=self.options.seed,
             )
             target, card = Target(self.endpoint, server, pool), own[0].uuid if own else None
             # A listener that is not an engine may be a proxy, whose engine would count as other work.
-            pids = process.pids if "engine" in process.facts or launch is not None else frozenset()
+            pids = process.pids if is_engine or launch is not None else frozenset()
             bench = LiveBench(target, writer, progress, card, pids)
             calibrate_server(plan, bench, record, progress)
+
+    def _handshake(self) -> ServerInfo:
+        server = probe(self.endpoint, self.options.model)
+        if server.honours_length and (server.engine not in ENGINES or server.front_end):
+            check_long_replies(self.endpoint, server)
+        if self.options.fit_context:
+            longest = int(self.traffic.sample().prompt_tokens.max())
+            if limit := hidden_prompt_limit(self.endpoint, server, longest):
+                server.context_tokens = limit
+        return server
 
     def _check(self, subject: Subject) -> None:
         if self.kernels:
             check_kernels(self.kernels.record, subject.facts)
         if subject.facts.gpu:
             deployment = subject.facts.deployment()
+            if self.command.get("pp", "1") != "1":
+                raise InputError("the server uses pipeline parallelism, which the model lacks. Use roofcal load.")
             check_deployment(deployment)
             require_fit(deployment)
         elif not (self.is_local or self.kernels or self.options.device):
@@ -175,6 +189,15 @@ class ServerJob:
         )
         measure_device(plan_device(wanted), writer, progress)
         record.conditions |= subject.conditions
+
+
+def _launch_url(command: dict[str, str]) -> str:
+    if "port" not in command:
+        raise InputError(
+            "--launch leaves in doubt where the server will answer. Add --url, such as http://127.0.0.1:8000."
+        )
+    host = command.get("host", "127.0.0.1")
+    return f"http://{f'[{host}]' if ':' in host else host}:{command['port']}"
 
 
 def _of_kind(cards: Sequence[LocalCard], gpu: Gpu | None) -> list[LocalCard]:

@@ -6,12 +6,13 @@ from typing import Any
 
 from roofcal.calibration.specs.engines import ENGINES
 from roofcal.calibration.specs.engines.engine import at, count
+from roofcal.calibration.specs.engines.front_ends import FRONT_ENDS, NIM
 from roofcal.loadgen.server.http import Session
 from roofcal.loadgen.server.info import ServerInfo
 from roofcal.loadgen.server.metrics import parse_reading, read_metrics
 
-_TEXTS = ("engine", "version", "root", "gpu", "dtype", "kv_dtype")
-_FLAGS = ("chunked_prefill", "prefix_caching", "speculative")
+_TEXTS = ("engine", "version", "root", "gpu", "dtype", "kv_dtype", "front_end")
+_FLAGS = ("kv_tokens_at_context", "mixed_chunk", "chunked_prefill", "prefix_caching", "speculative")
 _SIMULATED = ("gpu", "dtype", "kv_dtype", "tp", "replicas", "max_batch", "max_step_tokens", "kv_tokens", "engine")
 
 
@@ -20,6 +21,8 @@ class _Pages:
     """A running server's pages, as an engine's `read_settings` asks for them."""
 
     session: Session
+    model: str
+    metrics_route: str
     metrics: str
 
     def document(self, route: str) -> Mapping[str, Any]:
@@ -39,22 +42,40 @@ def discover(session: Session, server: ServerInfo, listing: Mapping[str, Any]) -
     engine = next((one for one in ENGINES.values() if one.owned_by == owner), None)
     route = engine.metrics.route if engine else "/metrics"
     metrics = session.text(route) or ""
+    if not metrics and NIM.metrics and parse_reading(page := session.text(NIM.metrics.route) or ""):
+        route, metrics = NIM.metrics.route, page
     engine = engine or next((one for one in ENGINES.values() if f"\n{one.metrics.prefix}" in f"\n{metrics}"), None)
-    server.metrics_route = route if parse_reading(metrics) else None
     server.simulated = owner == "roofcal"
-    pages = _Pages(session, metrics)
-    settings = engine.read_settings(pages) if engine else {"version": pages.document("/version").get("version")}
+    pages = _Pages(session, server.served_model, route, metrics)
+    settings = (
+        engine.layout(engine.read_settings(pages)) if engine else {"version": pages.document("/version").get("version")}
+    )
+    front = _front_end(pages)
     common = {
         "engine": engine and engine.id,
         "root": listing.get("root"),
-        "context_tokens": listing.get("max_model_len") or at(listing, "meta", "n_ctx"),
+        "context_tokens": listing.get("max_model_len") or listing.get("context_window") or at(listing, "meta", "n_ctx"),
         "parameters": at(listing, "meta", "n_params"),
     }
     told = {name: listing.get(name) for name in (*_SIMULATED, "chunked_prefill")} if server.simulated else {}
-    for facts in (common, settings, told):
+    for facts in (common, settings, front, told):
         for name, fact in facts.items():
             if (value := _checked(name, fact)) is not None:
                 setattr(server, name, session.endpoint.scrub(value) if isinstance(value, str) else value)
+    if server.workers:
+        server.replicas = server.workers * (count(settings.get("replicas")) or 1)
+    # A router passes on the page of one worker, whose figures would be taken for those of all.
+    is_partial = (server.workers or 1) + (server.prefill_workers or 0) > 1 and not FRONT_ENDS[
+        front["front_end"]
+    ].metrics
+    server.metrics_route = route if (parse_reading(metrics) or front) and metrics and not is_partial else None
+
+
+def _front_end(pages: _Pages) -> dict[str, Any]:
+    for front_end in FRONT_ENDS.values():
+        if (settings := front_end.read_settings(pages)) is not None:
+            return settings | {"front_end": front_end.id}
+    return {}
 
 
 def _checked(name: str, fact: Any) -> str | int | bool | None:

@@ -24,7 +24,7 @@ _MESSAGE_CHARS = 300
 _HEADER = re.compile(r"\s*([!#$%&'*+.^_`|~0-9A-Za-z-]+)\s*[:=]\s*([\t -~]*?)\s*")
 _OWN_HEADERS = ("content-length", "transfer-encoding", "accept-encoding", "connection", "expect", "upgrade")
 _OWN_FIELDS = ("model", "prompt", "messages", "stream", "max_tokens", "max_completion_tokens")
-_ROUTE_END = re.compile(r"(/v1(/models|/completions|/chat/completions)?)?/*$")
+_ROUTE_END = re.compile(r"(/v1(/models)?|(/v1)?(/chat)?/completions)?/*$")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,14 +63,14 @@ class Endpoint:
         return self.prefix + route + (self.query and ("&" if "?" in route else "?") + self.query)
 
     def request_headers(self) -> dict[str, str]:
-        """A compressed stream is buffered on its way, which would move the tokens in time."""
+        """The headers of every request. They refuse compression, as a compressed stream is buffered on its way."""
         return {"host": self.authority, "user-agent": "roofcal", "accept-encoding": "identity", **self.headers}
 
     def ssl_context(self) -> ssl.SSLContext | None:
         return ssl.create_default_context(cadata=self.ca_pem) if self.tls else None
 
     def scrub(self, text: str) -> str:
-        """A server's words on one short line. Servers echo keys, so ours are taken out before the line is cut."""
+        """Shortens a server's message to one line, without our keys, which servers may echo."""
         for secret in self.secrets:
             whole_word = rf"(?<![\w.]){re.escape(secret)}(?!\w)"
             text = re.sub(whole_word, REDACTED, text) if len(secret) < 8 else text.replace(secret, REDACTED)
@@ -89,7 +89,7 @@ def make_endpoint(
     extra_body: Mapping[str, Any] | None = None,
     timeout_s: float = DEFAULT_TIMEOUT_S,
 ) -> Endpoint:
-    """An endpoint from the flags of the same names. The key is read from the environment."""
+    """Builds an endpoint from the flags of the same names. The key is read from the environment."""
     try:
         parts = urlsplit(url.strip() if "://" in url else f"http://{url.strip()}")
         host, port = (parts.hostname or "").encode("idna").decode(), parts.port
@@ -105,7 +105,7 @@ def make_endpoint(
         pair = f"{unquote(parts.username or '')}:{unquote(parts.password or '')}"
         given.setdefault("authorization", f"Basic {base64.b64encode(pair.encode()).decode()}")
     path = parts.path.rstrip("/")
-    named = next((name for name, route in ROUTES.items() if path.endswith(route)), None)
+    named = "chat" if path.endswith("/chat/completions") else "completions" if path.endswith("/completions") else None
     return Endpoint(
         tls=parts.scheme == "https",
         host=host,

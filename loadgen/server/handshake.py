@@ -1,6 +1,7 @@
 """Finds out, once, how to ask a server. A few requests of four tokens show what it accepts and what it honours."""
 
 import secrets
+import time
 from typing import Any
 
 from msgspec.structs import replace
@@ -17,15 +18,21 @@ from roofcal.results.schema.requests import Outcome, error_kind
 
 _OUTPUT_TOKENS = 4
 _SHORT, _LONG = 8, 136  # words in the two prompts that show how text is counted
+_SHORT_ANSWER, _LONG_REPLY_TOKENS = "Answer in one word, then stop. What is two plus two?", 48
 _TRIES = 3
+_BACKOFF_S = (1, 2, 4, 8, 16, 32)  # after a 429: a minute in all, which is the usual window
+_LONGEST_PAUSE_S = 60
 _FIELDS = {"usage": "stream_options", "continuous_usage": "continuous_usage_stats", "token_ids": "token ids"}
 
 
 def probe(endpoint: Endpoint, model_hint: str | None = None, *, own_prompts: bool = False) -> ServerInfo:
-    """`model_hint` picks among several served models. InputError for a dead address, a wrong key or a wrong name."""
+    """Runs the handshake. `model_hint` picks among several served models.
+
+    Raises InputError for a dead address, a wrong key or a wrong name.
+    """
     session = Session(endpoint)
-    listing = _choose_model(session, model_hint)
-    server = ServerInfo(dialect=Dialect(model=listing["id"], api=endpoint.api or "completions"))
+    listing, versioned = _choose_model(session, model_hint)
+    server = ServerInfo(dialect=Dialect(model=listing["id"], api=endpoint.api or "completions", versioned=versioned))
     discover(session, server, listing)
     wanted = ["usage", "continuous_usage", "ignore_eos"]
     if not own_prompts:
@@ -34,23 +41,54 @@ def probe(endpoint: Endpoint, model_hint: str | None = None, *, own_prompts: boo
         wanted.append("cache_salt")  # the user's prompts repeat from run to run, and must not find each other
     reply = _negotiate(session, server, wanted)
     reply = _secure_length(session, server, reply)
+    if server.engine in ENGINES and ENGINES[server.engine].metrics.after_first_request:
+        discover(session, server, listing)
     server.reports_usage = reply.usage is not None
     server.counts_each_chunk = len(reply.counts) == len(reply.times) > 1
     times, tokens = reply.chunks()
     server.idle_ttft_s, server.idle_tpot_s = times[0], (times[-1] - times[0]) / max(sum(tokens[1:]), 1)
     if not own_prompts:
         _measure_prompts(session, server, reply)
+    server.requests_sent = session.completions
     return server
 
 
-def _choose_model(session: Session, hint: str | None) -> dict[str, Any]:
-    endpoint = session.endpoint
+def pause_before_load_s(server: ServerInfo, rate: float | None) -> float:
+    """How long to wait, so that the handshake's requests and the load's together do not exceed `rate`.
+
+    A gateway may limit the rate. An engine that is reached directly, as its metrics show, does not.
+    """
+    if server.metrics_route or not rate:
+        return 0.0
+    return min(server.requests_sent / rate, _LONGEST_PAUSE_S)
+
+
+def _choose_model(session: Session, hint: str | None) -> tuple[dict[str, Any], bool]:
+    """Finds the model's entry in the server's list, and whether the API's routes start with /v1."""
     status, body = session.get("/v1/models")
+    versioned = True
+    if status == 404 and session.endpoint.prefix:  # the path may be the API's whole root, as /v1beta/openai is
+        other = session.get("/models")
+        if other[0] != 404:
+            (status, body), versioned = other, False
+    listed = _listed(body) if status == 200 else {}
+    entry = _pick(session.endpoint, status, body, listed, hint)
+    # A LoRA adapter has the limits of the model that it adapts.
+    parent = listed.get(str(entry.get("parent")), {})
+    return entry | {key: value for key, value in parent.items() if key == "root" or entry.get(key) is None}, versioned
+
+
+def _listed(body: bytes) -> dict[str, dict[str, Any]]:
+    data = as_object(body).get("data")
+    entries = [entry for entry in data if isinstance(entry, dict)] if isinstance(data, list) else []
+    return {entry["id"]: entry for entry in entries if isinstance(entry.get("id"), str) and entry["id"].isprintable()}
+
+
+def _pick(
+    endpoint: Endpoint, status: int, body: bytes, listed: dict[str, dict[str, Any]], hint: str | None
+) -> dict[str, Any]:
     if not endpoint.served_model:  # a gateway may allow a model, and not the list of them
         _require_access(endpoint, status)
-    data = as_object(body).get("data") if status == 200 else None
-    entries = [entry for entry in data if isinstance(entry, dict)] if isinstance(data, list) else []
-    listed = {entry["id"]: entry for entry in entries if isinstance(entry.get("id"), str) and entry["id"].isprintable()}
     if name := endpoint.served_model:
         if listed and name not in listed:
             raise InputError(f"{endpoint.url} does not serve {name!r}. {endpoint.scrub(did_you_mean(name, listed))}")
@@ -59,6 +97,8 @@ def _choose_model(session: Session, hint: str | None) -> dict[str, Any]:
         if status >= 500:
             said = endpoint.scrub(body_message(body)).rstrip(".")
             raise InputError(f"{endpoint.url} is not ready (HTTP {status}: {said}). Wait until it has loaded.")
+        if as_object(body).get("data") == []:
+            raise InputError(f"{endpoint.url} lists no model yet. Wait until its workers have loaded.")
         raise InputError(
             f"{endpoint.url}/v1/models lists no model (HTTP {status}). Check the URL, or name one with --served-model."
         )
@@ -79,12 +119,12 @@ def _require_access(endpoint: Endpoint, status: int) -> None:
 
 
 def _ask(session: Session, dialect: Dialect, symbols: int = _SHORT) -> Reply:
-    """A fault that may pass is not taken for a refusal until it has come several times."""
+    """Sends one short request. A fault that may pass is tried again, so that it is not taken for a refusal."""
     for _ in range(_TRIES):
         bodies = Bodies(session.endpoint, dialect, secrets.randbits(64))
         highest = b"%d," % HIGHEST_ID if dialect.token_ids else b" word"
         body = bodies.synthetic(bodies.content.segment(0, symbols - 1) + highest, _OUTPUT_TOKENS)
-        reply = session.complete(dialect, body, _OUTPUT_TOKENS)
+        reply = _complete_patiently(session, dialect, body, _OUTPUT_TOKENS)
         if not reply.error and not reply.chunks()[0]:
             reply.fail(Outcome.NO_TOKENS, "the reply held no token")
         _require_access(session.endpoint, reply.status)
@@ -93,6 +133,15 @@ def _ask(session: Session, dialect: Dialect, symbols: int = _SHORT) -> Reply:
         if not reply.error or _refused(reply):
             break
     return reply
+
+
+def _complete_patiently(session: Session, dialect: Dialect, body: bytes, output_tokens: int) -> Reply:
+    """Waits out a rate limit."""
+    for pause_s in (0, *_BACKOFF_S):
+        time.sleep(pause_s)
+        if (reply := session.complete(dialect, body, output_tokens)).status != 429:
+            return reply
+    raise _unusable(session.endpoint, reply)
 
 
 def _refused(reply: Reply) -> bool:
@@ -123,11 +172,14 @@ def _with(dialect: Dialect, names: list[str]) -> Dialect:
 
 
 def _plainest(session: Session, server: ServerInfo) -> Reply:
-    """The request that every server should take, on whichever route this one has."""
+    """Sends a request with no optional field, on whichever route this server has."""
     first = reply = _ask(session, server.dialect)
     if (_refused(reply) or reply.status == 501) and session.endpoint.api is None:
         server.dialect = replace(server.dialect, api="chat")
         reply = _ask(session, server.dialect)
+    if reply.status == 404 and server.dialect.versioned and session.endpoint.prefix:  # a root that lists no models
+        server.dialect = replace(server.dialect, api=session.endpoint.api or "completions", versioned=False)
+        return _plainest(session, server)
     if _refused(reply) and "max_completion_tokens" in reply.message:
         server.dialect = replace(server.dialect, length_field="max_completion_tokens")
         reply = _ask(session, server.dialect)
@@ -141,11 +193,11 @@ def _unusable(endpoint: Endpoint, reply: Reply) -> RoofcalError:
     if not _refused(reply):
         return RoofcalError(f"no request to {endpoint.url} succeeded ({said}). See the server's log.")
     suspect = "--extra-body" if endpoint.extra_body else "the URL, --api and --served-model"
-    return InputError(f"{endpoint.url} refuses the plainest request ({said}). Check {suspect}.")
+    return InputError(f"{endpoint.url} refuses even a minimal request ({said}). Check {suspect}.")
 
 
 def _secure_length(session: Session, server: ServerInfo, reply: Reply) -> Reply:
-    """min_tokens is the second choice, as it adds to the server's sampling work."""
+    """Falls back to min_tokens if ignore_eos does not hold. It is the second choice, as it adds sampling work."""
     tokens = sum(reply.chunks()[1])
     if not server.dialect.ignore_eos or (reply.usage and tokens < _OUTPUT_TOKENS):
         other = _ask(session, firmer := replace(server.dialect, min_tokens=True))
@@ -158,7 +210,7 @@ def _secure_length(session: Session, server: ServerInfo, reply: Reply) -> Reply:
 
 
 def _measure_prompts(session: Session, server: ServerInfo, reply: Reply) -> None:
-    """Two lengths give the tokens that a word makes, and those that the server adds."""
+    """Measures how many tokens a word makes, and how many the server adds to a prompt."""
     short = reply.usage and reply.usage.prompt_tokens
     if not short:
         return
@@ -170,3 +222,43 @@ def _measure_prompts(session: Session, server: ServerInfo, reply: Reply) -> None
     slope = (((usage and usage.prompt_tokens) or 0) - short) / (_LONG - _SHORT)
     if 0.2 < slope < 10:
         server.dialect = replace(server.dialect, tokens_a_symbol=slope, added_tokens=short - slope * _SHORT)
+
+
+def check_long_replies(endpoint: Endpoint, server: ServerInfo) -> None:
+    """Tests ignore_eos on a prompt that invites a one-word answer, and updates `server`.
+
+    Some front ends, such as Triton's, accept the field and drop it, which a reply of four tokens seldom shows.
+    """
+    session = Session(endpoint)
+    for dialect in (server.dialect, replace(server.dialect, min_tokens=True)):
+        body = Bodies(endpoint, dialect, 0).own(_SHORT_ANSWER, _LONG_REPLY_TOKENS)
+        reply = _complete_patiently(session, dialect, body, _LONG_REPLY_TOKENS)
+        if reply.error or reply.usage is None:  # which shows nothing either way
+            return
+        server.honours_length = sum(reply.chunks()[1]) >= _LONG_REPLY_TOKENS
+        if server.honours_length:
+            server.dialect = dialect
+            return
+
+
+def hidden_prompt_limit(endpoint: Endpoint, server: ServerInfo, tokens: int) -> int | None:
+    """Finds, to within 1%, the longest prompt that the server accepts, if it refuses one of `tokens`.
+
+    Its limit may be lower than it tells: without chunked prefill, TensorRT-LLM takes only what fits one step.
+    """
+    engine = ENGINES.get(server.engine or "")
+    if server.context_tokens and (server.chunked_prefill or (engine and engine.tells_prompt_limit)):
+        return None
+    tokens = min(tokens, int(0.98 * server.context_tokens)) if server.context_tokens else tokens
+    session, accepted, refused, trial = Session(endpoint), 0, tokens + 1, tokens
+    while refused - accepted > max(1, accepted // 100):
+        bodies = Bodies(endpoint, server.dialect, secrets.randbits(64))
+        body = bodies.synthetic(bodies.content.segment(0, bodies.symbols(trial)), 1)
+        reply = _complete_patiently(session, server.dialect, body, 1)
+        if _refused(reply) or reply.error == Outcome.STREAM_ERROR:
+            refused = trial
+        else:
+            accepted = trial
+        trial = (accepted + refused) // 2
+    server.requests_sent += session.completions
+    return accepted if 0 < accepted < tokens else None

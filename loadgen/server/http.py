@@ -11,7 +11,7 @@ from typing import Any
 import httpx
 
 from roofcal.loadgen.client.reply import Reply
-from roofcal.loadgen.server.endpoint import ROUTES, STREAM_HEADERS, Endpoint
+from roofcal.loadgen.server.endpoint import STREAM_HEADERS, Endpoint
 from roofcal.loadgen.server.info import Dialect
 from roofcal.results.errors import InputError
 from roofcal.results.schema.requests import Outcome
@@ -27,7 +27,7 @@ class Session:
     """Each request has a connection of its own, so none meets one that the server has closed."""
 
     def __init__(self, endpoint: Endpoint) -> None:
-        self.endpoint = endpoint
+        self.endpoint, self.completions = endpoint, 0
         # A bare transport, as a Client would keep cookies and log each URL with its query, which may hold a key.
         self._transport = httpx.HTTPTransport(
             verify=endpoint.ssl_context() or False, limits=httpx.Limits(max_keepalive_connections=0)
@@ -59,9 +59,10 @@ class Session:
 
     def complete(self, dialect: Dialect, body: bytes, output_tokens: int) -> Reply:
         """Sends one streamed request and reads it as the load does. Its times count from its start."""
+        self.completions += 1
         reply, limit_s, start_s = Reply(output_tokens), self.endpoint.timeout_s, time.monotonic()
         try:
-            with self._request(ROUTES[dialect.api], body, limit_s) as (status, pieces):
+            with self._request(dialect.route(), body, limit_s) as (status, pieces):
                 reply.begin(status)
                 for piece in pieces:
                     reply.now = time.monotonic() - start_s

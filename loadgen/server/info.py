@@ -1,8 +1,9 @@
-"""What a probe learns of a server."""
+"""What the handshake learns about a server."""
 
 from msgspec import Struct
 
-from roofcal.loadgen.server.endpoint import Api
+from roofcal.calibration.specs.engines import ENGINES
+from roofcal.loadgen.server.endpoint import ROUTES, Api
 from roofcal.results.schema.conditions import Conditions, detected, unknown
 
 
@@ -11,6 +12,7 @@ class Dialect(Struct, frozen=True, kw_only=True):
 
     model: str
     api: Api = "completions"
+    versioned: bool = True  # its routes start with /v1, after the path in --url
     length_field: str = "max_tokens"
     token_ids: bool = False
     usage: bool = False
@@ -21,9 +23,14 @@ class Dialect(Struct, frozen=True, kw_only=True):
     added_tokens: float = 0.0  # by a template, or at the start of a sequence
     tokens_a_symbol: float = 1.0
 
+    def route(self, path: str | None = None) -> str:
+        """The route of a completion, or of another path of the API, on this server."""
+        path = path or ROUTES[self.api]
+        return path if self.versioned else path.removeprefix("/v1")
+
 
 class ServerInfo(Struct, kw_only=True):
-    """None is what the server does not tell."""
+    """A field is None where the server does not tell."""
 
     dialect: Dialect
     engine: str | None = None
@@ -32,6 +39,7 @@ class ServerInfo(Struct, kw_only=True):
     simulated: bool = False
     context_tokens: int | None = None
     kv_tokens: int | None = None
+    kv_tokens_at_context: bool = False  # the count already allows for sliding windows, at the full context length
     max_batch: int | None = None
     max_step_tokens: int | None = None
     chunked_prefill: bool | None = None
@@ -40,8 +48,15 @@ class ServerInfo(Struct, kw_only=True):
     gpu: str | None = None
     dtype: str | None = None  # in the server's own spelling, as is kv_dtype
     kv_dtype: str | None = None
-    tp: int | None = None
+    tp: int | None = None  # the GPUs of one pipeline stage of one replica
     replicas: int | None = None
+    pp: int | None = None
+    ep: int | None = None
+    attention_dp: int | None = None
+    mixed_chunk: bool | None = None
+    front_end: str | None = None
+    workers: int | None = None  # behind the front end; where prefill has its own, those that decode
+    prefill_workers: int | None = None
     parameters: int | None = None
     metrics_route: str | None = None
     rejected: list[str] = []  # optional fields that are left out
@@ -50,6 +65,7 @@ class ServerInfo(Struct, kw_only=True):
     honours_length: bool = True  # the probe's reply was as long as asked
     idle_ttft_s: float = 0.0  # of the probe's short prompt: rough, and only for sizing runs
     idle_tpot_s: float = 0.0
+    requests_sent: int = 0  # by the handshake: they count against a rate limit
 
     @property
     def served_model(self) -> str:
@@ -66,10 +82,11 @@ _TOLD = (
     "prefix_caching",
     "speculative",
 )
+_TOLD_IF_ANY = ("front_end", "workers", "prefill_workers")
 
 
 def server_conditions(server: ServerInfo) -> Conditions:
-    """The engine, its version and `server.*`."""
+    """The record's conditions for the engine, its version and `server.*`."""
     dialect = server.dialect
     facts = {
         "engine": server.engine,
@@ -82,4 +99,15 @@ def server_conditions(server: ServerInfo) -> Conditions:
         "server.counts_each_chunk": server.counts_each_chunk,
         "server.rejected_fields": ", ".join(server.rejected) or "none",
     } | {f"server.{name}": getattr(server, name) for name in _TOLD}
-    return {key: unknown("the server does not tell") if fact is None else detected(fact) for key, fact in facts.items()}
+    facts |= {f"server.{name}": fact for name in _TOLD_IF_ANY if (fact := getattr(server, name))}
+    found = {
+        key: unknown("the server does not tell") if fact is None else detected(fact) for key, fact in facts.items()
+    }
+    return found if server.metrics_route else found | {"server.metrics": unknown(_why_no_metrics(server))}
+
+
+def _why_no_metrics(server: ServerInfo) -> str:
+    if (server.workers or 1) > 1:
+        return "the router shows those of one worker only"
+    needs = ENGINES[server.engine].metrics.needs if server.engine in ENGINES else ""
+    return f"the server has none unless started with {needs}" if needs else "the server offers none"

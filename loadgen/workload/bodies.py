@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from roofcal.loadgen.server.endpoint import ROUTES, STREAM_HEADERS, Endpoint
+from roofcal.loadgen.server.endpoint import STREAM_HEADERS, Endpoint
 from roofcal.loadgen.server.info import Dialect
 from roofcal.results.schema.requests import Schedule
 
@@ -116,7 +116,7 @@ class Requests:
     ) -> None:
         self._bodies, self._schedule, self._own = Bodies(endpoint, dialect, seed), schedule, own
         headers = STREAM_HEADERS | endpoint.request_headers()
-        lines = [f"POST {endpoint.target(ROUTES[dialect.api])} HTTP/1.1", *map(": ".join, headers.items())]
+        lines = [f"POST {endpoint.target(dialect.route())} HTTP/1.1", *map(": ".join, headers.items())]
         self._head = "\r\n".join(lines).encode()
         # The id finds a request in the server's log.
         self._id = None if "x-request-id" in headers else b"\r\nx-request-id: roofcal-%08x-" % (seed & 0xFFFFFFFF)

@@ -40,7 +40,7 @@ WARNINGS = {
     "Calibrating a server": {
         "factor_above_one": "A fitted efficiency is above 1. Invalid if it beats the data sheet beyond its interval.",
         "not_separable": "The probes cannot tell two factors apart. Their sum is reliable.",
-        "replicas_unknown": "Neither the server nor the probes show how many replicas there are. One is assumed.",
+        "replicas_unknown": "Neither the server nor the probes show how many replicas there are.",
         "uneven_routing": "A probe's batch ran on more or fewer replicas than the factors assume. Invalid.",
         "poor_fit": "The fit misses some of its own probes by more than the threshold.",
         "batch_cap": "The server's `--max-num-seqs` limits its capacity.",

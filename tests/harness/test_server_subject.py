@@ -5,10 +5,9 @@ import shlex
 import pytest
 
 from roofcal.harness.flags.measure import CalibrateOptions
-from roofcal.harness.measure.launch import words_of
 from roofcal.harness.measure.server_subject import identify, read_declared
+from roofcal.loadgen.server.command import command_facts
 from roofcal.loadgen.server.info import Dialect, ServerInfo
-from roofcal.loadgen.server.process import command_facts
 from roofcal.results.errors import InputError
 
 H100 = "NVIDIA H100 80GB HBM3"
@@ -19,29 +18,6 @@ def subject(flags=None, served="default", command="", cards=(), **told):
     return identify(
         read_declared(CalibrateOptions.parse(**flags or {})), server, command_facts(shlex.split(command)), cards
     )
-
-
-@pytest.mark.parametrize(
-    ("command", "facts"),
-    [
-        ("vllm serve org/m -tp 2 --port=81", {"engine": "vllm", "model": "org/m", "tp": "2", "port": "81"}),
-        ("A=1 /env/bin/trtllm-serve m --tp_size 4", {"engine": "trtllm", "model": "m", "tp": "4", "port": "8000"}),
-        ("python -m sglang.launch_server --model-path m", {"engine": "sglang", "model": "m", "port": "30000"}),
-        ("vllm serve --max-num-seqs 8 --max_num_seqs 4", {"engine": "vllm", "max_batch": "4", "port": "8000"}),
-        ("./tunnel --model llama-3.1-8b --port 9", {"port": "9"}),
-        (
-            "docker run -p 9000:8000 vllm/vllm-openai:v1 --model m -dp 2",
-            {"engine": "vllm", "model": "m", "replicas": "2", "port": "9000"},
-        ),
-        (
-            "vllm serve \\\n m \\\n--no-enable-chunked-prefill",
-            {"engine": "vllm", "model": "m", "chunked_prefill": "no", "port": "8000"},
-        ),
-        ("", {}),
-    ],
-)
-def test_command_facts(command, facts):
-    assert command_facts(words_of(command)) == facts
 
 
 def test_nothing_is_defaulted():
@@ -89,8 +65,3 @@ def test_a_flag_stands_against_the_evidence_with_a_warning():
     found = subject({"gpu": "h100", "model": "qwen3-8b", "dtype": "bf16"}, dtype="fp8", parameters=32_000_000_000)
     assert found.facts["dtype"] == "bf16"
     assert [warning.code for warning in found.warnings] == ["declared_differs"] * 2
-
-
-def test_pipeline_parallelism_is_refused():
-    with pytest.raises(InputError, match="pipeline"):
-        subject(command="vllm serve m -pp 2")

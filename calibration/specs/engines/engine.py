@@ -51,9 +51,12 @@ class MemoryRule:
 class CommandLine:
     """How the server is started. In a flag, `_` and `-` are read alike."""
 
-    programs: tuple[str, ...]  # executables, modules and images that mark the command as this engine's
+    programs: tuple[str, ...] = ()  # executables and modules, with any subcommand, that mark the command as this one
+    images: tuple[str, ...] = ()  # parts of the names of container images that start it
     port: int
-    flags: Mapping[str, tuple[str, ...]]  # by setting; the first spelling is the one to show
+    flags: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # by setting; the first is the one to show
+    abbreviations: bool = False  # a flag may be cut short, as argparse allows
+    flags_win: bool = True  # over a YAML file of settings. If not, a setting on which the two differ is unknown.
     switches: Mapping[str, Mapping[str, str]] = field(default_factory=dict)  # flags with no value, and what they set
 
 
@@ -65,6 +68,9 @@ class Metrics:
     prefix: str
     values: Mapping[str, tuple[str, ...]]
     histograms: Mapping[str, str] = field(default_factory=dict)  # `ttft` fills `ttft_sum_s` and `ttft_count`
+    running_includes_waiting: bool = False
+    after_first_request: bool = False  # the gauges of its settings are missing until then
+    needs: str = ""  # what turns the metrics on
 
 
 class Pages(Protocol):
@@ -72,6 +78,12 @@ class Pages(Protocol):
 
     @property
     def metrics(self) -> str: ...
+
+    @property
+    def metrics_route(self) -> str: ...
+
+    @property
+    def model(self) -> str: ...
 
     def document(self, route: str) -> Mapping[str, Any]: ...
 
@@ -93,6 +105,11 @@ class Engine:
     metrics: Metrics
     read_settings: Callable[[Pages], dict[str, Any]]  # by field of `ServerInfo`; the caller checks each value's type
     modelopt_checkpoints: bool = False  # an fp8 or nvfp4 model is taken for NVIDIA's, which has an fp8 KV cache
+    # Restates its settings of parallelism in our terms: `replicas` run on their own, each on `tp` GPUs a pipeline
+    # stage (`pp`), which `ep` and `attention_dp` split further.
+    layout: Callable[[dict[str, Any]], dict[str, Any]] = dict
+    dp_shares_experts: bool = False  # its data-parallel ranks of a mixture of experts step together, as one replica
+    tells_prompt_limit: bool = True  # it accepts any prompt that fits the context length that it tells
     cache_salt: bool = False  # it keeps prefix caches apart by this request field
 
 

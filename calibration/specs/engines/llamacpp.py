@@ -26,11 +26,17 @@ LLAMACPP = Engine(
     memory=lambda deployment: MemoryRule(share=0.9, of="total"),
     command=CommandLine(
         programs=("llama-server",),
+        images=("/llama.cpp:server",),
         port=8080,
-        flags={"model": ("--model",), "max_batch": ("--parallel", "-np"), "max_step_tokens": ("--batch-size", "-b")},
+        flags={
+            "model": ("--model", "-m"),
+            "max_batch": ("--parallel", "-np"),
+            "max_step_tokens": ("--batch-size", "-b"),
+        },
     ),
     metrics=Metrics(
         prefix="llamacpp:",
+        needs="--metrics",
         values={"running": ("llamacpp:requests_processing",), "waiting": ("llamacpp:requests_deferred",)},
     ),
     read_settings=_read_settings,

@@ -11,6 +11,8 @@ from roofcal.calibration.specs.engines.engine import (
     Metrics,
     Pages,
     Scheduling,
+    at,
+    count,
     gauge,
 )
 from roofcal.calibration.specs.layers import CompressedAttention
@@ -48,6 +50,8 @@ def _memory(deployment: Deployment) -> MemoryRule:
 def _read_settings(pages: Pages) -> dict[str, Any]:
     info = pages.document("/server_info") or pages.document("/get_server_info")
     chunk = info.get("chunked_prefill_size")
+    states = info.get("internal_states")
+    per_rank = at(states[0], "effective_max_running_requests_per_dp") if isinstance(states, list) and states else None
     return {
         "version": info.get("version"),
         "root": info.get("model_path"),
@@ -55,12 +59,33 @@ def _read_settings(pages: Pages) -> dict[str, Any]:
         "kv_dtype": info.get("kv_cache_dtype"),
         "dtype": info.get("quantization") or info.get("dtype"),
         "tp": info.get("tp_size"),
+        "replicas": info.get("dp_size"),
+        "pp": info.get("pp_size"),
+        "ep": info.get("ep_size"),
+        "attention_dp": info.get("attn_dp_size"),
+        "dp_attention": info.get("enable_dp_attention"),
+        "context_tokens": info.get("max_req_input_len"),  # below max_model_len, and far below with a small KV cache
         "max_batch": info.get("max_running_requests"),
+        "rank_max_batch": per_rank,
+        "mixed_chunk": info.get("enable_mixed_chunk"),
         "max_step_tokens": chunk,
         "chunked_prefill": chunk > 0 if isinstance(chunk, int) else None,
         "prefix_caching": not info["disable_radix_cache"] if "disable_radix_cache" in info else None,
         "speculative": bool(info["speculative_algorithm"]) if "speculative_algorithm" in info else None,
     }
+
+
+def _layout(settings: dict[str, Any]) -> dict[str, Any]:
+    """DP attention splits the TP group. Before 1.0, its size was --dp-size, under --enable-dp-attention."""
+    ranks = count(settings.get("attention_dp")) or 1
+    if settings.pop("dp_attention", None) and ranks == 1:
+        ranks = count(settings.get("replicas")) or 1
+        settings |= {"attention_dp": ranks, "replicas": 1}
+    if each := count(settings.pop("rank_max_batch", None)):
+        settings["max_batch"] = ranks * each
+    if each := count(settings.get("kv_tokens")):
+        settings["kv_tokens"] = ranks * each
+    return settings
 
 
 SGLANG = Engine(
@@ -71,7 +96,8 @@ SGLANG = Engine(
     graphed_tokens=lambda deployment: deployment.max_step_tokens or _scheduling(deployment.gpu).max_step_tokens,
     memory=_memory,
     command=CommandLine(
-        programs=("sglang", "sglang.launch_server"),
+        programs=("sglang serve", "sglang.launch_server"),
+        abbreviations=True,
         port=30000,
         flags={
             "model": ("--model-path", "--model"),
@@ -79,15 +105,20 @@ SGLANG = Engine(
             "quantization": ("--quantization",),
             "kv_dtype": ("--kv-cache-dtype",),
             "tp": ("--tp-size", "--tensor-parallel-size", "--tp"),
-            "pipeline": ("--pp-size", "--pipeline-parallel-size"),
-            "replicas": ("--dp-size", "--data-parallel-size"),
+            "pp": ("--pp-size", "--pipeline-parallel-size"),
+            "replicas": ("--dp-size", "--data-parallel-size", "--dp"),
+            "ep": ("--ep-size", "--expert-parallel-size", "--ep"),
+            "attention_dp": ("--attn-dp-size", "--attention-data-parallel-size"),
+            "gpu_memory_utilization": ("--mem-fraction-static",),
             "max_batch": ("--max-running-requests",),
             "max_step_tokens": ("--chunked-prefill-size",),
             "config": ("--config",),
         },
+        switches={"--enable-dp-attention": {"dp_attention": "yes"}, "--enable-mixed-chunk": {"mixed_chunk": "yes"}},
     ),
     metrics=Metrics(
         prefix="sglang:",
+        needs="--enable-metrics",
         values={
             "running": ("sglang:num_running_reqs",),
             "waiting": ("sglang:num_queue_reqs",),
@@ -99,5 +130,6 @@ SGLANG = Engine(
         histograms={"ttft": "sglang:time_to_first_token_seconds", "queue": "sglang:queue_time_seconds"},
     ),
     read_settings=_read_settings,
+    layout=_layout,
     cache_salt=True,
 )

@@ -10,6 +10,7 @@ from roofcal.calibration.specs.engines.engine import (
     Pages,
     Scheduling,
     cache_tokens,
+    count,
     gauge,
 )
 from roofcal.calibration.specs.gpus import gpu_by_device_name
@@ -17,10 +18,11 @@ from roofcal.calibration.specs.gpus import gpu_by_device_name
 
 def _read_settings(pages: Pages) -> dict[str, Any]:
     model, cache = pages.labels("trtllm_model_config_info"), pages.labels("trtllm_kv_cache_config_info")
+    parallel = pages.labels("trtllm_parallel_config_info")
     quantization, gpu = model.get("quantization", "none"), gpu_by_device_name(model.get("gpu_type", ""))
     return {
         "version": pages.document("/version").get("version"),
-        "max_batch": gauge(pages, "trtllm_max_batch_size_runtime"),
+        "max_batch": gauge(pages, "trtllm_max_batch_size_runtime") or gauge(pages, "trtllm_max_num_active_requests"),
         "max_step_tokens": gauge(pages, "trtllm_max_num_tokens_runtime"),
         "kv_tokens": cache_tokens(
             gauge(pages, "trtllm_kv_cache_max_blocks"), gauge(pages, "trtllm_kv_cache_tokens_per_block")
@@ -30,9 +32,20 @@ def _read_settings(pages: Pages) -> dict[str, Any]:
         "context_tokens": model.get("max_model_len"),
         "gpu": gpu and gpu.id,
         "dtype": model.get("dtype") if quantization.lower() == "none" else quantization,
-        "tp": pages.labels("trtllm_parallel_config_info").get("tensor_parallel_size"),
+        "tp": parallel.get("tensor_parallel_size"),
+        "pp": parallel.get("pipeline_parallel_size"),
+        "ep": parallel.get("expert_parallel_size"),
         "speculative": pages.labels("trtllm_speculative_config_info").get("spec_enabled"),
     }
+
+
+def _layout(settings: dict[str, Any]) -> dict[str, Any]:
+    """Under attention DP, each GPU of the TP group runs a batch of its own."""
+    if not settings.pop("dp_attention", None):
+        return settings
+    ranks = count(settings.get("tp")) or 1
+    limits = {name: ranks * each for name in ("max_batch", "max_step_tokens") if (each := count(settings.get(name)))}
+    return settings | limits | {"attention_dp": ranks}
 
 
 TRTLLM = Engine(
@@ -44,24 +57,36 @@ TRTLLM = Engine(
     memory=lambda deployment: MemoryRule(share=0.9, of="free"),  # free_gpu_memory_fraction
     modelopt_checkpoints=True,
     command=CommandLine(
-        programs=("trtllm-serve",),
+        programs=("trtllm-serve", "trtllm-serve serve"),
+        flags_win=False,  # which of the two wins has changed between releases
         port=8000,
         flags={
-            "kv_dtype": ("--kv_cache_dtype",),
+            "kv_dtype": ("--kv_cache_dtype", "--kv_cache_config.dtype"),
             "tp": ("--tp_size", "--tensor_parallel_size"),
-            "pipeline": ("--pp_size", "--pipeline_parallel_size"),
+            "ep": ("--ep_size", "--moe_expert_parallel_size"),
+            "gpu_memory_utilization": (
+                "--kv_cache_free_gpu_memory_fraction",
+                "--free_gpu_memory_fraction",
+                "--kv_cache_config.free_gpu_memory_fraction",
+            ),
+            "pp": ("--pp_size", "--pipeline_parallel_size"),
             "max_batch": ("--max_batch_size",),
             "max_step_tokens": ("--max_num_tokens",),
             "config": ("--config", "--extra_llm_api_options"),
         },
-        switches={"--enable_chunked_prefill": {"chunked_prefill": "yes"}},
+        switches={
+            "--enable_chunked_prefill": {"chunked_prefill": "yes"},
+            "--enable_attention_dp": {"dp_attention": "yes"},
+        },
     ),
     metrics=Metrics(
         route="/prometheus/metrics",  # its /metrics is JSON, and reading that consumes it
         prefix="trtllm_",
+        needs="return_perf_metrics and enable_iter_perf_stats",
+        after_first_request=True,
         values={
-            "running": ("trtllm_num_requests_running",),
-            "waiting": ("trtllm_num_requests_waiting",),
+            # Nothing counts the queue: trtllm_num_requests_waiting is an inbox that each iteration empties.
+            "running": ("trtllm_num_scheduled_requests", "trtllm_num_requests_running"),
             "kv_usage": ("trtllm_kv_cache_utilization",),
             "cache_hits": ("trtllm_prompt_cached_tokens_total",),
             "cache_queries": ("trtllm_prompt_tokens_total",),
@@ -74,4 +99,6 @@ TRTLLM = Engine(
         },
     ),
     read_settings=_read_settings,
+    layout=_layout,
+    tells_prompt_limit=False,
 )

@@ -62,7 +62,8 @@ def _read_settings(pages: Pages) -> dict[str, Any]:
     return {
         "version": pages.document("/version").get("version"),
         "kv_tokens": count(cache.get("kv_cache_size_tokens"))
-        or cache_tokens(cache.get("num_gpu_blocks"), cache.get("block_size")),
+        or (cache_tokens(cache.get("num_gpu_blocks"), cache.get("block_size")) or 0) // (engines or 1),  # their sum
+        "kv_tokens_at_context": bool(count(cache.get("kv_cache_size_tokens"))),
         "kv_dtype": cache.get("cache_dtype"),
         "prefix_caching": cache.get("enable_prefix_caching"),
         "speculative": "vllm:spec_decode_" in pages.metrics if engines else None,
@@ -71,8 +72,17 @@ def _read_settings(pages: Pages) -> dict[str, Any]:
         "max_step_tokens": at(config, "scheduler_config", "max_num_batched_tokens"),
         "chunked_prefill": at(config, "scheduler_config", "enable_chunked_prefill"),
         "tp": at(config, "parallel_config", "tensor_parallel_size"),
+        "pp": at(config, "parallel_config", "pipeline_parallel_size"),
+        "expert_parallel": at(config, "parallel_config", "enable_expert_parallel"),
         "dtype": at(config, "model_config", "quantization") or at(config, "model_config", "dtype"),
     }
+
+
+def _layout(settings: dict[str, Any]) -> dict[str, Any]:
+    """Expert parallelism spans all of TP x DP."""
+    if not settings.pop("expert_parallel", None):
+        return settings
+    return settings | {"ep": (count(settings.get("tp")) or 1) * (count(settings.get("replicas")) or 1)}
 
 
 VLLM = Engine(
@@ -83,7 +93,9 @@ VLLM = Engine(
     graphed_tokens=_graphed_tokens,
     memory=_memory,
     command=CommandLine(
-        programs=("vllm", "vllm.entrypoints.openai.api_server", "vllm-openai"),
+        programs=("vllm serve", "vllm.entrypoints.openai.api_server", "vllm.entrypoints.cli.main serve"),
+        images=("/vllm-openai",),
+        abbreviations=True,
         port=8000,
         flags={
             "model": ("--model",),
@@ -91,16 +103,18 @@ VLLM = Engine(
             "quantization": ("--quantization", "-q"),
             "kv_dtype": ("--kv-cache-dtype",),
             "tp": ("--tensor-parallel-size", "-tp"),
-            "pipeline": ("--pipeline-parallel-size", "-pp"),
+            "pp": ("--pipeline-parallel-size", "-pp"),
             "replicas": ("--data-parallel-size", "-dp"),
             "max_batch": ("--max-num-seqs",),
             "max_step_tokens": ("--max-num-batched-tokens",),
+            "gpu_memory_utilization": ("--gpu-memory-utilization",),
             "config": ("--config",),
         },
         switches={
             "--enable-chunked-prefill": {"chunked_prefill": "yes"},
             "--no-enable-chunked-prefill": {"chunked_prefill": "no"},
             "--enable-expert-parallel": {"expert_parallel": "yes"},
+            "-ep": {"expert_parallel": "yes"},
         },
     ),
     metrics=Metrics(
@@ -121,5 +135,7 @@ VLLM = Engine(
         },
     ),
     read_settings=_read_settings,
+    layout=_layout,
+    dp_shares_experts=True,
     cache_salt=True,
 )
