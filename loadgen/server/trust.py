@@ -16,17 +16,19 @@ _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 def remember(endpoint: Endpoint) -> None:
     """Notes that the user chose this endpoint. Without a writable home, `rerun` asks for --url instead."""
     with suppress(OSError):
-        if not is_trusted(endpoint):
-            _marker(endpoint).parent.mkdir(parents=True, exist_ok=True)
-            _marker(endpoint).touch()
+        for marker in _markers(endpoint):
+            marker.parent.mkdir(parents=True, exist_ok=True)
+            marker.touch()
 
 
 def is_trusted(endpoint: Endpoint) -> bool:
-    """Whether the user has sent these kinds of credentials there before. Loopback needs no trust without any."""
-    return (endpoint.host in _LOOPBACK and not endpoint.headers) or os.path.exists(_marker(endpoint))
+    """Whether the user has named this URL before, and has sent it the key of the same variable if there is one."""
+    return all(map(os.path.exists, _markers(endpoint)))
 
 
-def _marker(endpoint: Endpoint) -> Path:
-    state = Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"))
-    names = "\n".join([endpoint.url, endpoint.key_env, *sorted(endpoint.headers)])  # and never a key
-    return state / "roofcal" / "endpoints" / hashlib.sha256(names.encode()).hexdigest()
+def _markers(endpoint: Endpoint) -> list[Path]:
+    if endpoint.host in _LOOPBACK and not endpoint.headers:  # nothing leaves the machine, and nothing is secret
+        return []
+    folder = Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "roofcal", "endpoints")
+    names = [endpoint.url] + [f"{endpoint.url} {endpoint.key_env}"] * ("authorization" in endpoint.headers)
+    return [folder / hashlib.sha256(name.encode()).hexdigest() for name in names]
