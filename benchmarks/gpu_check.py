@@ -15,7 +15,6 @@ from xml.etree import ElementTree
 import msgspec
 
 from roofcal.calibration.device.notices import largest_decode_attention
-from roofcal.calibration.device.trials import WRONG_VALUES
 from roofcal.calibration.specs.gpus import GPUS
 from roofcal.harness import terminal
 from roofcal.harness.views.device import show_device
@@ -33,17 +32,14 @@ USUAL_TEST_SKIP = r"has no (bf16|fp8|nvfp4)"
 def unexpected(record):
     """List what went wrong in a run, beyond what is usual for its GPU.
 
-    A skipped case raises a warning, unless the GPU lacks its precision or it is a candidate kernel's trial.
-    A candidate may decline a case, but not crash or give wrong values.
+    Every skip raises a warning, but for a precision that the GPU lacks and a trial that torch declines or crashes in.
     """
     codes = dict.fromkeys(warning.code for warning in record.warnings)
     usual = set()
     if record.device.gpu not in MBU_TARGETS:
         usual = OTHER_GPU_WARNINGS | (SMALL_GPU_WARNINGS if "partial_model" in codes else set())
-    broken = [
-        skip for skip in record.device.skips if skip.reason.startswith((WRONG_VALUES, "its process", "no answer"))
-    ]
-    return [code for code in codes if code not in usual] + [f"broken kernels: {len(broken)}"] * bool(broken)
+    crashed = any(skip.reason.startswith(("its process", "no answer")) for skip in record.device.skips)
+    return [code for code in codes if code not in usual] + ["a kernel crashed"] * crashed
 
 
 def show_run(record):

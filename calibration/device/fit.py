@@ -90,7 +90,12 @@ def _times_s(logs: Floats, work: Floats) -> Floats:
 
 
 def fit_roofline(
-    cases: Sequence[Case], times_s: Sequence[float], *, bytes_per_s: float = 0.0, flops_per_s: float = 0.0
+    cases: Sequence[Case],
+    times_s: Sequence[float],
+    *,
+    bytes_per_s: float = 0.0,
+    flops_per_s: float = 0.0,
+    most_bytes_per_s: float = math.inf,
 ) -> Roofline:
     """Fit cases of one operation. The priors centre on the best rates among them, or on the two given, if higher."""
     from scipy.optimize import least_squares
@@ -113,7 +118,9 @@ def fit_roofline(
         softened = errors * np.sqrt(2 / (1 + np.sqrt(1 + errors**2)))  # soft L1, which the priors must not share
         return np.concatenate([softened, offsets / _PRIOR_WIDTHS[free]])
 
-    bounds, freedom = (_LOG_LOWEST[free], _LOG_HIGHEST[free]), len(times) - int(free.sum())
+    highest = _LOG_HIGHEST.copy()
+    highest[_BANDWIDTH] = min(highest[_BANDWIDTH], math.log(max(most_bytes_per_s / bandwidth, 1.0)))
+    bounds, freedom = (_LOG_LOWEST[free], highest[free]), len(times) - int(free.sum())
     found = least_squares(residuals, np.zeros(free.sum()), bounds=bounds, args=(_TYPICAL_ERROR,))
     if freedom >= _ENOUGH_FREEDOM:  # cases that agree better than is typical outweigh the priors by that much more
         spread = math.sqrt(np.sum(found.fun[: len(times)] ** 2) / freedom)

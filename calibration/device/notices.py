@@ -138,9 +138,9 @@ def factor_notices(report: DeviceReport, factors: KernelFactors | None) -> Itera
         return
     shares = {name: share for name in _FACTOR_LIMITS if (share := getattr(factors, name))}
     if above := [name for name, share in shares.items() if share.value > 1]:
-        values = " and ".join(f"{name} is {shares[name].value:,.3f}" for name in above)
+        values = ", ".join(f"{name} {shares[name].value:,.3f}" for name in above)
         why = "Either that peak is too low, or the kernels were too small to show their rate."
-        message = f"{values}, above the {report.peaks_basis} peak. {why}"
+        message = f"Above the {report.peaks_basis} peak: {values}. {why}"
         impossible = report.peaks_basis != "measured" and any(shares[n].value > _FACTOR_LIMITS[n] for n in above)
         yield Notice("factor_above_peak", message, invalidates=impossible)
     if loose := {name: share for name, share in shares.items() if share.high > _LOOSE_FACTOR * share.value}:

@@ -34,7 +34,7 @@ def is_side_case(setup: Setup, case: Case) -> bool:
     return unused_ceiling or unused_cache or case.suite in ("backend", "scaled_gemm")
 
 
-def without_wrong_ceiling(setup: Setup, sample: CaseSamples) -> CaseSamples:
+def skip_if_wrong_side_case(setup: Setup, sample: CaseSamples) -> CaseSamples:
     """Turn a side case into a skip if its values are wrong or its rate is impossible."""
     if sample.case.suite == "backend" or not (sample.times_s and is_side_case(setup, sample.case)):
         return sample

@@ -1,5 +1,6 @@
 """Derive a device's report, factors, gaps and warnings from its raw samples. The result is repeatable."""
 
+import math
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -10,7 +11,7 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-from roofcal.calibration.device.cases import label, phase_of
+from roofcal.calibration.device.cases import cold_bytes, label, phase_of
 from roofcal.calibration.device.fit import Roofline, fit_roofline, median_estimate
 from roofcal.calibration.device.health import assess
 from roofcal.calibration.device.multi_gpu import all_reduce_summary, gpu_summaries, with_latency_split_out
@@ -18,7 +19,7 @@ from roofcal.calibration.device.notices import device_notices, factor_notices, l
 from roofcal.calibration.device.operations import operation
 from roofcal.calibration.device.passes import Fits, pass_gap, summarise_pass
 from roofcal.calibration.device.setup import Setup
-from roofcal.calibration.device.side_cases import without_wrong_ceiling
+from roofcal.calibration.device.side_cases import skip_if_wrong_side_case
 from roofcal.calibration.specs.dtypes import bytes_per_weight, peak_flops_per_s, supports
 from roofcal.results.errors import InputError
 from roofcal.results.schema.device import (
@@ -33,6 +34,7 @@ from roofcal.results.schema.device import (
 from roofcal.results.schema.findings import Estimate, Gap, Notice
 
 _UNFITTED = ("ceiling", "backend", "pass", "drift", "cards", "scaled_gemm")
+_ABOVE_LARGEST = 1.05  # fixed costs are at most this part of a GEMM on 1 GB
 
 
 class DeviceFindings(Struct, frozen=True):
@@ -125,6 +127,12 @@ def _ceilings(setup: Setup, timed: Sequence[CaseSummary]) -> DeviceReport:
     )
 
 
+def _most_bytes_per_s(report: DeviceReport, group: Sequence[CaseSummary]) -> float:
+    """Bound a GPU's fitted weight streaming by its largest matrices, which many small ones would otherwise outvote."""
+    large = [s.bytes_per_s for s in group if s.case.suite == "decode_gemm" and cold_bytes(s.case) >= 1e9]
+    return _ABOVE_LARGEST * max(large) if large and report.kind == "cuda" else math.inf
+
+
 def _fit_suites(report: DeviceReport, timed: Sequence[CaseSummary]) -> Fits:
     """A rate that a suite's own cases never reach, such as bandwidth in a prefill, starts from the ceiling."""
     groups: dict[tuple[str, str], list[CaseSummary]] = defaultdict(list)
@@ -140,6 +148,7 @@ def _fit_suites(report: DeviceReport, timed: Sequence[CaseSummary]) -> Fits:
             [summary.time_s.value for summary in group],
             bytes_per_s=read.value if read else 0.0,
             flops_per_s=burst.value if burst else 0.0,
+            most_bytes_per_s=_most_bytes_per_s(report, group),
         )
     return fits
 
@@ -202,7 +211,7 @@ def _factors(setup: Setup, report: DeviceReport, fits: Fits) -> KernelFactors | 
 
 def summarise(setup: Setup, samples: Sequence[CaseSamples], threshold: float) -> DeviceFindings:
     """Summarise a run's samples. Any part of them will do, so an interrupted run keeps what it has."""
-    samples = [without_wrong_ceiling(setup, sample) for sample in samples]
+    samples = [skip_if_wrong_side_case(setup, sample) for sample in samples]
     timed = [summarise_case(sample) for sample in samples if sample.times_s]
     report = _ceilings(setup, timed)
     fits = _fit_suites(report, timed)

@@ -10,7 +10,7 @@ from roofcal.calibration.device.plan import copies, planned_cases, why_skip
 from roofcal.calibration.device.summary import rederive, summarise
 from roofcal.calibration.specs.models import PRESETS
 from roofcal.results.errors import InputError
-from roofcal.results.schema.findings import exact, is_valid
+from roofcal.results.schema.findings import Estimate, exact, is_valid
 from tests.kernels.setups import H100, h100_samples, h100_setup, rank_samples, timed, true_time_s
 
 SETUP = h100_setup()
@@ -132,25 +132,31 @@ def test_a_wrong_fp8_ceiling_voids_only_an_fp8_run(wrong, dtype, valid):
         assert (codes(found), "fp8" in found.report.burst_flops_per_s) == ({"cases_skipped"}, False)
 
 
-def small_shard(anchored):
-    """One of eight fp8 shards of a small model, whose GEMMs take about 5 µs however little they read."""
-    setup = h100_setup("qwen3-0.6b", dtype="fp8", tp=8)
-
-    def floored(sample):
-        small = sample.case.suite == "decode_gemm" and sample.case.dtype == "fp8" and sample.case.name != "anchor"
-        return timed(sample.case, 5e-6 + sample.case.traffic_bytes / 9e12) if small else sample
-
-    return setup, [floored(sample) for sample in h100_samples(setup) if anchored or sample.case.name != "anchor"]
+SMALL_SHARDS = [("qwen3-235b-a22b", 8), ("qwen3-30b-a3b", 1), ("llama-3.1-8b", 8), ("qwen3-32b", 8)]
 
 
-def test_the_anchor_keeps_a_small_shards_bandwidth_physical():
-    found = summarise(*small_shard(anchored=True), 0.2)
+@pytest.mark.parametrize(("model", "tp"), SMALL_SHARDS)
+def test_small_fp8_shards_get_a_physical_bandwidth_from_the_anchor_or_else_an_invalid_run(model, tp):
+    def overlapped(sample):
+        """The fixed cost hides half of a small matrix's read, so time rises too slowly with size."""
+        case = sample.case
+        if (case.suite, case.dtype) != ("decode_gemm", "fp8") or case.name == "anchor":
+            return sample
+        return timed(case, max(6e-6 + case.traffic_bytes / 6.5e12, case.traffic_bytes / 3e12, case.flops / 1.4e15))
+
+    setup = h100_setup(model, dtype="fp8", tp=tp)
+    samples = [overlapped(sample) for sample in h100_samples(setup)]
+    found = summarise(setup, samples, 0.2)
     assert found.factors.bandwidth_efficiency.value == pytest.approx(3 / 3.35, rel=0.05)
     assert is_valid(found.warnings)
+    unanchored = summarise(setup, [sample for sample in samples if sample.case.name != "anchor"], 0.2)
+    assert [warning.code for warning in unanchored.warnings if warning.invalidates] == ["factor_above_peak"]
 
 
-def test_without_its_anchor_a_small_shards_factor_is_not_passed_off_as_known():
-    assert "factor_uncertain" in codes(summarise(*small_shard(anchored=False), 0.2))
+def test_a_loosely_known_factor_is_named():
+    found = findings()
+    (notice,) = factor_notices(found.report, replace(found.factors, mfu=Estimate(0.6, 0.4, 0.9)))
+    assert (notice.code, "mfu (0.40 to 0.90)" in notice.message) == ("factor_uncertain", True)
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,8 @@ def changed(suite, **fields):
     [
         (h100_samples(SETUP), []),  # which skips nvfp4
         ([*h100_samples(SETUP), CaseSamples(case=TRIAL, skipped="No available kernel")], []),
-        ([*h100_samples(SETUP), CaseSamples(case=TRIAL, skipped=WRONG_VALUES)], ["broken kernels: 1"]),
+        ([*h100_samples(SETUP), CaseSamples(case=TRIAL, skipped=WRONG_VALUES)], ["kernel_failed"]),
+        ([*h100_samples(SETUP), CaseSamples(case=TRIAL, skipped="its process failed")], ["a kernel crashed"]),
         (changed("pass", times_s=[], skipped="out of memory"), ["cases_skipped"]),
         (changed("pass", fallback="small operations are unfused"), ["fallback"]),
         (changed("decode_gemm", timing="eager"), ["eager_timing"]),
