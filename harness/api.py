@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from roofcal.calibration.decide.verdict import CheckOutput
 from roofcal.harness.answer import specs
-from roofcal.harness.answer.check_output import CheckOutput
 from roofcal.harness.answer.plan_output import PlanOutput
 from roofcal.harness.answer.predict_output import PredictOutput
 from roofcal.harness.archive import select

@@ -38,7 +38,7 @@ OUTPUTS = {
     "fit": "harness.answer.fit.FitOutput",
     "predict": "harness.answer.predict_output.PredictOutput",
     "plan": "harness.answer.plan_output.PlanOutput",
-    "check": "harness.answer.check_output.CheckOutput",
+    "check": "calibration.decide.verdict.CheckOutput",
     "rerun": "harness.archive.rerun.RerunOutput",
     "gpus": "harness.answer.specs.KnownGpus",
     "models": "harness.answer.specs.KnownModels",

@@ -1,13 +1,14 @@
 """`roofcal check`: a quoted figure against the hardware's limits."""
 
+from roofcal.calibration.decide.claims import claim_of, judge, setting_of
+from roofcal.calibration.decide.verdict import CheckOutput
+from roofcal.calibration.factors.choice import FactorSource
 from roofcal.calibration.model.ceiling import Setting
 from roofcal.calibration.model.memory import context_warnings
 from roofcal.calibration.model.scenario import Scenario
 from roofcal.calibration.specs.facts import Facts
-from roofcal.harness.answer.check_output import CheckOutput
-from roofcal.harness.answer.claim import claim_of, judge, setting_of
-from roofcal.harness.answer.factor_source import FactorSource, read_question
 from roofcal.harness.answer.mlperf import check_mlperf
+from roofcal.harness.answer.question import read_question
 from roofcal.harness.flags.answer import CheckOptions
 from roofcal.results.errors import InputError
 from roofcal.results.metrics.cost import usd_per_mtok

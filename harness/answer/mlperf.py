@@ -7,7 +7,10 @@ from pathlib import Path
 
 from msgspec import structs
 
+from roofcal.calibration.decide.claims import claim_of, judge, setting_of
 from roofcal.calibration.decide.translate import Benchmark, best_throughput, discounts
+from roofcal.calibration.decide.verdict import CheckOutput, Claim, Translation
+from roofcal.calibration.factors.choice import FactorSource
 from roofcal.calibration.model.ceiling import Setting
 from roofcal.calibration.model.memory import check_deployment
 from roofcal.calibration.model.step import Factors
@@ -15,9 +18,6 @@ from roofcal.calibration.specs.deployment import Deployment, Gpu, ModelShape
 from roofcal.calibration.specs.dtypes import default_kv_dtype, supports
 from roofcal.calibration.specs.facts import Facts
 from roofcal.calibration.specs.models import PRESETS
-from roofcal.harness.answer.check_output import CheckOutput, Claim, Translation
-from roofcal.harness.answer.claim import claim_of, judge, setting_of
-from roofcal.harness.answer.factor_source import FactorSource
 from roofcal.harness.flags.answer import CheckOptions
 from roofcal.results.errors import InputError
 from roofcal.results.importers.mlperf import Summary, read_summary

@@ -6,16 +6,17 @@ from itertools import product
 from msgspec import structs
 
 from roofcal.calibration.decide.planning import Fleet, Goal, Layout, Ranking, Rejection, search
+from roofcal.calibration.factors.choice import FactorSource
+from roofcal.calibration.factors.recorded import from_record, with_settings
 from roofcal.calibration.model.memory import check_split, context_warnings
+from roofcal.calibration.model.notices import hardware_notices
 from roofcal.calibration.model.scenario import Scenario
 from roofcal.calibration.specs.dtypes import bytes_per_weight
 from roofcal.calibration.specs.facts import CHECKPOINT, Facts
-from roofcal.harness.answer.calibrated import from_record, with_settings
-from roofcal.harness.answer.factor_source import FactorSource, read_question
 from roofcal.harness.answer.plan_goal import read_goal, verify_command
 from roofcal.harness.answer.plan_output import ApiComparison, PlannedFleet, PlanOutput, Price, RuledOut
 from roofcal.harness.answer.prices import SAMPLE_PRICES_NOTED, Offer, offers
-from roofcal.harness.answer.question import hardware_notices, setup_of
+from roofcal.harness.answer.question import read_question, setup_of
 from roofcal.harness.flags.answer import PlanOptions
 from roofcal.harness.terminal import Progress, silent
 from roofcal.results.errors import InputError

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from roofcal.calibration.decide.planning import Cause
-from roofcal.harness.answer.factor_source import FactorsUsed
+from roofcal.calibration.factors.choice import FactorsUsed
 from roofcal.harness.answer.question import Setup
 from roofcal.results.frames import Tabular
 from roofcal.results.schema.findings import Notice

@@ -7,13 +7,14 @@ from dataclasses import replace
 from msgspec import structs
 
 from roofcal.calibration.decide import advice, training
+from roofcal.calibration.factors.choice import Choice, FactorSource
 from roofcal.calibration.model import counts, memory
 from roofcal.calibration.model.closed_form import Prediction
 from roofcal.calibration.model.limits import limits
+from roofcal.calibration.model.notices import hardware_notices
 from roofcal.calibration.model.scenario import Scenario
 from roofcal.calibration.specs.deployment import Deployment
 from roofcal.calibration.specs.facts import SETTINGS
-from roofcal.harness.answer.factor_source import Choice, FactorSource, read_question
 from roofcal.harness.answer.predict_output import (
     Interval,
     Parameters,
@@ -22,7 +23,7 @@ from roofcal.harness.answer.predict_output import (
     SingleStream,
     WhatIf,
 )
-from roofcal.harness.answer.question import DEFAULT_OUTPUT_TOKENS, DEFAULT_PROMPT_TOKENS, hardware_notices, setup_of
+from roofcal.harness.answer.question import DEFAULT_OUTPUT_TOKENS, DEFAULT_PROMPT_TOKENS, read_question, setup_of
 from roofcal.harness.flags.answer import PredictOptions
 from roofcal.results.errors import InputError
 from roofcal.results.metrics.cost import usd_per_mtok

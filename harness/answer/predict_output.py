@@ -6,9 +6,9 @@ from msgspec import Struct
 
 from roofcal.calibration.decide.advice import Regime
 from roofcal.calibration.decide.training import Training
+from roofcal.calibration.factors.choice import FactorsUsed
 from roofcal.calibration.model.memory import Memory
 from roofcal.calibration.model.scenario import Bound
-from roofcal.harness.answer.factor_source import FactorsUsed
 from roofcal.harness.answer.question import Setup
 from roofcal.results.frames import Tabular
 from roofcal.results.schema.findings import Notice

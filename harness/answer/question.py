@@ -1,14 +1,16 @@
-"""What the answers of `predict`, `plan` and `check` share."""
-
-from collections.abc import Iterator
+"""What `predict`, `plan` and `check` share: reading the question, and naming the deployment in the answer."""
 
 from msgspec import Struct, convert
 
-from roofcal.calibration.specs.deployment import Deployment, Gpu
+from roofcal.calibration.factors.choice import FactorSource
+from roofcal.calibration.factors.recorded import calibrations, recorded_gpu
+from roofcal.calibration.specs.deployment import Deployment
 from roofcal.calibration.specs.facts import Facts
-from roofcal.results.schema.findings import Notice
+from roofcal.harness.flags.answer import Question
+from roofcal.harness.resolve import declared_facts
+from roofcal.results.errors import InputError
+from roofcal.results.store.archive import open_record
 
-NODE_GPUS = 8
 HOURS_A_MONTH = 730
 DEFAULT_PROMPT_TOKENS = 1000
 DEFAULT_OUTPUT_TOKENS = 250
@@ -31,9 +33,18 @@ def setup_of(deployment: Deployment) -> Setup:
     return convert({name: facts.shown(name) for name in Setup.__struct_fields__}, Setup)
 
 
-def hardware_notices(gpu: Gpu, tp: int) -> Iterator[Notice]:
-    if doubtful := [name for name in gpu.unverified if name.startswith(("tflops", "bandwidth", "memory_gb"))]:
-        yield Notice("unverified_sheet", f"The data sheet of {gpu.id} is unconfirmed in {', '.join(doubtful)}.")
-    if tp > NODE_GPUS and not gpu.id.startswith("gb"):
-        message = f"TP {tp} spans nodes of {NODE_GPUS} GPUs, but is modelled as one node. The network will be slower."
-        yield Notice("tp_spans_nodes", message)
+def read_question(question: Question) -> tuple[Facts, FactorSource]:
+    """What the flags say of the deployment, and where its factors come from."""
+    shares = {"bandwidth_efficiency": question.bandwidth_efficiency, "mfu": question.mfu}
+    overrides = {name: share for name, share in shares.items() if share is not None}
+    if question.calibration is None:
+        if question.series is not None:
+            raise InputError("--series picks one series of a fit. Name the fit's record with --calibration.")
+        return declared_facts(question), FactorSource(overrides, question.first_order)
+    record = open_record(question.calibration, question.archive).record
+    calibrated = calibrations(record, question.series)
+    # The record's own GPU may be in no table.
+    names = {str(entry.on["gpu"]).lower(): entry.on["gpu"] for entry in calibrated}
+    own = names.get(question.gpu.lower()) if question.gpu else None
+    asked = declared_facts(question, Facts.declared(gpu=own and recorded_gpu(record, own)))
+    return asked, FactorSource(overrides, question.first_order, record, tuple(calibrated))

@@ -5,9 +5,9 @@ from functools import partial
 
 import msgspec
 
+from roofcal.calibration.factors.recorded import CARD
 from roofcal.calibration.specs.facts import SETTINGS, Facts
 from roofcal.calibration.specs.gpus import GPUS
-from roofcal.harness.answer.calibrated import CARD
 from roofcal.harness.flags.groups import EndpointFlags, RateFlags
 from roofcal.harness.flags.measure import CalibrateOptions, RerunOptions, RunFlags
 from roofcal.harness.host import host_conditions

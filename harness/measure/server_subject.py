@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import msgspec
 from msgspec.structs import replace
 
+from roofcal.calibration.factors.recorded import CARD
 from roofcal.calibration.model import counts
 from roofcal.calibration.specs.deployment import Gpu, ModelShape
 from roofcal.calibration.specs.dtypes import (
@@ -18,7 +19,6 @@ from roofcal.calibration.specs.engines import ENGINES
 from roofcal.calibration.specs.facts import Facts
 from roofcal.calibration.specs.gpus import GPUS, gpu_by_device_name
 from roofcal.calibration.specs.models import find_preset, same_architecture, shape_from_conditions
-from roofcal.harness.answer.calibrated import CARD
 from roofcal.harness.flags.measure import CalibrateOptions
 from roofcal.harness.resolve import declared_facts, resolve_model
 from roofcal.loadgen.server.facts import known_precision, server_facts

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
+from roofcal.calibration.decide.verdict import CheckOutput, Claim, Translation
 from roofcal.calibration.model.ceiling import Ceiling
-from roofcal.harness.answer.check_output import CheckOutput, Claim, Translation
 from roofcal.harness.terminal import say, show_warnings, table
 from roofcal.harness.views.layout import facts
 from roofcal.harness.views.phrases import show_factors

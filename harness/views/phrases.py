@@ -1,6 +1,6 @@
 """Phrases that the views of `predict`, `plan` and `check` share."""
 
-from roofcal.harness.answer.factor_source import FactorsUsed
+from roofcal.calibration.factors.choice import FactorsUsed
 from roofcal.harness.terminal import say
 from roofcal.results.labels import factor_of
 

@@ -7,28 +7,22 @@ from typing import Literal
 from msgspec import Struct, structs
 
 from roofcal.calibration.factors.builtin import builtin_factors
+from roofcal.calibration.factors.recorded import (
+    Calibrated,
+    as_calibrated,
+    closest,
+    differences,
+    record_notices,
+)
 from roofcal.calibration.model import first_order
 from roofcal.calibration.model.memory import check_deployment
 from roofcal.calibration.model.step import FACTOR_NAMES, Factors, central, draws
 from roofcal.calibration.specs.deployment import Deployment
 from roofcal.calibration.specs.facts import Facts
-from roofcal.harness.answer.calibrated import (
-    Calibrated,
-    as_calibrated,
-    calibrations,
-    closest,
-    differences,
-    record_notices,
-    recorded_gpu,
-)
-from roofcal.harness.flags.answer import Question
-from roofcal.harness.resolve import declared_facts
-from roofcal.results.errors import InputError
 from roofcal.results.schema.device import KernelFactors
 from roofcal.results.schema.factors import EFFICIENCIES, EngineFactors
 from roofcal.results.schema.findings import Estimate, Notice, exact
 from roofcal.results.schema.record import Record
-from roofcal.results.store.archive import open_record
 
 MOST_DRAWS = 64
 _Z_95 = 1.96
@@ -116,23 +110,6 @@ class FactorSource:
         values |= {"attention_mfu": factors.attention_mfu} if factors.attention_mfu else {}
         used = structs.replace(used, first_order=self.first_order, given=list(self.overrides), values=values)
         return Choice(factors, [structs.replace(draw, **changes) for draw in spread], used)
-
-
-def read_question(question: Question) -> tuple[Facts, FactorSource]:
-    """What the flags say of the deployment, and where its factors come from."""
-    shares = {"bandwidth_efficiency": question.bandwidth_efficiency, "mfu": question.mfu}
-    overrides = {name: share for name, share in shares.items() if share is not None}
-    if question.calibration is None:
-        if question.series is not None:
-            raise InputError("--series picks one series of a fit. Name the fit's record with --calibration.")
-        return declared_facts(question), FactorSource(overrides, question.first_order)
-    record = open_record(question.calibration, question.archive).record
-    calibrated = calibrations(record, question.series)
-    # The record's own GPU may be in no table.
-    names = {str(entry.on["gpu"]).lower(): entry.on["gpu"] for entry in calibrated}
-    own = names.get(question.gpu.lower()) if question.gpu else None
-    asked = declared_facts(question, Facts.declared(gpu=own and recorded_gpu(record, own)))
-    return asked, FactorSource(overrides, question.first_order, record, tuple(calibrated))
 
 
 def _builtin(deployment: Deployment) -> tuple[EngineFactors, str | None]:

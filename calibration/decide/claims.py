@@ -3,12 +3,12 @@
 import math
 from collections.abc import Iterator
 
+from roofcal.calibration.decide.verdict import CheckOutput, Claim
 from roofcal.calibration.model.ceiling import IMPLAUSIBLE_SHARE, Ceiling, Setting, Verdict, ceiling, missing, verdict
 from roofcal.calibration.model.memory import check_split
+from roofcal.calibration.model.notices import hardware_notices
 from roofcal.calibration.specs.deployment import Gpu, ModelShape
 from roofcal.calibration.specs.facts import Facts
-from roofcal.harness.answer.check_output import CheckOutput, Claim
-from roofcal.harness.answer.question import hardware_notices
 from roofcal.results.text import figure, gigabytes
 
 # Drafters seldom get more tokens a step accepted.

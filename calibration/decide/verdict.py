@@ -5,8 +5,8 @@ from typing import Literal
 from msgspec import Struct
 
 from roofcal.calibration.decide.translate import Discount
+from roofcal.calibration.factors.choice import FactorsUsed
 from roofcal.calibration.model.ceiling import Ceiling, Verdict
-from roofcal.harness.answer.factor_source import FactorsUsed
 from roofcal.results.frames import Tabular
 from roofcal.results.schema.findings import Notice
 
