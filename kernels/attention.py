@@ -26,11 +26,19 @@ def attend(queries: Tensor, kv: KvCache, context: int, kernel: str) -> Tensor:
 
         return attend_paged(queries.squeeze(1), kv, context)
     keys, values = kv.keys[:, :, :context], kv.values[:, :, :context]
-    if kernel == "matmul":  # for a latent cache, whose heads are too wide for torch's fused kernels
-        scores = (queries * kv.score_scale) @ keys.transpose(2, 3)
-        return (scores.softmax(3) @ values).flatten(1)
+    if kernel == "matmul":
+        return _latent_decode(queries.squeeze(1), keys.squeeze(1), values.squeeze(1), kv.score_scale)
     with sdpa_kernel(_BACKENDS[kernel]):
         return (_decode if queries.shape[1] == 1 else _prefill)(queries, keys, values, kernel)
+
+
+def _latent_decode(queries: Tensor, keys: Tensor, values: Tensor, score_scale: float) -> Tensor:
+    """Two products, as a latent head is too wide for torch's fused kernels. In bf16, scores would round by 1%."""
+    if queries.is_cuda and queries.dtype != torch.float32:
+        scores = torch.bmm(queries, keys.transpose(1, 2), out_dtype=torch.float32)
+    else:
+        scores = queries @ keys.transpose(1, 2)
+    return ((scores * score_scale).softmax(2).to(values.dtype) @ values).flatten(1)
 
 
 def _decode(queries: Tensor, keys: Tensor, values: Tensor, kernel: str) -> Tensor:

@@ -46,9 +46,14 @@ def product_error(result: Tensor, x: Operand, weight: Operand) -> float:
         return signs @ whole.reshape(-1, len(signs), rows.shape[1])
 
     projected = torch.cat([project(widened(weight, rows)) for rows in chunks(n, weight.data.shape[1], device)])
-    runs = list(chunks(len(result), max(n, projected.shape[1]), device))
-    wanted = torch.cat([projected @ widened(x, rows).T for rows in runs], dim=1)
-    errors = torch.cat([project(result[rows].double().T) for rows in runs], dim=1) * weight.global_scale - wanted
+    pairs = []
+    for rows in chunks(len(result), max(n, projected.shape[1]), device):
+        inputs = widened(x, rows).T
+        # Each row is judged at its own size: in a prefill, the first tokens' are many times larger than the rest.
+        sizes = inputs.norm(dim=0).clamp_min(1e-30)
+        pairs.append(torch.stack([project(result[rows].double().T) * weight.global_scale, projected @ inputs]) / sizes)
+    given, wanted = torch.cat(pairs, dim=2)
+    errors = given - wanted
     largest = torch.maximum(errors.square().mean(), (errors.abs().max() / _WORST_OVER_TYPICAL) ** 2)
     return float((largest / wanted.square().mean()).sqrt())
 

@@ -67,6 +67,12 @@ def test_one_small_wrong_tile_anywhere_fails_a_gemm(dtype, corner):
     assert product_error(result, x, weight) > TOLERANCES.get(dtype, TOLERANCES["fp8"])
 
 
+def test_rounding_in_one_large_row_does_not_fail_a_gemm():
+    x, weight = random_operand(4096, 64, "bf16", CPU), random_operand(1024, 64, "bf16", CPU)
+    x.data[0] *= 100
+    assert product_error((widened(x) @ widened(weight).T).bfloat16(), x, weight) < 0.003
+
+
 def test_the_check_sees_what_the_timed_calls_gave(monkeypatch):
     """A device that is right until it gets hot, and right again as soon as the timing ends."""
     hot, sampler = [False], timing.wall_sampler
