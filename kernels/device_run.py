@@ -47,6 +47,7 @@ _LONGEST_TRIAL_CALL = 0.1  # of the longest call. A slower case takes the winner
 _TURN_S, _CEILING_TURN_S = 0.004, 0.03  # the ceilings change library, whose threads take a while to get going
 _TRIAL_ROUNDS, _ROUNDS, _DRIFT_ROUNDS = (2, 7), (3, 50), (5, 5)  # the fewest and the most
 _TRIAL_SHARE = 0.35  # of the budget
+_JOINING_OVERTIME = 2.0  # a late case costs only a few calls, so a slow host gives up rounds before it gives up cases
 
 
 def _least_time_s(case: Case, timed: Sequence[CaseSamples]) -> float:
@@ -163,7 +164,8 @@ class DeviceRun:
             s.times_s and (s.case.suite, s.case.op, s.case.dtype) == ("backend", case.op, case.dtype) for s in known
         )
         slow = _least_time_s(case, known) > _LONGEST_TRIAL_CALL * self.effort.longest_call_s
-        if self._gave_up or (tried and (slow or self.elapsed_s > _OVERTIME * self._budget_s)):
+        late = self.elapsed_s > (_TRIAL_SHARE if self.setup.interleaved else _OVERTIME) * self._budget_s
+        if self._gave_up or (tried and (slow or late)):
             return []
         return trials.trials_due(self.setup, known, case)
 
@@ -200,7 +202,8 @@ class DeviceRun:
         alike = [s for s in self._known if s.times_s and (s.case.suite, s.case.op, s.case.name) == kind]
         if not alike or case.suite == "ceiling":
             return None
-        if self.elapsed_s > (_PASS_OVERTIME if case.suite == "pass" else _OVERTIME) * self._budget_s:
+        overtime = _PASS_OVERTIME if case.suite == "pass" else _OVERTIME
+        if self.elapsed_s > (_JOINING_OVERTIME if self.setup.interleaved else overtime) * self._budget_s:
             return "the run was out of time"
         call_s = _least_time_s(case, self._known)
         if call_s > self.effort.longest_call_s * (_PASS_ALLOWANCE if case.suite == "pass" else 1):

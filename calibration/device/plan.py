@@ -90,7 +90,7 @@ _EFFORTS = {
     ("cpu", False): _CPU,
     ("cpu", True): replace(
         _CPU,
-        budget_s=22,
+        budget_s=25,
         case_s=0.1,
         pass_s=0.4,
         longest_call_s=0.15,

@@ -37,7 +37,7 @@ def true_time_s(case):
     return (20e-6 + math.hypot(case.traffic_bytes / 30e9, case.flops / 300e9)) * (1 if best else 2)
 
 
-def run(setup=SETUP, slowdown=lambda now_s: 1.0, fault=lambda order, now_s: None, samples=None):
+def run(setup=SETUP, slowdown=lambda now_s: 1.0, fault=lambda order, now_s: None, samples=None, building_s=0.0):
     """The orders, the samples and the seconds taken."""
     orders, samples, now_s = [], [] if samples is None else samples, [0.0]
 
@@ -46,7 +46,7 @@ def run(setup=SETUP, slowdown=lambda now_s: 1.0, fault=lambda order, now_s: None
         if kind := fault(order, now_s[0]):
             return Response(CaseSamples(case=order.case, skipped=kind), None if kind == "refused" else kind)
         time_s = true_time_s(order.case) * slowdown(now_s[0])
-        now_s[0] += max(time_s, order.seconds)
+        now_s[0] += max(time_s, order.seconds or building_s)
         return Response(CaseSamples(case=order.case, times_s=[time_s], calls_per_sample=1))
 
     DeviceRun(setup, send, lambda: now_s[0]).run(samples.append, lambda stage: None)
@@ -131,6 +131,12 @@ def test_ctrl_c_keeps_the_rounds_so_far():
 def test_a_slow_host_gets_fewer_rounds_and_no_fewer_than_three():
     _, samples, _ = run(slowdown=lambda now_s: 40)
     assert {len(sample.times_s) for sample in measured(samples) if sample.times_s} == {3}
+
+
+def test_a_host_that_is_slow_to_build_cuts_its_trials_short_and_keeps_every_case():
+    _, samples, _ = run(building_s=0.5)
+    assert all(sample.times_s for sample in measured(samples))
+    assert sum(sample.case.suite == "backend" for sample in samples) == 20  # five sizes, by 35% of the 25 s
 
 
 def test_one_flush_serves_every_matrix_of_a_size():
