@@ -12,7 +12,14 @@ from roofcal.calibration.specs.deployment import Gpu
 from roofcal.calibration.specs.engines import ENGINES
 from roofcal.calibration.specs.facts import Facts
 from roofcal.harness.flags.measure import CalibrateOptions
-from roofcal.harness.measure.device import DeviceOptions, LocalCard, local_cards, measure_device, plan_device
+from roofcal.harness.measure.device import (
+    DeviceOptions,
+    LocalCard,
+    local_cards,
+    measure_device,
+    plan_device,
+    why_not_timed,
+)
 from roofcal.harness.measure.kept_kernels import check_kernels, copy_kernels, open_kernels
 from roofcal.harness.measure.launch import check_launch, launched, words_of
 from roofcal.harness.measure.live_bench import LiveBench
@@ -168,6 +175,9 @@ class ServerJob:
             return
         if subject.facts.gpu and not options.device:
             if not cards:
+                return
+            if reason := subject.facts.shape and why_not_timed(subject.facts.shape):
+                record.conditions["device.name"] = unknown(reason)
                 return
             if options.launch is None and not options.allow_busy:
                 reason = "the server holds the GPU. Use --launch, or --kernels with an earlier record"

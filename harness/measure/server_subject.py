@@ -20,6 +20,7 @@ from roofcal.calibration.specs.facts import Facts
 from roofcal.calibration.specs.gpus import GPUS, gpu_by_device_name
 from roofcal.calibration.specs.models import find_preset, same_architecture, shape_from_conditions
 from roofcal.harness.flags.measure import CalibrateOptions
+from roofcal.harness.measure.server_cache import cache_facts
 from roofcal.harness.resolve import declared_facts, resolve_model
 from roofcal.loadgen.server.facts import known_precision, server_facts
 from roofcal.loadgen.server.info import ServerInfo
@@ -90,7 +91,9 @@ def identify(
         warnings.append(Notice("expert_parallel", f"{message} Its factors hold for this layout only."))
     if held > 1:
         known = Facts.detected(f"the server holds {held} GPUs", tp=max(1, held // (known["replicas"] or 1))) | known
-    known = known.with_defaults()
+    cache = cache_facts(known, server)
+    evidence |= cache
+    known = (known | cache.without(*given.known)).with_defaults()
     declared_limits = {name: given[name] for name in _LIMITS if name in given}
     return Subject(known | evidence.only(*_LIMITS), declared_limits, known.conditions(), warnings)
 
