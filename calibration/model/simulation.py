@@ -42,6 +42,7 @@ class _Replica:
     scheduled_s: list[float]
     step_ends_s: list[float] = field(default_factory=list)
     stalls: list[int] = field(default_factory=list)  # steps in which the batch did not decode
+    restarts: list[int] = field(default_factory=list)  # steps before which it was idle
     preemptions: int = 0
     peak_batch: int = 0
     peak_waiting: int = 0
@@ -58,11 +59,13 @@ def simulate(
     cached_tokens: NDArray[np.int32] | None = None,
     delay_s: NDArray[np.float64] | None = None,
     timer: StepTimer | None = None,
+    late_tokens: bool = False,
 ) -> Simulation:
     """Requests, and a closed loop's clients, are dealt to the replicas in turn.
 
     For each request, `cached_tokens` of its prompt need no prefill, and `delay_s` holds it up before the engine.
-    `timer` replaces the model's step time.
+    `timer` replaces the model's step time. With `late_tokens`, a step's tokens leave when the next step ends, and
+    that is the whole of the wait that `wait_steps` otherwise puts before a request.
     """
     caps = _limits_for(deployment, schedule)
     count = len(schedule)
@@ -86,7 +89,9 @@ def simulate(
         requests = [Request(*row) for row in zip(*(column.tolist() for column in lengths), strict=True)]
         replica = _Replica(requests, schedule.arrival_s[mine].tolist())
         clients = len(range(number, schedule.concurrency, used)) if schedule.concurrency else None
-        _run(replica, caps, timer, held_up_s[mine].tolist(), clients, factors.wait_steps)
+        _run(replica, caps, timer, held_up_s[mine].tolist(), clients, 0.0 if late_tokens else factors.wait_steps)
+        if late_tokens:
+            _send_late(replica)
         replicas.append(replica)
     return Simulation(
         samples=_samples(schedule, cached, replicas),
@@ -121,6 +126,8 @@ def _run(
     now = planned_s = idle_s = 0.0
     while arriving or scheduler.busy:
         if not scheduler.busy:
+            if arriving[0][0] > now:
+                replica.restarts.append(len(replica.step_ends_s))
             idle_s += max(0.0, arriving[0][0] - now)
             now = planned_s = max(now, arriving[0][0])
         while arriving and arriving[0][0] <= planned_s:
@@ -153,6 +160,13 @@ def _run(
                 replica.peak_kv_tokens = max(replica.peak_kv_tokens, scheduler.held_tokens)
     replica.preemptions = scheduler.preemptions
     replica.busy_s = now - idle_s
+
+
+def _send_late(replica: _Replica) -> None:
+    """Move each step's tokens to the end of the next step, unless the replica went idle in between."""
+    ends_s = replica.step_ends_s
+    last = {step - 1 for step in (*replica.restarts, len(ends_s))}
+    replica.step_ends_s = [ends_s[step + (step not in last)] for step in range(len(ends_s))]
 
 
 def _coast(

@@ -241,6 +241,14 @@ def fit_probes(
     return EngineFactors(**estimates, plain_mbu=mbu, plain_mfu=mfu, draws=kept)
 
 
+def sends_tokens_late(deployment: Deployment, probes: Sequence[Probe]) -> bool:
+    """Tell whether a step's tokens leave only when the next step has run, as under SGLang's overlap scheduler
+    when launching a step blocks. A prompt's first token then comes after the batch resumes, and not before.
+    """
+    lags_s = [probe.first_token_lag_s for probe in probes if probe.first_token_lag_s is not None]
+    return bool(lags_s) and not limits(deployment).mixed_steps and min(lags_s) > _lightest(probes).time_s.value / 2
+
+
 def _with_wait(deployment: Deployment, factors: Factors, probes: Sequence[Probe], sigmas: float) -> Factors:
     """Estimate `wait_steps`. A new request waits half a step, and up to one more under async scheduling."""
     timer = step_timer(deployment, factors)

@@ -1,7 +1,7 @@
 """Predict a run by simulating its exact schedule, and compare the measured run with that."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,6 +27,7 @@ class Simulator:
 
     deployment: Deployment
     factors: Factors
+    late_tokens: bool = field(default=False, kw_only=True)  # see `simulate`
     slowdown: float = 1.0  # of every step
     cached_tokens: NDArray[np.int32] | None = None
     delay_s: NDArray[np.float64] | None = None
@@ -43,6 +44,7 @@ class Simulator:
             schedule,
             cached_tokens=self.cached_tokens,
             delay_s=self.delay_s,
+            late_tokens=self.late_tokens,
             timer=modelled if self.slowdown == 1 else slowed,
         )
 

@@ -1,5 +1,7 @@
 """Reduce the samples of a probe to the one time that it measures."""
 
+from typing import NamedTuple
+
 import numpy as np
 from numpy.typing import NDArray
 from scipy.stats import t as student
@@ -19,7 +21,15 @@ _IN_STEP = 0.85
 _CLEAR_STALL_STEPS = 2
 
 _Floats = NDArray[np.float64]
-_Found = tuple[int, float, int, _Floats, int | None]  # batch, context, prompt tokens, times, replicas
+
+
+class _Found(NamedTuple):
+    batch: int
+    context: float
+    prompt_tokens: int
+    times_s: _Floats
+    replicas: int | None = None
+    lag_s: float | None = None
 
 
 def mean_estimate(values: _Floats) -> Estimate:
@@ -55,12 +65,12 @@ def read_probe(kind: ProbeKind, name: str, samples: Samples, asked_batch: int) -
     waits_s = samples.requests["first_s"] - samples.requests["sent_s"]
     found: _Found | None
     if kind == "prefill":
-        found = (0, 0.0, _computed_tokens(samples.requests), waits_s, None)
+        found = _Found(0, 0.0, _computed_tokens(samples.requests), waits_s)
     else:
         found = _decode_steps(samples) if kind == "decode" else _mixed_steps(samples, asked_batch)
     if found is None:
         return None
-    batch, context, prompt_tokens, times_s, replicas = found
+    batch, context, prompt_tokens, times_s, replicas, lag_s = found
     return Probe(
         kind=kind,
         name=name,
@@ -72,6 +82,7 @@ def read_probe(kind: ProbeKind, name: str, samples: Samples, asked_batch: int) -
         samples=len(times_s),
         first_token_s=_typical(waits_s[asked_batch:]).value if kind == "mixed" else None,
         replicas_seen=replicas,
+        first_token_lag_s=lag_s,
     )
 
 
@@ -93,7 +104,7 @@ def _decode_steps(samples: Samples) -> _Found | None:
     if np.median(steps) < needed or np.quantile(steps, 0.1) < _IN_STEP * np.median(steps) - 2:
         return None
     context = rows["prompt_tokens"][formed].mean() + (tokens[:, 0] + tokens[:, -1]).mean() / 2 - 0.5
-    return len(formed), float(context), 0, np.diff(edges_s) / np.diff(tokens.mean(axis=0)), None
+    return _Found(len(formed), float(context), 0, np.diff(edges_s) / np.diff(tokens.mean(axis=0)))
 
 
 def _mixed_steps(samples: Samples, batch: int) -> _Found | None:
@@ -106,7 +117,7 @@ def _mixed_steps(samples: Samples, batch: int) -> _Found | None:
         return None
     step_s = float(np.median(gaps_s[gap_tokens > 0] / gap_tokens[gap_tokens > 0]))
     prompts = rows[batch:]
-    stalls_s, contexts = [], []
+    stalls_s, contexts, lags_s = [], [], []
     for row in prompts:
         since_s, until_s = row["sent_s"], row["first_s"] + step_s / 2
         others = prompts[prompts["index"] != row["index"]]
@@ -115,13 +126,21 @@ def _mixed_steps(samples: Samples, batch: int) -> _Found | None:
             continue
         spans = np.array([_span(*curve, since_s, until_s) for curve in curves])  # [stream, (seconds, tokens, at)]
         stalls_s.append(spans[:, 0] - spans[:, 1] * step_s)
+        lags_s.append(row["first_s"] - _end_of_stall_s(curves[stalls_s[-1].argmax()][0], since_s, until_s))
         contexts.append(rows["prompt_tokens"][:batch].mean() + spans[:, 2].mean())
     if len(stalls_s) < 2:
         return None
     typical_s, replicas = _read_stalls(np.array(stalls_s), step_s)
     if typical_s.min() <= -step_s:
         return None
-    return batch, float(np.mean(contexts)), _computed_tokens(prompts), typical_s + step_s, replicas
+    lag_s = float(np.median(lags_s)) if replicas else None
+    return _Found(batch, float(np.mean(contexts)), _computed_tokens(prompts), typical_s + step_s, replicas, lag_s)
+
+
+def _end_of_stall_s(times_s: _Floats, since_s: float, until_s: float) -> float:
+    """Find when a stream's longest gap in an interval ended."""
+    around_s = times_s[np.searchsorted(times_s, since_s) - 1 : np.searchsorted(times_s, until_s) + 1]
+    return float(around_s[np.diff(around_s).argmax() + 1])
 
 
 def _read_stalls(stalls_s: _Floats, step_s: float) -> tuple[_Floats, int | None]:

@@ -183,6 +183,8 @@ def _server(stored: Stored) -> Iterator[Summary]:
     for number, probe in enumerate(record.server.probes if record.server else ()):
         kept = {name: getattr(probe, name) for name in ("batch", "context", "prompt_tokens", "time_s", "samples")}
         derived = read_probe(probe.kind, probe.name, read_samples(folder, probe.name), probe.asked_batch)
+        if derived and (derived.replicas_seen or 1) > 1 and probe.replicas_seen is None:
+            continue  # it was read before replicas were counted, from streams that the prompts never met
         yield f"server.probes[{number}]", kept, derived, _TOLERANCE
     for case, run in zip(record.server.cases if record.server else (), record.runs, strict=False):
         kept = {gap.metric: gap.measured for gap in record.gaps if (gap.stage, gap.case) == ("engine", case)}

@@ -14,7 +14,7 @@ from roofcal.calibration.model.step import Factors, central, draws, step_timer
 from roofcal.calibration.server import notices as engine_checks
 from roofcal.calibration.server.breakdown import curve, ladder
 from roofcal.calibration.server.causes import DRIFT, Surroundings, ValidationRun, explain
-from roofcal.calibration.server.fit import described, fit_probes
+from roofcal.calibration.server.fit import described, fit_probes, sends_tokens_late
 from roofcal.calibration.server.forecast import Simulator, capacity_req_s, forecast, metrics_of, take_gaps
 from roofcal.calibration.server.occupancy import client_delays_s
 from roofcal.calibration.server.probe_plan import Budget, Prober
@@ -119,7 +119,9 @@ def _fit(plan: ServerPlan, prober: Prober, published: Factors, record: Record) -
     if prober.lost:
         message = f"Left out of the fit, as requests failed or the batch did not hold: {'; '.join(prober.lost)}."
         record.warnings.append(Notice("probe_lost", message))
-    return Simulator(replace(found, **plan.declared_limits), factors)
+    if late := sends_tokens_late(found, prober.probes):
+        record.conditions["server.late_tokens"] = detected(True, "a step's tokens left after the next step")
+    return Simulator(replace(found, **plan.declared_limits), factors, late_tokens=late)
 
 
 class _Validator:

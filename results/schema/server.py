@@ -29,6 +29,7 @@ class Probe(Struct, frozen=True, kw_only=True):
     samples: int
     first_token_s: float | None = None  # mixed: the prompts' mean time to their first token
     replicas_seen: int | None = None  # mixed: how many the batch was spread over, by the streams that prompts stalled
+    first_token_lag_s: float | None = None  # mixed: from the end of the batch's stall to the prompt's first token
     # The model's time for it, and its work on one replica.
     fitted_s: float | None = None
     traffic_bytes: float | None = None

@@ -67,11 +67,16 @@ def serial_front_end(port, each_s):
         server.close()
 
 
-def calibrate(tmp_path, port, *flags, stutter=False):
-    """With `stutter`, the client is frozen for half of the time from its first validation run on."""
+def calibrate(tmp_path, port, *flags, stutter=False, within=()):
+    """With `stutter`, the client is frozen for half of the time from its first validation run on.
+
+    `within` is a command that runs the client.
+    """
     command = [sys.executable, "-m", "roofcal.harness", "calibrate", "--quick", "--json", "--url", f"127.0.0.1:{port}"]
     with (tmp_path / "out.json").open("w+") as out:
-        client = subprocess.Popen([*command, *flags], cwd=tmp_path, stdout=out, stderr=subprocess.PIPE, text=True)
+        client = subprocess.Popen(
+            [*within, *command, *flags], cwd=tmp_path, stdout=out, stderr=subprocess.PIPE, text=True
+        )
         said = []
         for line in client.stderr:
             said.append(line)
@@ -91,6 +96,19 @@ def calibrate(tmp_path, port, *flags, stutter=False):
     return result
 
 
+def assert_factors(result):
+    factors = result["factors"]["engine"]
+    assert factors["bandwidth_efficiency"]["value"] == pytest.approx(BANDWIDTH, rel=0.1)
+    assert factors["mfu"]["value"] == pytest.approx(MFU, rel=0.1)
+
+
+def assert_healthy(result):
+    assert_factors(result)
+    below = [gap for gap in result["gaps"] if gap["metric"] == "tpot_ms" and not gap["case"].startswith("above")]
+    assert [abs(gap["gap"]) < 0.1 for gap in below] == [True] * 3
+    assert not any(gap["conclusive"] for gap in result["gaps"])
+
+
 def first_cause(result):
     flagged = [gap for gap in result["gaps"] if gap["flagged"]]
     return max(flagged, key=lambda gap: abs(gap["gap"]))["causes"][0]["code"]
@@ -106,12 +124,7 @@ class TestHealthyVllm:
     @pytest.mark.parametrize("seed", range(5))
     def test_the_factors_come_back_and_nothing_is_conclusive(self, tmp_path, port, seed):
         result = calibrate(tmp_path, port, *DECLARED, "--seed", str(seed))
-        factors = result["factors"]["engine"]
-        assert factors["bandwidth_efficiency"]["value"] == pytest.approx(BANDWIDTH, rel=0.1)
-        assert factors["mfu"]["value"] == pytest.approx(MFU, rel=0.1)
-        below = [gap for gap in result["gaps"] if gap["metric"] == "tpot_ms" and not gap["case"].startswith("above")]
-        assert [abs(gap["gap"]) < 0.1 for gap in below] == [True] * 3
-        assert not any(gap["conclusive"] for gap in result["gaps"])
+        assert_healthy(result)
 
     def test_cached_prefixes(self, tmp_path, port):
         result = calibrate(

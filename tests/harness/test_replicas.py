@@ -2,11 +2,14 @@
 
 from dataclasses import replace
 
+import msgspec
 import numpy as np
 import pytest
 
+from roofcal.calibration.model.simulation import simulate
 from roofcal.calibration.server.probe_times import _read_stalls
 from roofcal.harness.measure.server import _Validator
+from roofcal.results.schema.requests import Schedule
 from tests.harness.simulated_bench import TRUTH, SimulatedBench, calibrate, deployment, simulator
 
 
@@ -61,3 +64,17 @@ def test_where_prompts_stall_no_stream_the_count_is_unknown_and_mfu_is_not_taken
 def test_replicas_are_the_groups_of_streams_that_stall_together(stalled, replicas):
     stalls_s, count = _read_stalls(np.array([[0.1 * int(mark) for mark in row] for row in stalled]), 0.01)
     assert (set(stalls_s), count) == ({0.1}, replicas)
+
+
+@pytest.mark.parametrize("late", [False, True])
+def test_tokens_that_leave_a_step_late_are_told_from_requests_that_enter_a_step_late(late):
+    factors = msgspec.structs.replace(TRUTH, wait_steps=1.0)
+    record = calibrate(SimulatedBench(replace(simulator(factors, engine="sglang"), late_tokens=late)))
+    assert ("server.late_tokens" in record.conditions) == late
+
+
+def test_late_tokens_wait_for_the_next_step_unless_there_is_none():
+    schedule = Schedule(np.array([0.0, 0.5, 9.0]), np.full(3, 100, np.int32), np.full(3, 1, np.int32))
+    factors = msgspec.structs.replace(TRUTH, request_overhead_s=0.0)
+    done = simulate(deployment(engine="sglang"), factors, schedule, timer=lambda *_: 1.0, late_tokens=True)
+    assert done.samples.requests["first_s"].tolist() == [2, 2, 10]  # the steps end at 1, 2 and 10 s
