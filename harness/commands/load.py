@@ -41,6 +41,8 @@ def load(options: LoadOptions, strict: Strict = False, json: Json = False) -> No
     if not any(run.requests.ok for run in record.runs):
         errors = [f"{error.kind}: {error.message.rstrip('.')}" for run in record.runs for error in run.errors]
         raise RoofcalError(f"no request succeeded ({', '.join(errors[:1])}). See the server's log.")
+    if record.max_rate and record.max_rate.limited_by == "server_died":
+        raise RoofcalError("the server died during the search. See its log.")
     # A search is meant to overload the server, so only its result is judged.
     sound = (
         record.max_rate.rate is not None and record.max_rate.limited_by != "client" if record.max_rate else record.valid

@@ -20,9 +20,10 @@ from roofcal.harness.measure.load_run import Target, measure_run
 from roofcal.harness.measure.load_subject import declared_conditions, served_conditions, usd_per_hour
 from roofcal.harness.resolve import declared_facts
 from roofcal.harness.terminal import Progress, heartbeat, silent
+from roofcal.loadgen.run.liveness import is_alive
 from roofcal.loadgen.run.max_rate import MOST_RATE, find_max_rate
 from roofcal.loadgen.run.runner import Observer, call_all, shard_count
-from roofcal.loadgen.run.stopping import LostCause, Runaway
+from roofcal.loadgen.run.stopping import LostCause, Runaway, Silence
 from roofcal.loadgen.run.workers import WorkerPool, local_pool
 from roofcal.loadgen.server.endpoint import Endpoint, make_endpoint
 from roofcal.loadgen.server.handshake import hidden_prompt_limit, pause_before_load_s, probe
@@ -243,6 +244,7 @@ class _Test:
         if options.stop_early:
             # A trace's burst may pass, and only steady arrivals show that a queue will not.
             rules.append(Runaway(plan.slo, watch_queue=plan.arrivals not in (None, "trace")))
+            rules.append(Silence(self._record.runs))
             if options.find_max_rate:
                 rules.append(LostCause(plan.slo, len(schedule), plan.warmup_s))
         own = plan.own.prompts if plan.own else ()
@@ -262,6 +264,9 @@ class _Test:
 
         def keep(found: MaxRate) -> None:
             self._record.max_rate = found
+            if found.limited_by == "server_died":
+                died = f"The server died during the trial at {found.failing_rate:g} req/s, so the search stopped."
+                self._record.warnings.append(Notice("server_died", f"{died} See its log.", True))
             self._writer.checkpoint()
 
         find_max_rate(
@@ -271,6 +276,7 @@ class _Test:
             most=plan.rates[1] if len(plan.rates) > 1 else MOST_RATE,
             request_s=_request_s(self._target.server, plan.schedule(plan.rates[0], None)),
             fixed_size=plan.sized,
+            is_alive=lambda: is_alive(self._target.endpoint, self._target.server),
             so_far=keep,
         )
 

@@ -54,7 +54,8 @@ def _facts(run: Run) -> Iterator[tuple[str, str]]:
     if run.slo:
         yield "goodput", f"{figure(run.goodput_req_s)} req/s"
         for bound in run.slo.bounds:
-            verdict = f"{'met' if bound.met else 'MISSED'}: {figure(bound.value_ms)} ms, limit {bound.limit_ms:g} ms"
+            value = "no figure" if bound.value_ms is None else f"{figure(bound.value_ms)} ms"
+            verdict = f"{'met' if bound.met else 'MISSED'}: {value}, limit {bound.limit_ms:g} ms"
             yield f"{bound.metric}.{bound.statistic}", verdict
     if run.usd_per_mtok is not None:
         yield "cost", f"{dollars(run.usd_per_mtok)}/M output tokens"
@@ -92,6 +93,10 @@ def _show_many(runs: list[Run]) -> None:
 
 def _max_rate(found: MaxRate) -> str:
     above = f"{found.failing_rate or 0:g} req/s"
+    if found.limited_by == "server_died":
+        return f"No rate was found: the server died during the trial at {above}."
+    if found.limited_by == "unmeasurable":
+        return "No rate was found: the SLO bounds a latency that this server's streams do not show."
     limit = {
         "server": f"{above} does not",
         "client": f"at {above} the client fell behind, so the server may do more: give it idle cores, or --workers",

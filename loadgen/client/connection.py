@@ -10,7 +10,7 @@ import httptools
 
 from roofcal.loadgen.client.reply import Exchange, Reply
 from roofcal.loadgen.server.endpoint import Endpoint
-from roofcal.results.schema.requests import Outcome
+from roofcal.results.schema.requests import Outcome, StreamCounts
 
 MAX_HEADER_BYTES = 256 << 10
 # Servers close an idle connection after 5 s, and a request that crosses that is lost.
@@ -22,6 +22,7 @@ _OPENINGS = {len(b"%x" % size) + size + 4: b"%x\r\ndata: " % size for size in ra
 
 class Owner(Protocol):
     due_s: float
+    counts: StreamCounts
 
     def send_due(self, now: float) -> None: ...
 
@@ -71,6 +72,7 @@ class Connection(asyncio.Protocol):
             self.close()
             return
         exchange.now = now
+        self.owner.counts.reads += 1
         # Nearly every read is one HTTP chunk of one event. The parser, being between chunks, need not see it.
         opening = _OPENINGS.get(len(data))
         if not (

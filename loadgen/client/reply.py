@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from roofcal.loadgen.client.tokens import FINISH, attribute
+from roofcal.loadgen.client.tokens import FINISH, NO_COUNT, attribute, running_steps, unstreamed
 from roofcal.results.schema.requests import Outcome
 
 MAX_EVENT_BYTES = 4 << 20
@@ -36,12 +36,14 @@ class _Choice(Struct, gc=False):
 
 class _Details(Struct, gc=False):
     cached_tokens: int | None = None
+    reasoning_tokens: int | None = None
 
 
 class _Usage(Struct, gc=False):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     prompt_tokens_details: _Details | None = None
+    completion_tokens_details: _Details | None = None
 
 
 class _Event(Struct, gc=False):
@@ -64,6 +66,7 @@ class Reply:
         "_named_error",
         "_pending",
         "_plain",
+        "_reasoned",
         "cached_tokens",
         "counts",
         "done",
@@ -87,13 +90,13 @@ class Reply:
         self.usage: _Usage | None = None
         self.cached_tokens = -1
         self.text: list[str] | None = None  # set to a list to keep the answer's pieces, without any reasoning
-        # For each chunk that may hold tokens: its time, its characters, and the server's running count if it gave one.
+        # For each chunk that may hold tokens: its time, its bytes of text, and the server's running count, if any.
         self.times, self.sizes, self.counts = array("d"), array("i"), array("i")
         self._budget: float = EVENTS_A_TOKEN * asked_tokens + SPARE_EVENTS
         self._plain = True  # a 200, between two events
         self._pending = bytearray()
         self._data = bytearray()
-        self._named_error = self._bare = False
+        self._named_error = self._bare = self._reasoned = False
 
     def begin(self, status: int) -> None:
         self.status, self._plain = status, status == 200
@@ -126,23 +129,31 @@ class Reply:
             return
         choice = event.choices[0]
         delta = choice.delta
-        if delta is None:
-            text = choice.text
-        else:
-            text = delta.content or delta.reasoning or delta.reasoning_content or delta.tool_calls
+        text = choice.text if delta is None else delta.content or self._other_output(delta)
         if choice.finish_reason:
             self._on_finish(choice.finish_reason)
         if text:
-            if self.text is not None and text.__class__ is str and (delta is None or delta.content):
+            if text.__class__ is not str:  # content in parts
+                text = str(text)
+            elif self.text is not None and (delta is None or delta.content):
                 self.text.append(text)
-            self.sizes.append(len(text) if text.__class__ is str else 1)
+            self.sizes.append(len(text) if text.isascii() else len(text.encode(errors="replace")))
         elif delta is not None and delta.role and not self.times and not (usage and usage.completion_tokens):
             return  # a chat's opening chunk
         else:
             self.sizes.append(FINISH if choice.finish_reason else 0)
         self.times.append(self.now)
         if usage is not None and usage.completion_tokens is not None:
+            if missing := len(self.times) - len(self.counts) - 1:
+                self.counts.extend([NO_COUNT] * missing)
             self.counts.append(usage.completion_tokens)
+
+    def _other_output(self, delta: _Delta) -> Any:
+        """Return a delta's reasoning, or the text of its tool calls."""
+        if reasoning := delta.reasoning or delta.reasoning_content:
+            self._reasoned = True
+            return reasoning
+        return delta.tool_calls and (_tool_text(delta.tool_calls) or " ")
 
     def _on_usage(self, usage: _Usage) -> None:
         if not (
@@ -255,13 +266,31 @@ class Reply:
             self.fail(Outcome.TRUNCATED, "the stream ended with neither a finish reason nor [DONE]")
 
     def chunks(self) -> tuple["array[float]", "array[int]"]:
-        """When each chunk with tokens came, and how many it held."""
+        """Return when each chunk with tokens came, and how many it held."""
         times, sizes = self.times, self.sizes
         total = self.usage.completion_tokens if self.usage else None
         if total == len(times) and not self.counts and min(sizes, default=0) > 0:
             return times, array("H", [1]) * total
-        places, tokens = attribute(sizes, self.counts, total)
+        places, tokens = attribute(sizes, self.counts, total, self.hidden_reasoning_tokens)
         return array("d", [times[place] for place in places]), array("H", [min(n, 0xFFFF) for n in tokens])
+
+    @property
+    def hidden_reasoning_tokens(self) -> int:
+        """The reasoning tokens that the usage counts as output, if no reasoning was streamed."""
+        usage = self.usage
+        if usage is None or usage.completion_tokens_details is None or self._reasoned:
+            return 0
+        hidden, total = usage.completion_tokens_details.reasoning_tokens or 0, usage.completion_tokens or 0
+        # Some servers stream reasoning as content, and some count it apart from the output.
+        return hidden if 0 < hidden < total and 0.9 * sum(size > 0 for size in self.sizes) <= total - hidden else 0
+
+    @property
+    def unstreamed_tokens(self) -> int:
+        """The output tokens that the usage counts, and that neither the stream nor hidden reasoning accounts for."""
+        total = (self.usage and self.usage.completion_tokens) or 0
+        if total <= len(self.sizes) or running_steps(self.sizes, self.counts, total):
+            return 0
+        return unstreamed(self.sizes, total - self.hidden_reasoning_tokens)
 
 
 class Exchange(Reply):
@@ -276,6 +305,11 @@ class Exchange(Reply):
         self.waited = False  # for a connection
         self.urgent = False  # another request falls due as soon as this one ends
         self.hang_up: Callable[[], None] | None = None
+
+
+def _tool_text(calls: Any) -> str:
+    functions = [call.get("function") for call in calls if isinstance(call, dict)] if isinstance(calls, list) else []
+    return "".join(str(f.get(key) or "") for f in functions if isinstance(f, dict) for key in ("name", "arguments"))
 
 
 def _read_event(data: bytes) -> tuple[_Event, dict[str, Any]]:

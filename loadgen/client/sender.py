@@ -5,11 +5,14 @@ import errno
 import math
 from array import array
 from collections import deque
+from copy import copy
 from functools import partial
+from operator import sub
 from time import monotonic, process_time
 from typing import Any
 
 import numpy as np
+from msgspec.structs import astuple
 
 from roofcal.loadgen.client.connection import Connection, Pool
 from roofcal.loadgen.client.job import Job
@@ -17,7 +20,7 @@ from roofcal.loadgen.client.pacing import new_pacer
 from roofcal.loadgen.client.reply import Exchange
 from roofcal.loadgen.client.timer import Batcher, new_timer
 from roofcal.loadgen.workload.bodies import Requests
-from roofcal.results.schema.requests import REQUEST, STALL, Outcome, Samples, error_kind
+from roofcal.results.schema.requests import REQUEST, STALL, Outcome, Samples, StreamCounts, error_kind
 
 HEARTBEAT_S = 0.004
 STALL_S = 0.002  # a timer this late is recorded
@@ -45,6 +48,7 @@ class Client:
         self._messages: dict[str, str] = {}
         self._armed_s = self._chores_s = self._tick_cpu_s = self._drained_cpu_s = 0.0
         self._spares = 0
+        self.counts, self._drained_counts = StreamCounts(), StreamCounts()
 
     async def prepare(self) -> None:
         await self._pool.fill(self._wanted_spares(0.0))
@@ -154,7 +158,10 @@ class Client:
         times, tokens = exchange.chunks()
         if not times:
             exchange.fail(Outcome.NO_TOKENS, "the reply held no token")
-        if exchange.error and exchange.message:
+        if not exchange.error:
+            self.counts.hidden_reasoning_tokens += exchange.hidden_reasoning_tokens
+            self.counts.unstreamed_tokens += exchange.unstreamed_tokens
+        elif exchange.message:
             self._keep_message(exchange)
         self._ended.append((_row(exchange, times, tokens, self.start_s), times, tokens))
         self._pacer.ended(exchange)
@@ -178,7 +185,10 @@ class Client:
         stalls = np.array([self._stalls.popleft() for _ in range(len(self._stalls))], STALL)
         before_s, self._drained_cpu_s = self._drained_cpu_s, process_time()
         gap_s = np.diff(times, prepend=0.0)[later].astype(np.float32)
-        return Samples(rows, gap_s, tokens[later], stalls, self._messages, self._drained_cpu_s - before_s)
+        # The totals only grow, so that the client's thread needs no lock.
+        before, self._drained_counts = self._drained_counts, copy(self.counts)
+        counts = StreamCounts(*map(sub, astuple(self._drained_counts), astuple(before)))
+        return Samples(rows, gap_s, tokens[later], stalls, self._messages, self._drained_cpu_s - before_s, counts)
 
 
 def _row(exchange: Exchange, times: "array[float]", tokens: "array[int]", start_s: float) -> tuple[Any, ...]:

@@ -1,11 +1,10 @@
-"""The highest rate that meets an objective: short trials to find it, then long ones to prove it."""
+"""Search for the highest rate that meets an SLO: short trials to find it, then long ones to prove it."""
 
 import math
 from collections.abc import Callable
-from typing import Literal
 
 from roofcal.results.metrics.slo import Slo, meets, samples_needed
-from roofcal.results.schema.runs import MaxRate, Run
+from roofcal.results.schema.runs import MaxRate, Run, SearchLimit
 
 PRECISION = 1.05
 MOST_TRIALS = 30
@@ -26,19 +25,30 @@ def find_max_rate(
     most: float = MOST_RATE,
     request_s: float = 0.0,
     fixed_size: bool = False,
+    is_alive: Callable[[], bool] = lambda: True,
     so_far: Callable[[MaxRate], None] = lambda found: None,
 ) -> MaxRate:
-    """`request_s` is roughly how long one request takes. A trial lasts several times that.
+    """Find the highest rate that meets the SLO. A trial lasts several times `request_s`, one request's rough time.
 
+    `is_alive` is asked after a trial that lost requests, to tell an overloaded server from a dead one.
     `so_far` gets the result after each rate, so that an interrupted search keeps what it found.
     """
     search = _Search(trial, slo, max(TRIAL_S, 6 * request_s), fixed_size)
     rate: float | None = start
     while rate is not None and search.trials < MOST_TRIALS:
-        search.run(rate)
+        run = search.run(rate)
+        if _lost_requests(run) and not is_alive():
+            search.give_up(rate, "server_died")
+        elif any(bound.metric in run.withheld for bound in slo) and not search.has_passed:
+            search.give_up(rate, "unmeasurable")
         so_far(search.result())
         rate = search.next_rate(start, most)
     return search.result()
+
+
+def _lost_requests(run: Run) -> bool:
+    silent = any(warning.code == "stopped_answering" for warning in run.warnings)
+    return bool(run.requests.failed or silent or (run.setup and run.setup.stopped))
 
 
 class _Search:
@@ -49,14 +59,23 @@ class _Search:
         self._passed: dict[float, Run] = {}
         self._settled: set[float] = set()  # rates that had a long trial
         self._failing, self._hopeless = math.inf, False
-        self._limit: Literal["server", "client", "range"] = "range"
+        self._limit: SearchLimit = "range"
         self.trials = 0
 
     @property
     def _best(self) -> float | None:
         return max((rate for rate in self._passed if rate < self._failing), default=None)
 
-    def run(self, rate: float) -> None:
+    @property
+    def has_passed(self) -> bool:
+        return bool(self._passed)
+
+    def give_up(self, rate: float, limit: SearchLimit) -> None:
+        """End the search with no rate."""
+        self._passed.clear()
+        self._failing, self._limit, self._hopeless = rate, limit, True
+
+    def run(self, rate: float) -> Run:
         requests = max(10, rate * self._trial_s)
         if self._proving:
             requests = max(2 * requests, min(self._proof, rate * PROOF_S))
@@ -76,6 +95,7 @@ class _Search:
             self._failing, self._limit = rate, "client" if spoiled else "server"
             # With requests seldom overlapping, a lower rate would do no better.
             self._hopeless = bool(run.in_flight and run.in_flight.mean < 0.2)
+        return run
 
     def next_rate(self, start: float, most: float) -> float | None:
         best = self._best

@@ -1,23 +1,25 @@
-"""When a run has nothing more to tell, and only burdens the server."""
+"""Rules that stop a run once it has nothing more to tell, and only burdens the server."""
 
 import math
 from collections import deque
+from collections.abc import Sequence
 
 import numpy as np
 
 from roofcal.results.metrics.latencies import failed, request_latencies_s
 from roofcal.results.metrics.slo import Slo, allowed_misses
 from roofcal.results.schema.requests import Outcome, Samples
-from roofcal.results.schema.runs import Stop
+from roofcal.results.schema.runs import Run, Stop
 
 WATCH_S = 10.0
 BACKLOG = 32
 SLOWDOWN = 10.0
 FAILURES = 20
+SILENCE_S = 30.0
 
 
 class Runaway:
-    """Overload: for 10 s ever more requests are open, and the newest wait ten times as long as the quickest did."""
+    """Stops a run when for 10 s every request has failed, or ever more are open and TTFT is ten times its best."""
 
     def __init__(self, slo: Slo = (), watch_queue: bool = True) -> None:
         self._watch_queue = watch_queue
@@ -56,8 +58,29 @@ class Runaway:
         return bool(growing and (slow or hung))
 
 
+class Silence:
+    """Stops a run when requests are open and no byte has come for 30 s, or ten times the longest TTFT if that is more.
+
+    Until a request has ended, a slow server and a frozen one look alike, unless earlier runs say what to expect.
+    """
+
+    def __init__(self, earlier: Sequence[Run] = ()) -> None:
+        self._usual_s = min((run.ttft_ms.max / 1e3 for run in earlier if run.ttft_ms and run.ttft_ms.max), default=None)
+        self._heard_s = 0.0
+
+    def __call__(self, at_s: float, samples: Samples, in_flight: int) -> Stop | None:
+        ok = samples.requests[samples.requests["error"] == Outcome.OK]
+        if len(ok):
+            self._usual_s = float((ok["first_s"] - ok["scheduled_s"]).max(initial=self._usual_s or 0))
+        if not in_flight or (samples.counts and samples.counts.reads):
+            self._heard_s = at_s
+        if self._usual_s is None:
+            return None
+        return "silence" if at_s - self._heard_s > max(SILENCE_S, SLOWDOWN * self._usual_s) else None
+
+
 class LostCause:
-    """A search's trial is over once more requests have missed a bound than all of it may."""
+    """Stops a search's trial once more requests have missed a bound than the whole trial may."""
 
     def __init__(self, slo: Slo, requests: int, warmup_s: float) -> None:
         self._warmup_s = warmup_s

@@ -8,12 +8,15 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
+from msgspec.structs import replace
 
 from roofcal.results.metrics.cost import usd_per_mtok
-from roofcal.results.metrics.latencies import ended_s, failed, measured, request_latencies_s, token_gaps_s
+from roofcal.results.metrics.latencies import Mask, ended_s, failed, measured, request_latencies_s, token_gaps_s
 from roofcal.results.metrics.quantiles import Distribution, Values
 from roofcal.results.metrics.slo import Bound, Slo, allowed_misses, parse_slo, samples_needed, slo_text
+from roofcal.results.metrics.streaming import Streaming
 from roofcal.results.metrics.timeline import Flow, choose_window, server_load
+from roofcal.results.metrics.unanswered import Waits, least_latencies_s, unanswered
 from roofcal.results.metrics.validity import Evidence, judge
 from roofcal.results.schema.findings import is_valid
 from roofcal.results.schema.requests import Outcome, Samples, error_kind
@@ -57,14 +60,20 @@ def summarize_pieces(
     tally = _Tally(setup.warmup_s, slo)
     for piece in pieces():
         tally.add(piece)
+    answered_s = {name: series.mean for name, series in tally.series.items() if series.count}
+    for piece in pieces() if tally.unanswered else ():
+        tally.add_unanswered(piece, answered_s)
     for piece in pieces():
         for name, values, weights in _series(piece, setup.warmup_s):
             tally.series[name].refine(values, weights)
+        for name, values, _ in _overdue(piece, setup.warmup_s, answered_s) if tally.unanswered else ():
+            tally.series[name].refine(values)
     flow = Flow(tally.window(), tally.end_s, slo)
     evidence = Evidence(setup, _latency(tally.series["ttft"]), tally.last_due_s, tally.end_s)
+    streaming, waits = Streaming(setup.warmup_s), Waits(setup, tally.end_s)
     for piece in pieces():
-        flow.add(piece)
-        evidence.add(piece)
+        for reader in (flow, evidence, streaming, waits):
+            reader.add(piece)
     if flow.window.steady and not flow.tokens:  # it fell between two sparse requests
         flow = Flow(Window(setup.warmup_s, tally.end_s, False), tally.end_s, slo)
         for piece in pieces():
@@ -72,10 +81,43 @@ def summarize_pieces(
     run = _run(setup, tally, flow, readings)
     run.query_ms = _query_latency(pieces, setup.warmup_s) if setup.lockstep else None
     run.client = evidence.client()
-    run.warnings = judge(run, evidence)
+    stall = waits.stall(answered_s.get("ttft", 0), answered_s.get("chunk_gap", 0), evidence.longest_pause_s)
+    _withhold(run, streaming.withheld(), stalled=bool(stall and stall.invalidates))
+    in_slo = any(bound.metric in run.withheld for bound in slo)
+    run.warnings = [*filter(None, [stall]), *waits.notices(), *streaming.notices(in_slo), *judge(run, evidence)]
     run.valid = is_valid(run.warnings)
     run.saturated = any(warning.code == "saturated" for warning in run.warnings)
     return run
+
+
+def _withhold(run: Run, latencies: list[str], stalled: bool) -> None:
+    """Remove these latencies, and every claim that rests on them. After a stall, no bound counts as met."""
+    run.withheld = latencies
+    for name in latencies:
+        setattr(run, f"{name}_ms", None)
+    if run.slo is None:
+        return
+    bounds = [
+        replace(bound, value_ms=None, met=False, needed=None)
+        if bound.metric in latencies or (stalled and bound.met)
+        else bound
+        for bound in run.slo.bounds
+    ]
+    if bounds != run.slo.bounds:
+        run.slo = SloResult(False, False, bounds)
+    if any(bound.metric in latencies for bound in bounds):
+        run.goodput_req_s = None
+
+
+def _overdue(samples: Samples, warmup_s: float, answered_s: dict[str, float]) -> Iterator[tuple[str, Values, Mask]]:
+    """Yield the unanswered requests' waits that already exceed the answered mean, and which of them were cut short.
+
+    A shorter wait says nothing, and would only pull the figures down.
+    """
+    rows = unanswered(samples, warmup_s)
+    for name, values in least_latencies_s(rows).items():
+        slow = values > answered_s.get(name, math.inf)
+        yield name, values[slow], rows["error"][slow] == Outcome.CUT_SHORT
 
 
 def _series(samples: Samples, warmup_s: float) -> Iterator[tuple[str, Values, Values | None]]:
@@ -100,9 +142,12 @@ class _Tally:
             for name in _SERIES
         }
         self.misses = dict.fromkeys(slo, 0)
+        self.timed_out: Counter[str] = Counter()  # values in each series from requests that also count as failed
         self.errors: Counter[str] = Counter()
         self.messages: dict[str, str] = {}
-        self.rows = self.ok = self.unserved = self.prompt_tokens = self.output_tokens = 0
+        self.rows = self.ok = self.served = self.unserved = self.unanswered = self.prompt_tokens = (
+            self.output_tokens
+        ) = 0
         self.cached_tokens: int | None = None
         self.last_due_s = self.end_s = 0.0
         self.first_token_s = self.first_end_s = math.inf
@@ -113,6 +158,8 @@ class _Tally:
         ok, kept = rows[rows["error"] == Outcome.OK], rows[measured(rows, self.warmup_s)]
         self.rows += len(rows)
         self.ok += len(ok)
+        self.served += len(kept)
+        self.unanswered += len(unanswered(samples, self.warmup_s))
         self.unserved += int((failed(rows) & (rows["scheduled_s"] >= self.warmup_s)).sum())
         self.errors.update(error_kind(*pair) for pair in rows[failed(rows)][["error", "status"]].tolist())
         self.prompt_tokens += int(kept["prompt_tokens"].sum(dtype=np.int64))
@@ -125,10 +172,19 @@ class _Tally:
         self.first_end_s = float(ok["last_s"].min(initial=self.first_end_s))
         for name, values, weights in _series(samples, self.warmup_s):
             self.series[name].add(values, weights)
-            for bound in self.misses:
-                if bound.metric == name:
-                    over = values > bound.limit_s
-                    self.misses[bound] += int(over.sum() if weights is None else weights[over].sum(dtype=np.int64))
+            self._count_misses(name, values, weights)
+
+    def add_unanswered(self, samples: Samples, answered_s: dict[str, float]) -> None:
+        for name, values, cut_short in _overdue(samples, self.warmup_s, answered_s):
+            self.series[name].add(values)
+            self._count_misses(name, values[cut_short], None)
+            self.timed_out[name] += int((~cut_short).sum())
+
+    def _count_misses(self, name: str, values: Values, weights: Values | None) -> None:
+        for bound in self.misses:
+            if bound.metric == name:
+                over = values > bound.limit_s
+                self.misses[bound] += int(over.sum() if weights is None else weights[over].sum(dtype=np.int64))
 
     def window(self) -> Window:
         """Choose the steady window. It opens once a long request sent at the start would have finished."""
@@ -138,7 +194,6 @@ class _Tally:
 
 
 def _run(setup: RunSetup, tally: _Tally, flow: Flow, readings: Sequence[ServerSample]) -> Run:
-    served = tally.series["ttft"].count
     output_tok_s = flow.per_second(flow.tokens) if flow.tokens else None
     priced = setup.usd_per_hour
     return Run(
@@ -159,7 +214,7 @@ def _run(setup: RunSetup, tally: _Tally, flow: Flow, readings: Sequence[ServerSa
         e2e_ms=_latency(tally.series["e2e"]),
         send_lag_ms=_latency(tally.series["send_lag"]),
         chunk_gap_ms=_latency(tally.series["chunk_gap"]),
-        measured_requests=served,
+        measured_requests=tally.served,
         cached_tokens=tally.cached_tokens,
         errors=[ErrorCount(kind, count, tally.messages.get(kind, "")) for kind, count in tally.errors.most_common()],
         window=flow.window,
@@ -193,15 +248,15 @@ def _latency(series: Distribution) -> Latency | None:
 
 def _slo_result(tally: _Tally, setup: RunSetup) -> SloResult:
     bounds = [_bound_result(bound, tally) for bound in tally.misses]
-    met = all(bound.met for bound in bounds) and setup.stopped not in ("overload", "failures", "objective")
+    met = all(bound.met for bound in bounds) and setup.stopped not in ("overload", "failures", "objective", "silence")
     return SloResult(met, met and all(bound.samples >= (bound.needed or 0) for bound in bounds), bounds)
 
 
 def _bound_result(bound: Bound, tally: _Tally) -> BoundResult:
-    """Judge one SLO bound. A failed request misses every bound; a one-chunk reply cannot miss TPOT."""
-    series, percentile, served = tally.series[bound.metric], bound.percentile, tally.series["ttft"].count
+    """Judge one SLO bound. A failed request misses every bound; a one-token reply cannot miss TPOT."""
+    series, percentile, served = tally.series[bound.metric], bound.percentile, tally.served
     lost = tally.unserved * (math.ceil(series.count / served) if bound.metric == "itl" and series.count else 1)
-    samples, misses = series.count + lost, tally.misses[bound] + lost
+    samples, misses = series.count - tally.timed_out[bound.metric] + lost, tally.misses[bound] + lost
     value_s = None
     if series.count:
         value_s = series.percentile(percentile) if percentile else getattr(series, bound.statistic)

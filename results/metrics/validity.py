@@ -120,12 +120,13 @@ def _stop(run: Run, evidence: Evidence) -> Iterator[Notice]:
         "failures": "every request was failing (--no-stop-early would continue)",
         "objective": "the SLO could no longer be met",
         "deadline": "its time was up",
+        "silence": "the server had stopped answering (--no-stop-early would wait for --timeout)",
     }[stopped]
     yield Notice(
         "stopped_early",
         f"The run stopped after {ended:,} of {counts.scheduled:,} requests, as {reason}. "
-        "Requests still open are missing from the latencies, which therefore read low.",
-        stopped in ("interrupted", "failures"),
+        "Requests still open would have taken longer, so the latencies read low.",
+        stopped in ("interrupted", "failures", "silence"),
     )
 
 

@@ -16,8 +16,17 @@ WARNINGS = {
         "prompt_length": "The server counted over 1% of prompts over 10% off. Invalid if the total is off too, "
         "allowing 64 template tokens a request.",
         "no_samples": "No request was measured to its end. Invalid.",
-        "stopped_early": "The run ended with requests in flight, so latencies read low. Invalid if it was interrupted "
-        "or every request was failing.",
+        "stopped_early": "The run ended with requests in flight, so latencies read low. Invalid if it was interrupted, "
+        "every request was failing, or the server was silent.",
+        "unanswered_requests": "Requests timed out or were open when the run stopped. They count at their wait, so "
+        "latencies are lower bounds. Invalid if timeouts took over 10% of a closed loop's client time.",
+        "stopped_answering": "With requests open, no token came for over 1 s and ten times the usual wait. Invalid if "
+        "the server did not recover, or for over 1% of a closed loop.",
+        "server_died": "The server no longer answered after a trial of `--find-max-rate`. Invalid.",
+        "buffered_stream": "Tokens arrived in bursts, so ITL, and perhaps TPOT, is withheld. Invalid if the SLO "
+        "bounds a withheld latency.",
+        "unstreamed_tokens": "The server counted tokens that it did not stream. Unless it reports them as reasoning, "
+        "TPOT and ITL are withheld. Invalid if the SLO bounds a withheld latency.",
         "saturated": "The rate is above capacity: TTFT grows for as long as the run lasts. `fit` says so of a row.",
         "unsteady": "Requests in flight are 25% off Little's law, so the run had not reached a steady state.",
         "cache_hits": "Over 5% of prompt tokens came from the prefix cache.",

@@ -5,6 +5,8 @@ from enum import IntEnum
 from typing import Any
 
 import numpy as np
+from msgspec import Struct
+from msgspec.structs import astuple
 from numpy.typing import NDArray
 
 
@@ -81,6 +83,17 @@ class Schedule:
         return len(self.arrival_s)
 
 
+class StreamCounts(Struct, omit_defaults=True):
+    """What the client counted in the streams, beyond their rows. The parts of a run add up."""
+
+    reads: int = 0
+    hidden_reasoning_tokens: int = 0  # counted as output by the server, and generated before the first chunk
+    unstreamed_tokens: int = 0  # counted as output by the server, and generated at an unknown time
+
+    def __add__(self, other: "StreamCounts") -> "StreamCounts":
+        return StreamCounts(*(one + two for one, two in zip(astuple(self), astuple(other), strict=True)))
+
+
 @dataclass(frozen=True)
 class Samples:
     """One REQUEST row a request, and the gaps between its chunks, joined in row order."""
@@ -91,6 +104,8 @@ class Samples:
     stalls: NDArray[Any] = field(default_factory=lambda: np.zeros(0, STALL))
     messages: dict[str, str] = field(default_factory=dict)  # the first message of each kind of error
     cpu_s: float = 0.0  # that the client used
+    # None in samples from releases that withheld no figure. Those are still summarised as they were then.
+    counts: StreamCounts | None = field(default_factory=StreamCounts)
 
     def chunk_times_s(self) -> NDArray[np.float64]:
         """When each gap ended."""
@@ -118,6 +133,7 @@ def error_kind(outcome: int, status: int) -> str:
 
 def join_samples(parts: list[Samples]) -> Samples:
     parts = parts or [Samples(np.zeros(0, REQUEST), np.zeros(0, np.float32), np.zeros(0, np.uint16))]
+    counts = [part.counts for part in parts if part.counts is not None]
     return Samples(
         np.concatenate([part.requests for part in parts]),
         np.concatenate([part.gap_s for part in parts]),
@@ -125,6 +141,7 @@ def join_samples(parts: list[Samples]) -> Samples:
         np.concatenate([part.stalls for part in parts]),
         {kind: text for part in reversed(parts) for kind, text in part.messages.items()},
         sum(part.cpu_s for part in parts),
+        sum(counts, StreamCounts()) if counts else None,
     )
 
 

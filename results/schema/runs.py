@@ -127,16 +127,20 @@ class SloResult(Struct, frozen=True):
     bounds: list[BoundResult]
 
 
+# "server_died" leaves no rate: the trials before it may already have met a failing server.
+SearchLimit = Literal["server", "client", "range", "server_died", "unmeasurable"]
+
+
 class MaxRate(Struct, frozen=True, kw_only=True):
     """The highest rate found to meet an objective, or None, and the lowest found not to."""
 
     rate: float | None
     failing_rate: float | None
     proven: bool  # by enough requests to claim its percentiles
-    limited_by: Literal["server", "client", "range"]
+    limited_by: SearchLimit
 
 
-Stop = Literal["interrupted", "overload", "failures", "objective", "deadline"]
+Stop = Literal["interrupted", "overload", "failures", "objective", "deadline", "silence"]
 
 
 class RunSetup(Struct, frozen=True, kw_only=True):
@@ -179,6 +183,7 @@ class Run(Brief, Struct, kw_only=True):
     send_lag_ms: Latency | None
     chunk_gap_ms: Latency | None = None
     query_ms: Latency | None = None  # multi-stream: until a query's last token
+    withheld: list[str] = []  # latencies, such as tpot, that are null because the streams cannot support them
     saturated: bool = False
     measured_requests: int | None = None  # ok, and after the warm-up
     cached_tokens: int | None = None

@@ -170,7 +170,8 @@ def _requests(stored: Stored) -> Iterator[Cells]:
         head = {"run": number, "valid": run.valid, **_load(stored.record, run)}
         columns = {"request": requests["index"], "warmup": requests["scheduled_s"] < run.setup.warmup_s}
         columns |= {name: requests[name] for name in ("scheduled_s", "prompt_tokens", "output_tokens")}
-        columns |= {f"{name}_ms": seconds * 1e3 for name, seconds in request_latencies_s(requests).items()}
+        for name, seconds in request_latencies_s(requests).items():
+            columns[f"{name}_ms"] = seconds * (float("nan") if name in run.withheld else 1e3)
         outcomes = [error_kind(*pair) for pair in requests[["error", "status"]].tolist()]
         for outcome, *values in zip(outcomes, *(column.tolist() for column in columns.values()), strict=True):
             yield head | dict(zip(columns, values, strict=True)) | {"outcome": outcome}

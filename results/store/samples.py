@@ -16,7 +16,15 @@ import numpy as np
 
 from roofcal.results.errors import InputError
 from roofcal.results.metrics.summary import summarize_pieces
-from roofcal.results.schema.requests import REQUEST, STALL, Outcome, Samples, in_schedule_order, join_samples
+from roofcal.results.schema.requests import (
+    REQUEST,
+    STALL,
+    Outcome,
+    Samples,
+    StreamCounts,
+    in_schedule_order,
+    join_samples,
+)
 from roofcal.results.schema.runs import Run, RunSetup, ServerSample
 from roofcal.results.store.archive import Stored, Writer
 from roofcal.results.store.manifest import file_checksum
@@ -34,12 +42,13 @@ class _Block(msgspec.Struct):
     stalls: bytes
     messages: dict[str, str]
     cpu_s: float
+    counts: StreamCounts | None = None
 
 
 def encode_block(samples: Samples) -> bytes:
     gap_s, gap_tokens = samples.gap_s.astype("<f4"), samples.gap_tokens.astype("<u2")
     arrays = (samples.requests.tobytes(), gap_s.tobytes(), gap_tokens.tobytes(), samples.stalls.tobytes())
-    block = msgspec.msgpack.encode(_Block(*arrays, samples.messages, samples.cpu_s))
+    block = msgspec.msgpack.encode(_Block(*arrays, samples.messages, samples.cpu_s, samples.counts))
     return len(block).to_bytes(4, "little") + block
 
 
@@ -59,7 +68,8 @@ def _decode_block(data: bytes) -> Samples:
         raise ValueError("the gaps do not match the requests")
     if (rows["error"] > max(Outcome)).any() or not (np.isfinite(rows["scheduled_s"]).all() & np.isfinite(gap_s).all()):
         raise ValueError("a value is out of range")
-    return Samples(rows, gap_s, gap_tokens, np.frombuffer(block.stalls, STALL), block.messages, block.cpu_s)
+    stalls = np.frombuffer(block.stalls, STALL)
+    return Samples(rows, gap_s, gap_tokens, stalls, block.messages, block.cpu_s, block.counts)
 
 
 def run_names(folder: Path) -> list[str]:

@@ -49,7 +49,7 @@ def test_a_sweep_gives_the_promised_json_and_a_record_that_derives_again(load, t
         assert run["goodput_req_s"] == run["req_s"]
         assert run["usd_per_mtok"] == pytest.approx(12 / 3600 / run["output_tok_s"] * 1e6)
         for name in ("ttft_ms", "tpot_ms", "itl_ms", "e2e_ms", "send_lag_ms"):
-            assert list(run[name]) == ["mean", "p50", "p90", "p99", "max"]
+            assert name[:-3] in run["withheld"] or list(run[name]) == ["mean", "p50", "p90", "p99", "max"]
         assert derive_run(stored.folder, kept.setup.name) == kept
     told = {key: (value.value, value.source) for key, value in stored.record.conditions.items()}
     assert (told["engine"], told["engine_version"]) == (("vllm", "detected"), ("9.9", "detected"))

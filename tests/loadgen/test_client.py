@@ -23,7 +23,7 @@ from roofcal.loadgen.server.handshake import probe
 from roofcal.loadgen.workload.schedules import closed_loop, open_loop
 from roofcal.results.errors import InputError
 from roofcal.results.metrics.summary import summarize
-from roofcal.results.schema.requests import Outcome, Prefixes
+from roofcal.results.schema.requests import Outcome, Prefixes, StreamCounts
 from tests.fake_server import DONE, event, fake_server, text, usage
 
 GOOD = (text("a"), text("b", "length"), usage(2), DONE)
@@ -225,7 +225,7 @@ def test_every_way_to_frame_a_reply_succeeds(answer):
 class Wire:
     """A connection's surroundings, with no socket."""
 
-    due_s = inf
+    due_s, counts = inf, StreamCounts()
 
     def __init__(self):
         self.owner = self

@@ -57,6 +57,39 @@ def test_a_running_count_gives_each_chunk_its_tokens():
     assert chunks(reply) == [(0, 1), (50, 5), (60, 1)]
 
 
+def test_a_running_count_holds_where_the_finish_chunk_has_none():
+    pieces = (200, counted("a", 1)), (520, counted("b", 17)), (800, counted("c", 31)), (801, text("", "length"))
+    assert chunks(read(*pieces, usage(31), DONE)) == [(200, 1), (520, 16), (800, 14)]
+    assert chunks(read(*pieces, usage(32), DONE))[-2:] == [(800, 14), (801, 1)]
+
+
+def test_tool_calls_share_the_total_by_the_length_of_their_arguments():
+    call = delta(tool_calls=[{"index": 0, "function": {"arguments": "x" * 60}}])
+    reply = read((200, delta(content="\n\n")), (500, call), (800, call), delta("tool_calls"), usage(31), DONE)
+    assert chunks(reply) == [(200, 1), (500, 15), (800, 15)]
+
+
+VISIBLE = [(1000 + 20 * k, delta(content=" the")) for k in range(5)]
+
+
+def test_hidden_reasoning_came_before_the_first_chunk():
+    reply = read(*VISIBLE, delta("stop"), usage(45, completion_tokens_details={"reasoning_tokens": 40}), DONE)
+    assert chunks(reply) == [(1000, 41), (1020, 1), (1040, 1), (1060, 1), (1080, 1)]
+    assert (reply.hidden_reasoning_tokens, reply.unstreamed_tokens) == (40, 0)
+
+
+@pytest.mark.parametrize("first", [delta(reasoning=" hmm"), delta(content=" hmm")], ids=["as-reasoning", "as-content"])
+def test_reasoning_that_was_streamed_is_not_hidden(first):
+    reply = read(first, first, *VISIBLE, usage(7, completion_tokens_details={"reasoning_tokens": 2}), DONE)
+    assert (reply.hidden_reasoning_tokens, len(chunks(reply))) == (0, 7)
+
+
+def test_a_count_that_the_text_cannot_hold_is_unstreamed_and_merged_chunks_are_not():
+    assert read(*VISIBLE, usage(45), DONE).unstreamed_tokens == 40
+    for merged in " the" * 9, "你好世界你好世界你":
+        assert read(*[delta(content=merged)] * 5, usage(45), DONE).unstreamed_tokens == 0
+
+
 def test_merged_chunks_without_a_running_count_share_the_total_by_their_text():
     even = read(*((40 * k, text(" the" * 4)) for k in range(3)), (500, text("", "length")), usage(12), DONE)
     assert chunks(even) == [(0, 4), (40, 4), (80, 4)]
@@ -108,7 +141,7 @@ def test_every_split_point_and_line_ending_gives_the_same_reply(ending):
     splits = [(stream[:cut], stream[cut:]) for cut in range(len(stream))]
     for pieces in [*splits, [bytes([byte]) for byte in stream]]:
         reply = read(*pieces)
-        assert (chunks(reply), list(reply.sizes), reply.done) == ([(0, 1), (0, 1)], [3, 4], True)
+        assert (chunks(reply), list(reply.sizes), reply.done) == ([(0, 1), (0, 1)], [7, 4], True)
 
 
 @pytest.mark.parametrize(

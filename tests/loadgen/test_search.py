@@ -1,14 +1,16 @@
 """The search and the stop rules, against servers that are only arithmetic."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from roofcal.loadgen.run.max_rate import find_max_rate
-from roofcal.loadgen.run.stopping import LostCause, Runaway
+from roofcal.loadgen.run.stopping import LostCause, Runaway, Silence
 from roofcal.results.metrics.slo import parse_slo
 from roofcal.results.metrics.summary import summarize
 from roofcal.results.schema.findings import Notice
-from roofcal.results.schema.requests import Outcome
+from roofcal.results.schema.requests import Outcome, StreamCounts
 from tests.results.made_samples import made, queued
 
 SLO = parse_slo("ttft.p99=200ms")
@@ -57,6 +59,43 @@ def test_the_search_says_when_the_client_or_the_range_was_the_limit():
 def test_a_client_that_lags_when_nearly_idle_ends_the_search_at_once():
     found, tried = search(1000, lagging=0)
     assert (found.rate, found.limited_by, tried) == (None, "client", [(1, 10), (1, 10)])
+
+
+@pytest.mark.parametrize(("alive", "found"), [(False, (None, "server_died")), (True, (4, "server"))])
+def test_the_search_stops_when_the_server_dies(alive, found):
+    tried = []
+
+    def trial(rate, count):
+        tried.append(rate)
+        samples = made(np.arange(count) / rate, error=Outcome.CONNECT * (rate > 4))
+        return summarize(samples, rate=rate, concurrency=None, slo=SLO)
+
+    result = find_max_rate(trial, SLO, start=1, is_alive=lambda: alive)
+    assert ((result.rate, result.limited_by), tried == [1, 2, 4, 8]) == (found, not alive)
+
+
+def test_the_search_stops_when_its_slo_cannot_be_checked():
+    slo = parse_slo("tpot.p99=30ms")
+    buffered = replace(made(np.arange(100) / 10, 3.0, gaps_s=[0] * 10), cpu_s=1.0)
+    found = find_max_rate(lambda rate, _: summarize(buffered, rate=rate, concurrency=None, slo=slo), slo, start=10)
+    assert (found.rate, found.failing_rate, found.limited_by) == (None, 10, "unmeasurable")
+
+
+@pytest.mark.parametrize(
+    ("rule", "ttft_s", "reads", "stop_s"),
+    [
+        (Silence(), [0.1], 0, 31),
+        (Silence(), [9], 0, 91),
+        (Silence(), [0.1], 1, None),
+        (Silence(), [], 0, None),
+        (Silence([summarize(made([0.0]), rate=1, concurrency=None)]), [], 0, 31),
+    ],
+    ids=["frozen", "slow", "streaming", "nothing-known", "expected"],
+)
+def test_a_silent_server_is_not_waited_for(rule, ttft_s, reads, stop_s):
+    rule(0, made(np.zeros(len(ttft_s)), np.array(ttft_s)), 4)
+    nothing = replace(made([]), counts=StreamCounts(reads=reads))
+    assert next((at_s for at_s in range(1, 200) if rule(at_s, nothing, 4)), None) == stop_s
 
 
 def watch(rule, due_s, ttft_s, error=Outcome.OK):
