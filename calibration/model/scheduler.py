@@ -63,6 +63,11 @@ class Scheduler:
     def running(self) -> int:
         return len(self.decoding) + len(self.prefilling)
 
+    @property
+    def used_tokens(self) -> int:
+        """The KV cache in use, which is less than `held_tokens` where whole replies are set aside."""
+        return self._context_sum - len(self.decoding) + sum(request.computed for request in self.prefilling)
+
     def add(self, request: Request) -> None:
         """Queue a request. The caller makes sure that it alone fits the KV cache."""
         self.waiting.append(request)

@@ -1,4 +1,4 @@
-"""A simulated OpenAI server with stated factors. It speaks vLLM's dialect, so clients need nothing special."""
+"""A simulated OpenAI-compatible server with stated factors, which answers as its engine does."""
 
 import asyncio
 import hmac
@@ -18,6 +18,8 @@ from aiohttp import HttpVersion11, web
 from roofcal.calibration.model.limits import limits
 from roofcal.calibration.model.step import Factors, StepTimer, front_end_s, step_timer
 from roofcal.calibration.specs.deployment import Deployment
+from roofcal.calibration.specs.engines import engine_of
+from roofcal.harness.simserver.dialects import DIALECTS, Dialect, Served
 from roofcal.harness.simserver.engine import PacedEngine
 from roofcal.results.errors import InputError
 
@@ -35,8 +37,8 @@ class _Message(msgspec.Struct):
 
 
 class _StreamOptions(msgspec.Struct):
-    include_usage: bool = False
-    continuous_usage_stats: bool = False
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
 
 
 class _Body(msgspec.Struct):
@@ -57,10 +59,6 @@ class _Body(msgspec.Struct):
             parts = message.content if isinstance(message.content, list) else [{"text": message.content or ""}]
             texts += [str(part.get("text", "")) for part in parts]
         return sum(len(text.split()) for text in texts)
-
-
-def _refusal(status: int, message: str) -> web.Response:
-    return web.json_response({"error": {"message": message, "code": status}}, status=status)
 
 
 class _Reply:
@@ -100,13 +98,21 @@ class SimulatedServer:
         self.deployment, self.factors, self.api_key = deployment, factors, api_key
         self.limits = limits(deployment)
         self.context_tokens = min(MAX_CONTEXT_TOKENS, self.limits.kv_tokens)
+        self.served = Served(
+            deployment, self.limits, self.context_tokens, deployment.engine_version or version("roofcal")
+        )
+        engine = engine_of(deployment.engine)
+        self.metrics, self.dialect = engine.metrics, DIALECTS.get(engine.id, Dialect())
         self.engine = PacedEngine(self.limits, timer or step_timer(deployment, factors))
 
     def app(self) -> web.Application:
         app = web.Application(middlewares=[self._authorise], client_max_size=MAX_BODY_BYTES)
         app.router.add_get("/health", self._health)
         app.router.add_get("/version", self._version)
-        app.router.add_get("/metrics", self._metrics)
+        for route in {"/metrics", self.metrics.route}:
+            app.router.add_get(route, self._metrics)
+        for route in self.dialect.pages:
+            app.router.add_get(route, self._page)
         app.router.add_get("/v1/models", self._models)
         app.router.add_post("/v1/completions", self._complete)
         app.router.add_post("/v1/chat/completions", self._complete)
@@ -117,14 +123,23 @@ class SimulatedServer:
         if self.api_key and request.path.startswith("/v1/"):
             given = request.headers.get("Authorization", "").encode(errors="replace")
             if not hmac.compare_digest(given, f"Bearer {self.api_key}".encode()):
-                return _refusal(401, "Unauthorized")
+                return self._refusal(401, "Unauthorized")
         return await handler(request)
 
     async def _health(self, request: web.Request) -> web.Response:
         return web.Response()
 
     async def _version(self, request: web.Request) -> web.Response:
-        return web.json_response({"version": version("roofcal")})
+        return web.json_response({"version": self.served.version})
+
+    async def _page(self, request: web.Request) -> web.Response:
+        return web.json_response(self.dialect.pages[request.path](self.served))
+
+    def _refusal(self, status: int, message: str) -> web.Response:
+        error = {"message": message, "code": status}
+        return web.json_response(
+            {"object": "error"} | error if self.dialect.flat_errors else {"error": error}, status=status
+        )
 
     async def _models(self, request: web.Request) -> web.Response:
         deployment = self.deployment
@@ -148,51 +163,69 @@ class SimulatedServer:
 
     async def _metrics(self, request: web.Request) -> web.Response:
         scheduler = self.engine.scheduler
-        values = {
-            "num_requests_running": scheduler.running,
-            "num_requests_waiting": len(scheduler.waiting),
-            "kv_cache_usage_perc": scheduler.held_tokens / self.limits.kv_tokens,
-            "num_preemptions_total": scheduler.preemptions,
+        load = {
+            "running": scheduler.running,
+            "waiting": len(scheduler.waiting),
+            "kv_usage": scheduler.used_tokens / self.limits.kv_tokens,
+            "preemptions": scheduler.preemptions,
         }
-        return web.Response(text="".join(f"vllm:{name} {value}\n" for name, value in values.items()))
+        gauges = {names[0]: load[field] for field, names in self.metrics.values.items() if field in load}
+        gauges |= self.dialect.setting_gauges(self.served)
+        return web.Response(text="".join(f"{name} {value}\n" for name, value in gauges.items()))
+
+    def _objection(self, fields: dict[str, Any], body: _Body, prompt_tokens: int, output_tokens: int) -> str | None:
+        """Why the request gets a 400, if it does."""
+        if known := self.dialect.known_fields:
+            if extra := fields.keys() - known:
+                return f"Extra inputs are not permitted: {min(extra)[:100]}"
+            if body.stream_options and not body.stream:
+                return "stream_options can only be set if stream is true."
+        if not prompt_tokens:
+            return "The prompt is empty."
+        if refusal := self.dialect.prompt_refusal(self.served, prompt_tokens):
+            return refusal
+        if prompt_tokens + output_tokens > self.context_tokens:
+            asked = f"{prompt_tokens} in and {output_tokens} out"
+            return f"This model's maximum context length is {self.context_tokens} tokens, not {asked}."
+        return None
 
     async def _complete(self, request: web.Request) -> web.StreamResponse:
         try:
-            body = msgspec.json.decode(await request.read(), type=_Body)
+            text = await request.read()
+            body, fields = msgspec.json.decode(text, type=_Body), msgspec.json.decode(text, type=dict[str, msgspec.Raw])
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-            return _refusal(400, f"Bad request body: {error}")
+            return self._refusal(400, f"Bad request body: {error}")
         name = self.deployment.model.name
-        if body.model not in (None, name):
-            return _refusal(404, f"The model {body.model} does not exist. This server has {name}.")
+        if self.dialect.checks_model and body.model not in (None, name):
+            return self._refusal(404, f"The model {body.model} does not exist. This server has {name}.")
         prompt_tokens, output_tokens = body.prompt_tokens(), body.max_completion_tokens or body.max_tokens or 16
-        if not prompt_tokens:
-            return _refusal(400, "The prompt is empty.")
-        if prompt_tokens + output_tokens > self.context_tokens:
-            asked = f"{prompt_tokens} in and {output_tokens} out"
-            return _refusal(400, f"This model's maximum context length is {self.context_tokens} tokens, not {asked}.")
+        if objection := self._objection(fields, body, prompt_tokens, output_tokens):
+            return self._refusal(400, objection)
         reply = _Reply(name, "/chat/" in request.path, prompt_tokens, output_tokens)
         if delay_s := front_end_s(self.factors, prompt_tokens):
             await asyncio.sleep(delay_s)
         if body.stream:
-            return await self._stream(request, reply, body.stream_options or _StreamOptions())
+            return await self._stream(request, reply, body.stream_options or _StreamOptions(False, False))
         await self.engine.generate(prompt_tokens, output_tokens, lambda: None)
         return web.json_response(reply.whole())
 
     async def _stream(self, request: web.Request, reply: _Reply, options: _StreamOptions) -> web.StreamResponse:
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})
         transport, numbers = request.transport, itertools.count(1)
+        asked = (options.include_usage, options.continuous_usage_stats)
+        final_usage, running_usage = (self.dialect.usage_by_default if flag is None else flag for flag in asked)
         chunked = request.version >= HttpVersion11
 
         def send_token() -> None:
             # Straight to the socket: waking a task for each token would make a large batch outlast its step.
-            event = reply.token(next(numbers), options.continuous_usage_stats)
+            event = reply.token(next(numbers), running_usage)
             if transport and not transport.is_closing():
                 transport.write(b"%x\r\n%b\r\n" % (len(event), event) if chunked else event)
 
         with suppress(ConnectionError):  # the client hung up, which ends its request
             await response.prepare(request)
             await self.engine.generate(reply.prompt_tokens, reply.output_tokens, send_token)
-            usage = reply.event([], reply.usage(reply.output_tokens)) if options.include_usage else b""
+            usage = reply.event([], reply.usage(reply.output_tokens)) if final_usage else b""
             await response.write_eof(usage + b"data: [DONE]\n\n")
         return response
 

@@ -56,9 +56,9 @@ def test_a_client_that_hangs_up_frees_its_place():
     assert second == [60]  # the step under way ends first
 
 
-def ask(method, route, body=None, headers=None, **server):
+def ask(method, route, body=None, headers=None, settings=None, **server):
     async def main():
-        simulated = SimulatedServer(deployment(kv_tokens=1000), TRUTH, timer=lambda *_: 0.0, **server)
+        simulated = SimulatedServer(deployment(kv_tokens=1000, **settings or {}), TRUTH, timer=lambda *_: 0.0, **server)
         stepping = asyncio.create_task(simulated.engine.run())
         async with TestClient(TestServer(simulated.app())) as client:
             data = body if isinstance(body, bytes | None) else json.dumps(body)
@@ -100,6 +100,39 @@ def test_bad_requests_are_refused(body, status, message):
     answer = ask("POST", "/v1/completions", body)
     assert answer[0] == status
     assert message in answer[1]
+
+
+@pytest.mark.parametrize(
+    ("engine", "route", "line"),
+    [
+        ("vllm", "/metrics", "vllm:num_requests_running 0"),
+        ("sglang", "/metrics", "sglang:num_running_reqs 0"),
+        ("sglang", "/server_info", '"max_req_input_len": 994'),
+        ("trtllm", "/prometheus/metrics", "trtllm_kv_cache_utilization 0"),
+        ("trtllm", "/metrics", "trtllm_kv_cache_utilization 0"),
+        ("llamacpp", "/props", '"n_ctx": 1000'),
+    ],
+)
+def test_each_engine_has_its_own_pages(engine, route, line):
+    status, page = ask("GET", route, settings={"engine": engine})
+    assert (status, line in page, "vllm" in page) == (200, True, engine == "vllm")
+
+
+@pytest.mark.parametrize(
+    ("settings", "body", "message"),
+    [
+        ({"engine": "sglang"}, {"prompt": [1] * 995}, "maximum allowed length (994 tokens)"),
+        ({"engine": "sglang"}, {"prompt": [1] * 994, "model": "other", "odd": 1}, None),
+        ({"engine": "trtllm"}, {"prompt": [1], "odd": 1}, "not permitted: odd"),
+        ({"engine": "trtllm"}, {"prompt": [1], "stream_options": {}}, "only be set if stream"),
+        ({"engine": "trtllm", "max_step_tokens": 100}, {"prompt": [1] * 101}, "max_num_tokens (100)"),
+        ({"engine": "trtllm", "max_step_tokens": 100, "chunked_prefill": True}, {"prompt": [1] * 101}, None),
+    ],
+)
+def test_each_engine_has_its_own_refusals(settings, body, message):
+    status, reply = ask("POST", "/v1/completions", body | {"max_tokens": 1}, settings=settings)
+    assert status == (400 if message else 200)
+    assert not message or message in json.loads(reply)["message"]
 
 
 def test_a_key_guards_the_api_alone():
