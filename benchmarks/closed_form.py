@@ -1,65 +1,194 @@
-"""Hold the closed form against the scheduler simulation, under Poisson traffic and in a closed loop.
+"""Hold the closed form against the scheduler simulation, on a seeded grid of deployments, lengths and loads.
 
-usage: python -m benchmarks.closed_form
+usage: python -m benchmarks.closed_form [--cases N] [--seed N] [--misses]
 
 Both use the built-in factors, so this tests the queueing alone. Nothing here is measured.
 """
 
-from itertools import product
+import argparse
+import math
+import random
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import islice, pairwise
+from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
 from roofcal.calibration.factors.builtin import builtin_factors
-from roofcal.calibration.model.closed_form import predict
+from roofcal.calibration.model import memory
+from roofcal.calibration.model.closed_form import Predictor, batch_cap
 from roofcal.calibration.model.simulation import simulate
 from roofcal.calibration.model.step import Factors, central
 from roofcal.calibration.specs.deployment import Deployment, Workload
+from roofcal.calibration.specs.dtypes import supports
+from roofcal.calibration.specs.gpus import GPUS
+from roofcal.calibration.specs.models import PRESETS
 from roofcal.harness import terminal
-from roofcal.harness.resolve import resolve_deployment
 from roofcal.results.schema.requests import Schedule
 
-DEPLOYMENTS = (
-    {"model": "llama-3.1-8b", "engine": "vllm"},
-    {"model": "llama-3.1-70b", "engine": "trtllm", "dtype": "fp8", "tp": 2},
-    {"model": "qwen3-30b-a3b", "engine": "vllm", "max_batch": 32},
-)
-LENGTHS = ((128, 128), (1000, 250), (8000, 100), (20_000, 500), (500, 1000))
-SHARES, CLIENTS = (0.2, 0.5, 0.8, 0.93), (16, 128)
+CHOICES = {
+    "gpu": [GPUS[name] for name in ("h100-sxm", "h200-sxm", "b200", "a100-sxm-80", "l40s")],
+    "model": [
+        PRESETS[name]
+        for name in [
+            "llama-3.1-8b",
+            "llama-3.1-70b",
+            "qwen3-32b",
+            "gemma-3-27b",
+            "qwen3-30b-a3b",
+            "gpt-oss-20b",
+            "mixtral-8x7b",
+            "deepseek-v3",
+        ]
+    ],
+    "dtype": ["bf16", "fp8"],
+    "tp": [1, 2, 4, 8],
+    "replicas": [1, 1, 1, 2, 8],
+    "engine": ["vllm", "trtllm", "sglang"],
+    "max_batch": [None, None, 32, 256],
+}
+PROMPTS = (32, 64, 128, 256, 512, 1000, 2000, 4000, 10_000, 30_000)
+OUTPUTS = (8, 16, 32, 64, 128, 250, 500, 1000)
+SHARES = (0.2, 0.4, 0.6, 0.79, 0.92)  # of the simulated capacity
+CLIENT_SHARES = (0.02, 0.1, 0.3, 0.7, 1.5)  # of the largest batch
+TTFT_TOLERANCE, TPOT_TOLERANCE = 0.25, 0.1
 
 
-def simulated_means(deployment: Deployment, factors: Factors, load: Workload, count: int) -> tuple[float, float]:
-    """TTFT and TPOT, away from the run's ends. A closed loop's replies vary in length, so its clients drift apart."""
-    rng, output = np.random.default_rng(0), int(load.output_tokens)
-    arrival_s = np.cumsum(rng.exponential(1 / load.rate, count)) if load.rate else np.zeros(count)
-    outputs = np.full(count, output) if load.rate else rng.integers(output // 2, output * 3 // 2 + 1, count)
-    prompts = np.full(count, load.prompt_tokens, np.int32)
-    schedule = Schedule(arrival_s, prompts, outputs.astype(np.int32), load.concurrency and int(load.concurrency))
-    rows = simulate(deployment, factors, schedule).samples.requests[count // 4 : -count // 4]
-    decode_s = (rows["last_s"] - rows["first_s"]).sum()
-    return (rows["first_s"] - rows["scheduled_s"]).mean(), decode_s / (rows["output_tokens"] - 1).sum()
+class Case(NamedTuple):
+    deployment: Deployment
+    factors: Factors
+    offline: Workload
+
+    def __str__(self) -> str:
+        one, load = self.deployment, self.offline
+        return (
+            f"{one.engine} {one.model.name} {one.dtype} {one.replicas} x {one.tp} x {one.gpu.id},"
+            f" batch <= {self.batch_cap}, {load.prompt_tokens} in, {load.output_tokens} out"
+        )
+
+    @property
+    def batch_cap(self) -> int:
+        return batch_cap(self.deployment, self.offline.prompt_tokens, self.offline.output_tokens)
+
+
+class Means(NamedTuple):
+    ttft_s: float
+    tpot_s: float
+    req_s: float
+
+
+def grid(seed: int) -> Iterator[Case]:
+    """Deployments that can run, without end."""
+    rng = random.Random(seed)
+    while True:
+        one = Deployment(kv_dtype="bf16", **{name: rng.choice(values) for name, values in CHOICES.items()})
+        prompt, output = rng.choice(PROMPTS), rng.choice(OUTPUTS)
+        if supports(one.gpu, one.dtype) and memory.splits(one.model, one.tp) and memory.fits(one, prompt + 2 * output):
+            factors = central(builtin_factors(one.gpu, one.engine, one.dtype, one.model)[0])
+            yield Case(one, factors, Workload(prompt_tokens=prompt, output_tokens=output, load="offline"))
+
+
+def simulated_means(deployment: Deployment, factors: Factors, load: Workload, count: int, margin: int) -> Means:
+    """The means of one replica's share, less the start and end of the run.
+
+    A closed loop's replies vary in length, so that its clients drift apart.
+    """
+    rng, output, replicas = (
+        np.random.default_rng([count, int(load.prompt_tokens)]),
+        int(load.output_tokens),
+        deployment.replicas,
+    )
+    if load.rate:
+        gaps = rng.gamma(replicas, 1, count) if load.arrivals == "poisson" else np.ones(count)
+        arrival_s, outputs = np.cumsum(gaps / gaps.mean() * replicas / load.rate), np.full(count, output)
+    else:
+        arrival_s, outputs = np.zeros(count), rng.integers(output // 2, output * 3 // 2 + 1, count)
+    clients = load.concurrency and int(load.concurrency / replicas)
+    schedule = Schedule(arrival_s, np.full(count, load.prompt_tokens, np.int32), outputs.astype(np.int32), clients)
+    rows = simulate(replace(deployment, replicas=1), factors, schedule).samples.requests[margin:-margin]
+    return Means(
+        float((rows["first_s"] - rows["scheduled_s"]).mean()),
+        float((rows["last_s"] - rows["first_s"]).sum() / (rows["output_tokens"] - 1).sum()),
+        float(replicas * len(rows) / np.ptp(rows["scheduled_s"])),
+    )
+
+
+def simulated_loads(case: Case, effort: float = 1.0) -> Iterator[tuple[str, Workload, Means, float]]:
+    """Each load's name, its simulated means, and its share of the simulated capacity."""
+    replicas, prompt, output = case.deployment.replicas, case.offline.prompt_tokens, case.offline.output_tokens
+    largest = min(case.batch_cap, math.ceil(output * max(1, 16384 / prompt)))  # no step starts more prompts than that
+
+    def run(load: Workload, batch: float) -> Means:
+        # Queueing for prefill is the slowest to average out, and it matters most to short replies.
+        requests = effort * (min(12_000, 1000 + 250_000 / output) if load.rate else 800)
+        margin = math.ceil(max(2 * batch, requests / 20))
+        return simulated_means(
+            case.deployment, case.factors, load, round(max(requests, 4 * batch)) + 2 * margin, margin
+        )
+
+    counts = sorted({max(2, math.ceil(share * largest)) for share in CLIENT_SHARES})
+    closed = [replace(case.offline, load="closed", concurrency=count * replicas) for count in counts]
+    means = [run(load, count) for load, count in zip(closed, counts, strict=True)]
+    capacity = means[-1].req_s
+    for load, found in zip(closed, means, strict=True):
+        yield "closed loop", load, found, found.req_s / capacity
+    for share in SHARES:
+        load = replace(case.offline, load="open", rate=share * capacity)
+        yield f"Poisson, {share:.0%}", load, run(load, share * largest), share
+    load = replace(case.offline, load="open", rate=0.6 * capacity, arrivals="constant")
+    yield "constant, 60%", load, run(load, 0.6 * largest), 0.6
+
+
+def ttft_falls(case: Case, points: int = 100) -> bool:
+    """Whether the closed form's TTFT falls anywhere as the rate rises to capacity."""
+    predictor = Predictor(case.deployment, case.factors)
+    capacity = predictor.predict(case.offline).req_s
+    loads = (replace(case.offline, load="open", rate=capacity * point / points) for point in range(1, points))
+    return any(
+        after < before * (1 - 1e-6) for before, after in pairwise(predictor.predict(load).ttft_s for load in loads)
+    )
+
+
+def errors_of(case: Case, load: Workload, simulated: Means) -> Means:
+    point = Predictor(case.deployment, case.factors).predict(load)
+    return Means(*(getattr(point, name) / getattr(simulated, name) - 1 for name in Means._fields))
+
+
+def agrees(errors: Means) -> bool:
+    return abs(errors.ttft_s) <= TTFT_TOLERANCE and abs(errors.tpot_s) <= TPOT_TOLERANCE
+
+
+def report(runs: list[tuple[Case, list[tuple[str, Workload, Means, float]]]], misses: bool) -> None:
+    groups: dict[str, list[Means]] = defaultdict(list)
+    for case, loads in runs:
+        for name, load, simulated, share in loads:
+            errors = errors_of(case, load, simulated)
+            below = ["All below 80%", f"{case.deployment.engine} below 80%"] if share < 0.8 else []
+            for group in (name, *below):
+                groups[group].append(errors)
+            if misses and below and not agrees(errors):
+                clients = f" of {load.concurrency:g}" if load.concurrency else ""
+                print(f"TTFT {errors.ttft_s:+.0%}, TPOT {errors.tpot_s:+.0%}: {name}{clients}, {case}")
+    rows = []
+    for name, found in sorted(groups.items()):
+        ttft, tpot, req_s = np.abs(np.transpose(found))
+        limits = ((ttft, TTFT_TOLERANCE), (tpot, TPOT_TOLERANCE), (req_s, TPOT_TOLERANCE))
+        cells = (f"{np.median(error):.1%} / {np.mean(error <= limit):.1%}" for error, limit in limits)
+        rows.append((name, str(len(found)), *cells, f"{np.mean([agrees(errors) for errors in found]):.1%}"))
+    print("Median error / share within tolerance")
+    terminal.table(("load", "runs", "TTFT, 25%", "TPOT, 10%", "throughput, 10%", "TTFT and TPOT"), rows)
+    print(f"TTFT falls as the rate rises in {sum(ttft_falls(case) for case, _ in runs)} of {len(runs)} cases")
 
 
 def main() -> None:
-    errors: dict[str, list[list[float]]] = {}
-    for flags, (prompt, output) in product(DEPLOYMENTS, LENGTHS):
-        deployment = resolve_deployment(gpu="h100", **flags)
-        factors = central(builtin_factors(deployment.gpu, deployment.engine, deployment.dtype, deployment.model)[0])
-        offline = Workload(prompt_tokens=prompt, output_tokens=output, load="offline")
-        capacity = predict(deployment, factors, offline).req_s
-        loads = {f"{share:.0%} of capacity": replace(offline, load="open", rate=share * capacity) for share in SHARES}
-        loads |= {f"{clients} clients": replace(offline, load="closed", concurrency=clients) for clients in CLIENTS}
-        for name, load in loads.items():
-            point, (ttft_s, tpot_s) = (
-                predict(deployment, factors, load),
-                simulated_means(deployment, factors, load, 4000),
-            )
-            errors.setdefault(name, []).append([abs(point.ttft_s / ttft_s - 1), abs(point.tpot_s / tpot_s - 1)])
-    rows = [
-        (name, *(f"{np.median(metric):.0%} / {max(metric):.0%}" for metric in np.transpose(cases)))
-        for name, cases in errors.items()
-    ]
-    terminal.table(("load", "TTFT, median / worst", "TPOT, median / worst"), rows)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cases", type=int, default=100)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--misses", action="store_true", help="list the runs below 80%% that are out of tolerance")
+    options = parser.parse_args()
+    report([(case, list(simulated_loads(case))) for case in islice(grid(options.seed), options.cases)], options.misses)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Bisection over a condition that changes once."""
+"""Searches along one number: for where a condition changes, and for a peak."""
 
 import math
 from collections.abc import Callable
@@ -16,6 +16,16 @@ def largest(holds: Callable[[float], bool], low: float, high: float) -> float | 
         middle = math.sqrt(low * high)
         low, high = (middle, high) if holds(middle) else (low, middle)
     return low
+
+
+def highest(function: Callable[[float], float], low: float, high: float) -> float:
+    """Where a smooth function with few peaks is highest, between two positive values: a scan, then finer ones."""
+    best, points = low, 24
+    while high > low * 1.001:
+        ratio = (high / low) ** (1 / points)
+        best = max((low * ratio**point for point in range(points + 1)), key=function)
+        low, high, points = max(low, best / ratio), min(high, best * ratio), 5
+    return best
 
 
 def fewest(holds: Callable[[int], bool], guess: int, least: int, most: int, slack: float = 0.0) -> int | None:

@@ -1,5 +1,7 @@
 """Latency objectives against the closed form, which knows only means. A percentile is held as if it were one."""
 
+import math
+
 from roofcal.calibration.model.bisection import largest
 from roofcal.calibration.model.closed_form import Prediction
 from roofcal.calibration.model.scenario import Scenario
@@ -21,22 +23,22 @@ def missed(scenario: Scenario, point: Prediction, slo: Slo) -> Bound | None:
 
 
 def idle(scenario: Scenario) -> Prediction:
-    """So few requests that none meets another."""
+    """The prediction at so low a rate that no request meets another."""
     return scenario.at(rate=capacity_req_s(scenario) * _IDLE_SHARE)
 
 
 def lone_req_s(scenario: Scenario) -> float:
-    """Requests a second when they run one at a time."""
+    """The request rate at batch 1."""
     return scenario.at(concurrency=1).req_s
 
 
 def capacity_req_s(scenario: Scenario) -> float:
-    """What the server takes from arrivals that outrun it."""
-    return scenario.at(rate=10 * scenario.peak.req_s).req_s
+    """The rate that a saturated server sustains."""
+    return scenario.at(rate=math.inf).req_s
 
 
 def highest_rate(scenario: Scenario, slo: Slo) -> float | None:
-    """Requests a second that meet the objectives, or None where a lone request misses them."""
+    """The highest request rate that meets the SLO, or None where even an idle server misses it."""
     capacity = capacity_req_s(scenario)
     if not slo:
         return capacity

@@ -7,6 +7,7 @@ from typing import Literal
 from msgspec import structs
 
 from roofcal.calibration.model import closed_form, counts, first_order, memory
+from roofcal.calibration.model.bisection import highest
 from roofcal.calibration.model.closed_form import Prediction
 from roofcal.calibration.model.step import Factors, step_timer
 from roofcal.calibration.specs.deployment import Deployment, Workload
@@ -14,6 +15,7 @@ from roofcal.calibration.specs.deployment import Deployment, Workload
 Bound = Literal["bandwidth", "compute", "capacity"]
 
 IMPROVEMENT = 0.1
+_QUEUED = 4  # so many clients for each place keep the batch full
 
 
 @dataclass(frozen=True)
@@ -69,10 +71,14 @@ class Scenario:
 
     @cached_property
     def peak(self) -> Prediction:
-        return self.at(concurrency=self.max_concurrency)
+        """The closed loop with the most throughput, which can be below a full batch: large steps have no graph."""
+        if self.first_order:
+            return self.at(concurrency=self.max_concurrency)
+        queued = _QUEUED * self.max_concurrency
+        return self.at(concurrency=highest(lambda clients: self.at(concurrency=clients).req_s, 1, queued))
 
     def at(self, *, concurrency: float | None = None, rate: float | None = None) -> Prediction:
-        """A closed loop of clients, or Poisson arrivals."""
+        """A closed loop of clients, or Poisson arrivals that go to the replicas round-robin."""
         workload = Workload(
             prompt_tokens=self.prompt_tokens,
             output_tokens=self.output_tokens,

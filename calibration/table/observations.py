@@ -112,7 +112,9 @@ class RowModel:
         point = dict(zip(NAMES, x.tolist(), strict=True))
         factors, room = factors_at(point), to_value("kv_room", point["kv_room"])
         distinct = [
-            Predictor(replace(deployment, kv_tokens=deployment.kv_tokens or math.ceil(room * tokens)), factors)
+            Predictor(deployment, factors)
+            if deployment.kv_tokens
+            else Predictor(replace(deployment, kv_tokens=math.ceil(room * tokens)), factors, smooth=True)
             for deployment, tokens in zip(self._deployments, self._kv_tokens, strict=True)
         ]
         return [distinct[place] for place in self._places]

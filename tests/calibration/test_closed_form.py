@@ -1,15 +1,17 @@
 """The step model against hand-worked figures, and the closed form against the scheduler simulation."""
 
 import math
+from itertools import islice, pairwise
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from benchmarks.closed_form import simulated_means
+from benchmarks.closed_form import agrees, errors_of, grid, simulated_loads, simulated_means, ttft_falls
 from roofcal.calibration.factors.builtin import builtin_factors
 from roofcal.calibration.model.closed_form import batch_cap, predict
+from roofcal.calibration.model.scenario import Scenario
 from roofcal.calibration.model.step import Factors, central, step_timer
 from roofcal.calibration.specs.deployment import Deployment, Workload
 from roofcal.calibration.specs.gpus import GPUS
@@ -72,7 +74,7 @@ def test_one_request_alone_is_its_steps_end_to_end(load):
     assert point.output_tok_s == pytest.approx(100 / (ttft_s + 99 * tpot_s), rel=1e-4)
 
 
-@pytest.mark.parametrize("engine", ["vllm", "trtllm"])
+@pytest.mark.parametrize("engine", ["vllm", "trtllm", "sglang"])
 @pytest.mark.parametrize(("prompt", "output"), [(128, 128), (1000, 100), (12_000, 100)])
 def test_closed_form_agrees_with_the_simulation(engine, prompt, output):
     deployment = replace(H100, engine=engine)
@@ -81,9 +83,63 @@ def test_closed_form_agrees_with_the_simulation(engine, prompt, output):
     for load in ({"rate": 0.2 * capacity}, {"rate": 0.5 * capacity}, {"concurrency": 16}, {"concurrency": 100}):
         workload = replace(offline, load="open" if "rate" in load else "closed", **load)
         point = predict(deployment, USUAL, workload)
-        ttft_s, tpot_s = simulated_means(deployment, USUAL, workload, 1500)
+        ttft_s, tpot_s, _ = simulated_means(deployment, USUAL, workload, 1500, 250)
         assert point.ttft_s == pytest.approx(ttft_s, rel=0.2), load
         assert point.tpot_s == pytest.approx(tpot_s, rel=0.12), load
+
+
+@pytest.mark.slow
+def test_part_of_the_grid_agrees_with_the_simulation():
+    cases = list(islice((case for case in grid(2) if case.batch_cap <= 256), 8))
+    runs = [(case, load, means) for case in cases for _, load, means, share in simulated_loads(case) if share < 0.8]
+    assert sum(agrees(errors_of(*run)) for run in runs) >= 0.9 * len(runs)
+
+
+def test_ttft_never_falls_as_the_rate_rises():
+    assert [str(case) for case in islice(grid(2), 15) if ttft_falls(case, points=15)] == []
+
+
+@pytest.mark.parametrize(("replicas", "wait"), [(1, 0.5), (2, 0.177)])
+def test_a_prefill_queue_matches_queueing_theory(replicas, wait):
+    # At half load M/D/1 waits half a service. Every second arrival is E2/D/1, which waits as M/D/2 does: 0.177.
+    deployment = replace(H100, engine="trtllm", replicas=replicas)
+    service_s = roofline_s([(0, 10_000, True)])
+    load = Workload(prompt_tokens=10_000, output_tokens=1, load="open", rate=0.5 * replicas / service_s)
+    assert predict(deployment, BARE, load).ttft_s == pytest.approx((1 + wait) * service_s, rel=0.015)
+
+
+def short_requests(prompt, output):
+    deployment = replace(H100, model=PRESETS["llama-3.1-70b"], gpu=GPUS["b200"], dtype="fp8", tp=4)
+    return Scenario(deployment, central(builtin_factors(deployment.gpu, "vllm", "fp8")[0]), prompt, output)
+
+
+def test_ttft_has_no_pole_where_steps_outgrow_their_graphs():
+    scenario = short_requests(256, 64)
+    ttfts_s = [scenario.at(rate=rate).ttft_s for rate in range(40, 80)]
+    assert all(before < after < 1.1 * before for before, after in pairwise(ttfts_s))
+    load = Workload(prompt_tokens=256, output_tokens=64, load="open", rate=60)
+    assert ttfts_s[20] == pytest.approx(
+        simulated_means(scenario.deployment, scenario.factors, load, 2000, 200).ttft_s, rel=0.15
+    )
+
+
+@pytest.mark.parametrize("clients", [192, 256])
+def test_throughput_follows_the_simulation_where_steps_outgrow_their_graphs(clients):
+    scenario = short_requests(128, 128)
+    load = Workload(prompt_tokens=128, output_tokens=128, load="closed", concurrency=clients)
+    simulated = simulated_means(scenario.deployment, scenario.factors, load, 3000, 600)
+    assert scenario.at(concurrency=clients).req_s == pytest.approx(simulated.req_s, rel=0.1)
+
+
+def test_no_load_beats_the_peak():
+    long = Scenario(replace(H100, model=PRESETS["qwen3-32b"], kv_tokens=50_000), USUAL, 30_000, 250)
+    drawn = (
+        Scenario(one, factors, load.prompt_tokens, load.output_tokens) for one, factors, load in islice(grid(3), 20)
+    )
+    for scenario in (long, short_requests(128, 128), *drawn):
+        points = [scenario.at(concurrency=clients) for clients in (1, 2, 3, 50, 150, 200, 400, 1000, 100_000)]
+        best = max(point.output_tok_s for point in (*points, scenario.at(rate=math.inf)))
+        assert best <= scenario.peak.output_tok_s * (1 + 1e-6)
 
 
 def test_the_cache_caps_the_batch():
@@ -115,17 +171,24 @@ def test_a_rate_above_capacity_has_no_steady_state():
 
 
 def test_replicas_share_the_load():
-    load = Workload(prompt_tokens=1000, output_tokens=250, load="open", rate=5)
+    load = Workload(prompt_tokens=1000, output_tokens=250, load="open", rate=5, arrivals="constant")
     one, three = predict(H100, USUAL, load), predict(replace(H100, replicas=3), USUAL, replace(load, rate=15))
     assert (three.ttft_s, three.tpot_s, three.concurrency) == pytest.approx(
         (one.ttft_s, one.tpot_s, 3 * one.concurrency)
     )
 
 
+def test_round_robin_evens_out_the_arrivals():
+    fleet, load = replace(H100, replicas=16), Workload(prompt_tokens=4000, output_tokens=250, load="open", rate=60)
+    ttft_s = predict(fleet, USUAL, load).ttft_s
+    assert ttft_s == pytest.approx(simulated_means(fleet, USUAL, load, 1000, 100).ttft_s, rel=0.05)
+    assert ttft_s < 0.75 * predict(H100, USUAL, replace(load, rate=60 / 16)).ttft_s  # what random routing would give
+
+
 @st.composite
 def cases(draw):
     model = PRESETS[draw(st.sampled_from(["llama-3.1-8b", "qwen3-30b-a3b", "gemma-3-12b", "gpt-oss-20b"]))]
-    engine, tp = draw(st.sampled_from(["vllm", "trtllm"])), draw(st.sampled_from([1, 4]))
+    engine, tp = draw(st.sampled_from(["vllm", "trtllm", "sglang"])), draw(st.sampled_from([1, 4]))
     load = draw(st.sampled_from(["open", "closed", "static", "offline"]))
     workload = Workload(
         prompt_tokens=draw(st.integers(1, 30_000)),
