@@ -1,6 +1,7 @@
 """Which GPU, model and precision a server runs: as declared, else as the evidence shows. They are never guessed."""
 
 import os
+import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -16,11 +17,13 @@ from roofcal.calibration.specs.dtypes import (
     bytes_per_weight,
 )
 from roofcal.calibration.specs.engines import ENGINES
+from roofcal.calibration.specs.engines.engine import count
 from roofcal.calibration.specs.facts import Facts
 from roofcal.calibration.specs.gpus import GPUS, gpu_by_device_name
 from roofcal.calibration.specs.models import find_preset, same_architecture, shape_from_conditions
 from roofcal.harness.flags.measure import CalibrateOptions
 from roofcal.harness.measure.server_cache import cache_facts
+from roofcal.harness.measure.server_layout import LIMITS, read_layout
 from roofcal.harness.resolve import declared_facts, resolve_model
 from roofcal.loadgen.server.facts import known_precision, server_facts
 from roofcal.loadgen.server.info import ServerInfo
@@ -30,9 +33,9 @@ from roofcal.results.schema.findings import Notice
 from roofcal.results.schema.record import Record
 
 CPU = "cpu"
-_LIMITS = ("max_batch", "kv_tokens", "max_step_tokens")
 _EXAMPLES = {"gpu": "--gpu h100 (or cpu)", "model": "--model llama-3.1-8b", "dtype": "--dtype bf16"}
 _NOUNS = {"gpu": "GPU", "model": "model", "dtype": "precision"}
+_CHECKPOINT_FORMATS = ("compressed-tensors", "modelopt", "quark")  # these leave the precision to the checkpoint
 _COMMAND = "from the server's command line"
 
 
@@ -47,6 +50,7 @@ class Subject:
     declared_limits: dict[str, int]
     conditions: Conditions
     warnings: list[Notice]
+    stands_in: bool = False  # `tp` stands in for a layout that the model lacks
 
 
 def read_declared(options: CalibrateOptions, earlier: Record | None = None) -> Facts:
@@ -67,8 +71,6 @@ def identify(
 
     `held` is how many of them its processes were seen to hold.
     """
-    if command.get("pipeline", "1") != "1":
-        raise InputError("the server uses pipeline parallelism, which the model does not cover. Use roofcal load.")
     models = list(_models(server, command, download=given.shape is None))
     agreed = models[0] if models and all(same_architecture(models[0][0], shape) for shape, _, _ in models) else None
     shape = given.shape or (agreed and agreed[0])
@@ -80,22 +82,27 @@ def identify(
         evidence |= Facts.detected(
             agreed[2], model=shape if shape and same_architecture(shape, agreed[0]) else agreed[0]
         )
-    known, warnings = given.against(evidence, unchecked=_LIMITS)
+    known, warnings = given.against(evidence, unchecked=LIMITS)
     if (missing := [name for name in _EXAMPLES if name not in known]) or shape is None:
         raise _ask(missing, [shape.name for shape, _, _ in models])
     if server and server.parameters and abs(counts.params(shape) / server.parameters - 1) > 0.1:
         sizes = f"{counts.params(shape) / 1e9:.3g}e9 parameters, but the server says {server.parameters / 1e9:.3g}e9"
         warnings.append(Notice("declared_differs", f"{shape.name} has {sizes}. Check --model."))
-    if "expert_parallel" in command:
-        message = "The server uses expert parallelism, which is modelled as tensor parallelism."
-        warnings.append(Notice("expert_parallel", f"{message} Its factors hold for this layout only."))
     if held > 1:
-        known = Facts.detected(f"the server holds {held} GPUs", tp=max(1, held // (known["replicas"] or 1))) | known
+        groups = (known["replicas"] or 1) * (getattr(server, "pp", None) or count(command.get("pp")) or 1)
+        known = Facts.detected(f"the server holds {held} GPUs", tp=max(1, held // groups)) | known
     cache = cache_facts(known, server)
-    evidence |= cache
-    known = (known | cache.without(*given.known)).with_defaults()
-    declared_limits = {name: given[name] for name in _LIMITS if name in given}
-    return Subject(known | evidence.only(*_LIMITS), declared_limits, known.conditions(), warnings)
+    layout = read_layout(known | cache.without(*given.known), server, command)
+    told = read_layout(known | (evidence | cache).only(*LIMITS), server, command).facts
+    known = layout.facts.with_defaults()
+    declared_limits = {name: known[name] for name in LIMITS if name in given}
+    return Subject(
+        known | told.only(*LIMITS),
+        declared_limits,
+        known.conditions() | layout.conditions,
+        warnings + layout.warnings,
+        bool(layout.sizes),
+    )
 
 
 def _ask(missing: list[str], candidates: list[str]) -> InputError:
@@ -131,12 +138,15 @@ def _models(
 
 
 def _from_command(command: dict[str, str], shape: ModelShape | None) -> Facts:
-    numbers = {name: int(command[name]) for name in ("tp", "replicas", *_LIMITS) if command.get(name, "").isdecimal()}
+    numbers = {name: count(command.get(name)) for name in ("tp", "replicas", *LIMITS)}
+    share = command.get("gpu_memory_utilization", "")
     dtype = known_precision(command.get("quantization"))
-    # With no flag and no file of settings, an engine runs the checkpoint as it is.
-    if not command.keys() & {"quantization", "config"} and shape and "model" in command:
+    # With no flag and no unread file of settings, an engine runs the checkpoint as it is.
+    method = command.get("quantization")
+    if method in (None, *_CHECKPOINT_FORMATS) and "config" not in command and shape and "model" in command:
         loaded, stored = _resolved(command["model"], download=False) or (None, None)
-        if loaded and stored and same_architecture(loaded, shape):
+        as_stored = stored in DTYPES and (method is None or bytes_per_weight(stored or "") < 2)
+        if loaded and stored and as_stored and same_architecture(loaded, shape):
             dtype = (known_precision(command.get("dtype")) or stored) if bytes_per_weight(stored) >= 2 else stored
     found = Facts.detected(
         _COMMAND,
@@ -144,7 +154,8 @@ def _from_command(command: dict[str, str], shape: ModelShape | None) -> Facts:
         dtype=None if dtype == "fp32" else dtype,
         kv_dtype=known_precision(command.get("kv_dtype")),
         chunked_prefill={"yes": True, "no": False}.get(command.get("chunked_prefill", "")),
-        **{name: number for name, number in numbers.items() if number},
+        gpu_memory_utilization=float(share) or None if re.fullmatch(r"0?\.\d+|1(\.0*)?", share) else None,
+        **numbers,
     )
     return _modelled(found)
 

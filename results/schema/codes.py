@@ -63,6 +63,7 @@ WARNINGS = {
         "speculative_decoding": "The server uses speculative decoding.",
         "other_traffic": "The server was serving other requests, which lowers every factor.",
         "expert_parallel": "The server uses expert parallelism, which is modelled as tensor parallelism.",
+        "layout_not_modelled": "The server uses DP attention, pipeline stages, separate prefill or mixed chunks.",
         "kernels_differ": "The kernels were measured for another model, precision or TP size than the server's.",
     },
     "Calibrating a GPU": {

@@ -1,5 +1,6 @@
 """What a server is taken to be, from flags and from evidence."""
 
+import json
 import shlex
 
 import pytest
@@ -65,3 +66,57 @@ def test_a_flag_stands_against_the_evidence_with_a_warning():
     found = subject({"gpu": "h100", "model": "qwen3-8b", "dtype": "bf16"}, dtype="fp8", parameters=32_000_000_000)
     assert found.facts["dtype"] == "bf16"
     assert [warning.code for warning in found.warnings] == ["declared_differs"] * 2
+
+
+@pytest.mark.parametrize(
+    ("command", "told", "tp", "replicas", "sizes"),
+    [
+        ("vllm serve deepseek-r1 -dp 8 --enable-expert-parallel", {}, 8, 1, {"ep": 8, "attention_dp": 8}),
+        ("vllm serve deepseek-r1 -tp 2 -dp 4", {"replicas": 4}, 8, 1, {"attention_dp": 4}),
+        ("", {"engine": "vllm", "replicas": 16, "workers": 2}, 8, 2, {"attention_dp": 8}),
+        ("vllm serve deepseek-r1 -tp 4 -pp 2", {}, 8, 1, {"pp": 2}),
+        ("sglang serve deepseek-r1 --tp 8 --dp-size 8 --enable-dp-attention", {}, 8, 1, {"attention_dp": 8}),
+        (
+            "trtllm-serve deepseek-r1 --tp_size 8 --ep_size 8 --enable_attention_dp",
+            {},
+            8,
+            1,
+            {"ep": 8, "attention_dp": 8},
+        ),
+        ("sglang serve deepseek-r1 --tp 8 --dp 2", {}, 8, 2, {}),
+    ],
+)
+def test_every_gpu_is_counted_once_and_a_layout_that_the_model_lacks_is_kept(command, told, tp, replicas, sizes):
+    found = subject({"gpu": "h200", "model": "deepseek-r1", "dtype": "fp8"}, command=command, **told)
+    assert (found.facts["tp"], found.facts["replicas"]) == (tp, replicas)
+    kept = {name: found.conditions.get(f"server.{name}") for name in ("ep", "attention_dp", "pp")}
+    assert {name: condition.value for name, condition in kept.items() if condition} == sizes
+    assert ["modelled as TP 8" in warning.message for warning in found.warnings] == [True] * bool(sizes)
+
+
+def test_the_dp_ranks_of_a_dense_model_are_replicas_and_those_of_a_mixture_pool_their_limits():
+    told = {"engine": "vllm", "replicas": 4, "max_batch": 16}
+    dense, mixture = (subject({"gpu": "h200", "model": m, "dtype": "fp8"}, **told) for m in ("qwen3-8b", "deepseek-r1"))
+    assert [(one.facts["replicas"], one.facts["max_batch"]) for one in (dense, mixture)] == [(4, 16), (1, 64)]
+
+
+@pytest.mark.parametrize(
+    ("flags", "dtype", "kv_dtype"),
+    [
+        ("-q modelopt_fp8 --kv-cache-dtype fp8_ds_mla", "fp8", "fp8"),
+        ("-q modelopt_fp4", "nvfp4", "bf16"),
+        ("-q awq_marlin", "int4", "bf16"),
+    ],
+)
+def test_the_engines_names_for_precisions(flags, dtype, kv_dtype):
+    found = subject({"gpu": "b200"}, command=f"vllm serve llama-3.1-8b {flags} --gpu-memory-util .8")
+    assert [found.facts[name] for name in ("dtype", "kv_dtype", "gpu_memory_utilization")] == [dtype, kv_dtype, 0.8]
+
+
+def test_compressed_tensors_leaves_the_precision_to_the_checkpoint(tmp_path):
+    sizes = {"hidden_size": 512, "intermediate_size": 1024, "num_attention_heads": 8, "num_hidden_layers": 2}
+    group = {"weights": {"num_bits": 8, "type": "float"}, "input_activations": {"num_bits": 8, "type": "float"}}
+    quantization = {"quant_method": "compressed-tensors", "config_groups": {"group_0": group}}
+    config = {"model_type": "llama", "vocab_size": 1000, "quantization_config": quantization} | sizes
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert subject({"gpu": "h100"}, command=f"vllm serve {tmp_path} -q compressed-tensors").facts["dtype"] == "fp8"
