@@ -52,11 +52,11 @@ class Fleet:
 
     @property
     def replicas(self) -> int:
-        return self.blocks * max(1, self.node_gpus // self.layout.replica.deployment.tp)
+        return self.blocks * max(1, self.node_gpus // self.layout.replica.deployment.replica_gpus)
 
     @property
     def gpus(self) -> int:
-        return self.blocks * math.ceil(self.layout.replica.deployment.tp / self.node_gpus) * self.node_gpus
+        return self.blocks * math.ceil(self.layout.replica.deployment.replica_gpus / self.node_gpus) * self.node_gpus
 
     @property
     def usd_per_hour(self) -> float:

@@ -42,12 +42,14 @@ class Discount(Struct, frozen=True, kw_only=True):
 def best_throughput(benchmark: Benchmark, factors_for: Callable[[Deployment], Factors]) -> tuple[float, int | None]:
     """Output tokens a second, and the TP size that gives them."""
     given = benchmark.deployment
-    gpus = given.tp * given.replicas
+    gpus = given.gpus
     best: tuple[float, int | None] = (0.0, None)
     for tp in sorted({*_TP_SIZES, given.tp}):
         if tp > gpus or not splits(given.model, tp):
             continue
-        deployment = structs.replace(given, tp=tp, replicas=gpus // tp, max_batch=_UNCAPPED_BATCH)
+        deployment = structs.replace(
+            given, tp=tp, ep=1, attention_dp=1, pp=1, replicas=gpus // tp, max_batch=_UNCAPPED_BATCH
+        )
         scenario = Scenario(deployment, factors_for(deployment), benchmark.prompt_tokens, benchmark.output_tokens)
         rate = highest_rate(scenario, benchmark.slo) if scenario.max_batch else None
         if rate and rate * benchmark.output_tokens > best[0]:

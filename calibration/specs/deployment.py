@@ -70,7 +70,11 @@ class ModelShape(Struct, frozen=True, kw_only=True):
 
 
 class Deployment(Struct, frozen=True, kw_only=True):
-    """A model on GPUs under an engine. None leaves a setting to the engine's default."""
+    """A model on GPUs under an engine. None leaves a setting to the engine's default.
+
+    A replica has `pp` pipeline stages of `tp` GPUs each. Among those, an expert is split `tp / ep` ways, and
+    attention `tp / attention_dp` ways.
+    """
 
     model: ModelShape
     gpu: Gpu
@@ -85,6 +89,18 @@ class Deployment(Struct, frozen=True, kw_only=True):
     chunked_prefill: bool | None = None
     gpu_memory_utilization: float | None = None  # or the engine's own equivalent; see `MemoryRule`
     engine_version: str | None = None  # such as "0.19.0"
+    ep: int = 1
+    attention_dp: int = 1
+    pp: int = 1
+
+    @property
+    def replica_gpus(self) -> int:
+        return self.tp * self.pp
+
+    @property
+    def gpus(self) -> int:
+        """All the GPUs behind the endpoint."""
+        return self.replica_gpus * self.replicas
 
 
 class Workload(Struct, frozen=True, kw_only=True):

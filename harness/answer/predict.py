@@ -72,7 +72,7 @@ def _serving(options: PredictOptions, source: FactorSource, deployment: Deployme
         memory=scenario.memory,
         kv_bytes_per_token=scenario.kv_bytes_per_token,
         kv_tokens=deployment.kv_tokens or int(scenario.memory.kv_bytes / scenario.kv_bytes_per_token),
-        usd_per_hour=options.price and options.price * deployment.tp * deployment.replicas,
+        usd_per_hour=options.price and options.price * deployment.gpus,
         utilization=options.utilization or 1.0,
     )
     if answer.fits:
@@ -216,7 +216,7 @@ def _training(options: PredictOptions, source: FactorSource, deployment: Deploym
     figures = training.train(
         deployment,
         mfu=mfu,
-        gpus=options.gpus or deployment.tp * deployment.replicas,
+        gpus=options.gpus or deployment.gpus,
         goodput=options.goodput or 1.0,
         sequence_tokens=sequence_tokens,
         tokens=options.train_tokens,

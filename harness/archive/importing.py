@@ -18,7 +18,7 @@ from roofcal.results.importers.load_generators import PeerResult, PeerRun, read_
 from roofcal.results.labels import counts_label
 from roofcal.results.metrics.cost import usd_per_mtok
 from roofcal.results.metrics.validity import TAIL_SHARE
-from roofcal.results.schema.conditions import IDENTITY, Conditions, declared, detected, unknown
+from roofcal.results.schema.conditions import IDENTITY, Conditions, declared, detected, gpu_count, unknown
 from roofcal.results.schema.findings import Notice, is_valid
 from roofcal.results.schema.runs import RequestCounts, Run
 from roofcal.results.store.archive import Stored, new_record
@@ -116,7 +116,7 @@ def _run(peer: PeerRun, options: ImportOptions, conditions: Conditions, gpu: Gpu
     def total(key: str) -> int:
         return round(getattr(peer, key) or ok * _whole(conditions, key, 0))
 
-    gpus = _whole(conditions, "tp", 1) * _whole(conditions, "replicas", 1)
+    gpus = gpu_count(conditions)
     usd_per_hour = options.price * gpus if options.price else None
     run = Run(
         rate=peer.rate or None,

@@ -4,7 +4,7 @@ from roofcal.calibration.specs.facts import FIELDS, SETTINGS, Facts, flag_of
 from roofcal.calibration.specs.models import find_preset
 from roofcal.loadgen.server.facts import server_facts
 from roofcal.loadgen.server.info import ServerInfo, server_conditions
-from roofcal.results.schema.conditions import Conditions, declared
+from roofcal.results.schema.conditions import Conditions, declared, gpu_count
 from roofcal.results.schema.findings import Notice
 
 PRICE = "cost.usd_per_gpu_hour"
@@ -31,5 +31,5 @@ def served_conditions(facts: Facts, price: float | None, server: ServerInfo) -> 
 def usd_per_hour(conditions: Conditions) -> float | None:
     """Cost counts every GPU."""
     if price := conditions.get(PRICE):
-        return float(price.value or 0) * int(conditions["tp"].value or 1) * int(conditions["replicas"].value or 1)
+        return float(price.value or 0) * gpu_count(conditions)
     return None

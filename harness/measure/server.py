@@ -77,8 +77,8 @@ def calibrate_server(plan: ServerPlan, bench: Bench, record: Record, progress: P
     prober = Prober(deployment, published, plan.budget, plan.context_tokens, run_probe)
     record.methods["server"] = SERVER_METHOD
     report = record.server = ServerReport(
-        peak_bytes_per_s=deployment.gpu.bandwidth_bytes_per_s * deployment.tp,
-        peak_flops_per_s=peak_flops_per_s(deployment.gpu, deployment.dtype) * deployment.tp,
+        peak_bytes_per_s=deployment.gpu.bandwidth_bytes_per_s * deployment.replica_gpus,
+        peak_flops_per_s=peak_flops_per_s(deployment.gpu, deployment.dtype) * deployment.replica_gpus,
         probes=prober.probes,
     )
     prober.probe_all(*plan.traffic.mean_lengths(), plan.replicas_known)

@@ -47,7 +47,7 @@ def run_server(options: ServeOptions, say: Callable[[str], None]) -> None:
         raise InputError("the variable that --api-key-env names is not set. Export the key in it, or drop the flag.")
 
     def announce(url: str) -> None:
-        gpus = f"{deployment.tp} x {deployment.gpu.id}"
+        gpus = f"{deployment.gpus} x {deployment.gpu.id}"
         stated = f"bandwidth efficiency {factors.bandwidth_efficiency:g}, MFU {factors.mfu:g}"
         say(f"Simulating {deployment.model.name} in {deployment.dtype} on {gpus} ({stated}) at {url}")
 

@@ -1,5 +1,6 @@
 """The conditions beside a result, each marked with how it is known."""
 
+import math
 from typing import Literal
 
 from msgspec import Struct
@@ -36,6 +37,12 @@ IDENTITY = (
 )
 # The `model.*` keys that can differ between two checkpoints with the same layers.
 CHECKPOINT_KEYS = ("name", "context_tokens", "mtp_layers", "vision_params", "quantization")
+
+
+def gpu_count(conditions: Conditions) -> int:
+    """Count all the GPUs of a run. A size that is not known counts as 1."""
+    sizes = (conditions[key].value for key in ("tp", "server.pp", "replicas") if key in conditions)
+    return math.prod(size for size in sizes if isinstance(size, int))
 
 
 def detected(value: Scalar, note: str = "") -> Condition:
