@@ -20,11 +20,11 @@ _USABLE_SHARE = 0.9  # of free memory: the allocator rounds up, and libraries ke
 _CPU_LAYER_BYTES = 2 * _GIB  # beyond this a CPU's passes take minutes
 _TURN_BYTES = 64 * _MIB  # of distinct weights or KV cache, for one sample of an interleaved case
 _MOST_COPIES = 2**15
-_MOST_CACHED_TOKENS = 2**19  # about what a card holds of an 8B model
+_MOST_CACHED_TOKENS = 2**19  # about what a GPU holds of an 8B model
 _ANCHOR_K, _ANCHOR_BATCHES = 16384, (1, 8, 32)
 _LONG_PROMPTS = (12288, 16384)
 _FP8_CACHE_BATCHES, _SCALED_BATCHES = (1, 32), (1, 32, 512)
-_RANKS_SHARE = 0.2  # of the budget, where several cards are measured
+_RANKS_SHARE = 0.2  # of the budget, where several GPUs are measured
 
 
 class Effort(Struct, frozen=True, kw_only=True):
@@ -302,7 +302,7 @@ def _whole_pass(setup: Setup, phase: Phase, batch: int, context: int) -> Case:
 
 
 def planned_cases(setup: Setup) -> list[Case]:
-    """Bursts come while the card is cool, and whole passes after everything that predicts them."""
+    """List a run's cases in order: bursts while the GPU is cool, and whole passes after all that predicts them."""
     effort, cuda = effort_of(setup), setup.device.kind == "cuda"
     bursts = _prefill_gemms(setup, "burst_gemm", effort.prefill_passes) if cuda else ()
     # Attention's rate matters most, and shows best, on long prompts.
@@ -329,7 +329,7 @@ def planned_cases(setup: Setup) -> list[Case]:
 
 
 def rank_cases(setup: Setup) -> list[Case]:
-    """What several cards run at once. The all-reduce is among the TP group, where there are cards enough."""
+    """List the cases that several GPUs run at once. The all-reduce spans the TP group, if there are enough GPUs."""
     cuda = setup.device.kind == "cuda"
     ranks = setup.tp if 1 < setup.tp <= len(setup.cards) else len(setup.cards)
     sizes = (8 * 1024 << shift for shift in (range(0, 17, 2 if setup.quick else 1) if cuda else range(0, 11, 2)))

@@ -1,4 +1,4 @@
-"""The Triton kernels' values: on a card, or on the CPU under TRITON_INTERPRET=1, as `make test-null-gpu` runs them."""
+"""The Triton kernels' values: on a GPU, or on the CPU under TRITON_INTERPRET=1, as `make test-null-gpu` runs them."""
 
 import os
 
@@ -33,7 +33,7 @@ def fused():
 def dtype(request):
     needed = {"bf16": (8, 0), "fp8": (8, 9), "nvfp4": (8, 9)}.get(request.param, (0, 0))
     if not INTERPRETED and torch.cuda.get_device_capability() < needed:
-        pytest.skip(f"this card has no {request.param}")
+        pytest.skip(f"this GPU has no {request.param}")
     return request.param
 
 

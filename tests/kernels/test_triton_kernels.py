@@ -16,7 +16,7 @@ from tests.kernels.setups import TINY
 from tests.kernels.test_fused import DEVICE, INTERPRETED
 
 pytestmark = pytest.mark.gpu
-LATENT = {"heads": 40, "head_dim": 192, "kv_lora_rank": 64 if INTERPRETED else 512, "qk_rope_head_dim": 64}
+LATENT = {"heads": 40, "head_dim": 192, "kv_lora_rank": 512, "qk_rope_head_dim": 64}
 
 
 @pytest.fixture(autouse=True)
@@ -37,8 +37,9 @@ def seeded(monkeypatch):
 
 @pytest.fixture(params=["fp16", "fp8"] if INTERPRETED else ["fp16", "bf16", "fp8"])  # its bf16 products are wrong
 def dtype(request):
-    if not INTERPRETED and torch.cuda.get_device_capability() < (8, 9 if request.param == "fp8" else 0):
-        pytest.skip(f"this GPU has no {request.param} for Triton")
+    needed = {"fp16": (0, 0), "bf16": (8, 0), "fp8": (8, 9)}[request.param]
+    if not INTERPRETED and torch.cuda.get_device_capability() < needed:
+        pytest.skip(f"this GPU has no {request.param}")
     return request.param
 
 
@@ -53,6 +54,8 @@ def dtype(request):
 )
 def test_paged_attention(dtype, sizes, batch, context):
     shape = replace(TINY, **sizes)
+    if INTERPRETED or torch.cuda.get_device_capability() < (8, 0):  # too slow, or too little shared memory
+        shape = replace(shape, kv_lora_rank=shape.kv_lora_rank // 8)
     (kv,) = random_caches(shape, batch, context + 20, dtype, 1, DEVICE, paged=True)
     queries = torch.randn(batch, 1, shape.heads, kv.keys.shape[3], device=DEVICE)
     queries = queries.bfloat16() if dtype == "bf16" else queries.half()
