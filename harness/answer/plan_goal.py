@@ -2,15 +2,14 @@
 
 import math
 import shlex
-from pathlib import Path
 
 from roofcal.calibration.decide.planning import Fleet, Goal
 from roofcal.calibration.decide.traffic import Traffic
 from roofcal.harness.answer.question import DEFAULT_OUTPUT_TOKENS, DEFAULT_PROMPT_TOKENS
 from roofcal.harness.flags.answer import PlanOptions
-from roofcal.loadgen.workload.lengths import Lengths, fixed
-from roofcal.loadgen.workload.schedules import open_loop
-from roofcal.loadgen.workload.traces import faster, load_trace
+from roofcal.harness.flags.groups import WorkloadFlags
+from roofcal.harness.flags.measure import LoadOptions
+from roofcal.harness.workload import read_workload
 from roofcal.results.errors import InputError
 from roofcal.results.metrics.slo import Bound, Slo, slo_text
 from roofcal.results.schema.findings import Notice
@@ -23,7 +22,7 @@ _VERIFY_MOST_S = 3600
 
 def read_goal(options: PlanOptions) -> tuple[Goal, list[Notice]]:
     slo = _objectives(options)
-    traffic, notices = _trace(options) if options.trace else (_steady(options), [])
+    traffic, notices = _traffic(options)
     if traffic.mean_output > _MOST_MEAN_OUTPUT:
         raise InputError(f"replies of {traffic.mean_output:,.0f} tokens are too long to simulate. Use roofcal predict.")
     if not slo:
@@ -42,33 +41,23 @@ def _objectives(options: PlanOptions) -> Slo:
     return (*(bound for bound in slo if bound not in same), Bound("tpot", "p99", limit_s))
 
 
-def _lengths(options: PlanOptions) -> tuple[Lengths, Lengths]:
-    return options.prompt_tokens or fixed(DEFAULT_PROMPT_TOKENS), options.output_tokens or fixed(DEFAULT_OUTPUT_TOKENS)
-
-
-def _steady(options: PlanOptions) -> Traffic:
-    rates, seed = options.rate, options.seed
-    if len(rates) != 1:
-        raise InputError("a plan is for one load. Give the peak requests per second with --rate, or a --trace.")
-    if options.time_unit:
-        raise InputError("--time-unit is the unit of a trace's times. Add --trace, or leave it out.")
-    if options.time_scale != 1:
-        raise InputError("--time-scale sets the speed of a trace. Add --trace, or change --rate.")
-    drawn = open_loop(rates[0], *_lengths(options), requests=_LENGTHS_DRAWN, seed=seed)
-    return Traffic(rates[0], drawn.prompt_tokens, drawn.output_tokens, seed=seed)
-
-
-def _trace(options: PlanOptions) -> tuple[Traffic, list[Notice]]:
-    if flag := options.first_given(["rate", "prompt_tokens", "output_tokens"]):
+def _traffic(options: PlanOptions) -> tuple[Traffic, list[Notice]]:
+    """Read the workload as `load` would, and draw the requests to simulate."""
+    if options.trace and (flag := options.first_given(["rate", "prompt_tokens", "output_tokens"])):
         raise InputError(f"a trace has its own times and lengths. Leave out {flag}; --time-scale changes its speed.")
-    trace = load_trace(Path(options.trace or ""), options.time_unit)
-    schedule = faster(trace.schedule, options.time_scale)
-    span_s = float(schedule.arrival_s[-1])
-    if span_s <= 0:
+    if not options.trace and len(options.rate) != 1:
+        raise InputError("a plan is for one load. Give the peak requests per second with --rate, or a --trace.")
+    given = {key: text for key, text in options.typed.items() if key in (*WorkloadFlags.flags, "rate")}
+    workload = read_workload(LoadOptions.parse(**given), lengths=(DEFAULT_PROMPT_TOKENS, DEFAULT_OUTPUT_TOKENS))
+    sample, notices = workload.sample(_LENGTHS_DRAWN), workload.notices
+    if not workload.trace:
+        return Traffic(workload.rates[0], sample.prompt_tokens, sample.output_tokens, seed=workload.seed), notices
+    if (span_s := float(sample.arrival_s[-1])) <= 0:
         raise InputError(f"the requests of {options.trace} all arrive at once, so it has no rate. Use --rate.")
-    traffic = Traffic((len(schedule) - 1) / span_s, schedule.prompt_tokens, schedule.output_tokens, schedule.arrival_s)
-    message = "The trace shares prefixes, but the plan counts on no cache hits. A prefix cache will need fewer GPUs."
-    return traffic, trace.notices + ([Notice("prefixes_ignored", message)] if schedule.prefixes else [])
+    if sample.prefixes:
+        message = "The trace shares prefixes, but the plan assumes no cache hits. A prefix cache will need fewer GPUs."
+        notices.append(Notice("prefixes_ignored", message))
+    return Traffic((len(sample) - 1) / span_s, sample.prompt_tokens, sample.output_tokens, sample.arrival_s), notices
 
 
 def verify_command(fleet: Fleet, gpu: str, model: str, goal: Goal, options: PlanOptions) -> str:
@@ -82,7 +71,7 @@ def verify_command(fleet: Fleet, gpu: str, model: str, goal: Goal, options: Plan
         e2e = fleet.trial and fleet.trial.run.e2e_ms
         warmup_s = math.ceil(2 * ((e2e and e2e.mean) or 0) / 1e3)
         measured_s = max(60, 3 * warmup_s, min(_VERIFY_REQUESTS / goal.traffic.rate, _VERIFY_MOST_S))
-        prompt, output = _lengths(options)
+        prompt, output = options.prompt_tokens or DEFAULT_PROMPT_TOKENS, options.output_tokens or DEFAULT_OUTPUT_TOKENS
         flags |= {"rate": f"{goal.traffic.rate:.10g}", "prompt-tokens": prompt, "output-tokens": output}
         flags |= {"duration": math.ceil((warmup_s + measured_s) / 10) * 10, "warmup": warmup_s}
     flags |= {"slo": slo_text(goal.slo), "gpu": gpu, "model": model, "dtype": deployment.dtype}

@@ -15,7 +15,8 @@ from msgspec.structs import replace
 
 from roofcal.harness.flags.measure import LoadOptions, RerunOptions
 from roofcal.harness.host import host_conditions, usable_cores
-from roofcal.harness.measure.load_plan import Plan, plan_load, workload_conditions
+from roofcal.loadgen.workload.description import Workload
+from roofcal.harness.workload import read_workload, workload_conditions
 from roofcal.harness.measure.load_run import Target, measure_run
 from roofcal.harness.measure.load_subject import declared_conditions, served_conditions, usd_per_hour
 from roofcal.harness.resolve import declared_facts
@@ -63,11 +64,11 @@ def run_load(
     """`trace` stands in for the file that the options name."""
     if options.url is None:
         raise InputError("no endpoint was named. Add --url, such as --url http://localhost:8000.")
-    plan = plan_load(options, trace)
-    endpoint = endpoint_for(options, options.url, chat=bool(plan.own and plan.own.need_chat))
+    workload = read_workload(options, trace)
+    endpoint = endpoint_for(options, options.url, chat=bool(workload.own and workload.own.need_chat))
     # A load test needs no data sheet and no shape.
     facts = declared_facts(options, names_suffice=True)
-    conditions = declared_conditions(facts, options.price) | workload_conditions(plan, options)
+    conditions = declared_conditions(facts, options.price) | workload_conditions(workload, options)
     stored = without_secrets(options, endpoint)
     writer = None
     try:
@@ -77,12 +78,12 @@ def run_load(
         ):
             with heartbeat(progress, f"probing {endpoint.url}", endpoint.timeout_s), ThreadPoolExecutor() as threads:
                 host = threads.submit(host_conditions)  # while the probe waits for its replies
-                server = probe(endpoint, options.model, own_prompts=plan.own is not None)
+                server = probe(endpoint, options.model, own_prompts=workload.own is not None)
             served, writer.record.warnings = served_conditions(facts, options.price, server)
             writer.record.conditions |= served | host.result()
             if options.allow_eos:
                 server.dialect = replace(server.dialect, ignore_eos=False, min_tokens=False)
-            _Test(options, plan, Target(endpoint, server, pool), writer, progress).run()
+            _Test(options, workload, Target(endpoint, server, pool), writer, progress).run()
     except KeyboardInterrupt:
         if writer is None:
             raise
@@ -97,7 +98,7 @@ def rerun_load(stored: Stored, given: RerunOptions, progress: Progress = silent,
     if record.options.get("ray") and not given.ray:
         options = options.changed(workers=min(options.workers or 1, usable_cores()))
     if options.prompts:
-        before, now = record.conditions.get("workload.prompts_sha256"), plan_load(options).own
+        before, now = record.conditions.get("workload.prompts_sha256"), read_workload(options).own
         if not (before and now and before.value == now.digest):
             raise InputError(f"{options.prompts} has changed since {record.id}, which holds no prompt. Restore it.")
     trace = Trace(read_stored_trace(stored.folder / TRACE_FILE)) if options.trace else None
@@ -170,13 +171,13 @@ def worker_pool(options: LoadOptions) -> AbstractContextManager[WorkerPool]:
 
 
 class _Test:
-    def __init__(self, options: LoadOptions, plan: Plan, target: Target, writer: Writer, progress: Progress) -> None:
-        self._options, self._plan, self._target, self._writer, self._progress = options, plan, target, writer, progress
+    def __init__(self, options: LoadOptions, workload: Workload, target: Target, writer: Writer, progress: Progress) -> None:
+        self._options, self._workload, self._target, self._writer, self._progress = options, workload, target, writer, progress
         self._record = writer.record
         self._prompt_limit: int | None = None
 
     def run(self) -> None:
-        plan, loads = self._plan, self._plan.loads()
+        workload, loads = self._workload, self._workload.loads()
         self._describe()
         self._prepare(*loads[0])
         if self._options.find_max_rate:
@@ -184,28 +185,28 @@ class _Test:
             return
         heaviest = max(loads, key=lambda load: load[0] or load[1] or 0)
         if heaviest != loads[0]:  # a sweep must not fail on its input halfway
-            self._schedule(plan, *heaviest)
+            self._schedule(workload, *heaviest)
         overloaded = math.inf
         for rate, concurrency in loads:
             if (rate or 0) > overloaded:
                 self._warn("rate_skipped", f"{rate:g} req/s was skipped: {overloaded:g} req/s overloaded the server.")
                 continue
-            setup = self._measure(plan, rate, concurrency).setup
+            setup = self._measure(workload, rate, concurrency).setup
             if rate and setup and setup.stopped == "overload":
                 overloaded = rate
 
     def _prepare(self, rate: float | None, concurrency: int | None) -> None:
         """Finds a limit on prompts that the server does not tell, and keeps our probing out of a rate limit."""
         endpoint, server = self._target.endpoint, self._target.server
-        if self._options.fit_context and not self._plan.own:
-            longest = int(self._plan.schedule(rate, concurrency).prompt_tokens.max())
+        if self._options.fit_context and not self._workload.own:
+            longest = int(self._workload.schedule(rate, concurrency).prompt_tokens.max())
             self._prompt_limit = hidden_prompt_limit(endpoint, server, longest)
         if (pause_s := pause_before_load_s(server, rate)) > 1:
             self._progress(f"waiting {pause_s:.0f} s, so that the probe does not add to the request rate")
         time.sleep(pause_s)
 
     def _describe(self) -> None:
-        record, target, trace = self._record, self._target, self._plan.trace
+        record, target, trace = self._record, self._target, self._workload.trace
         record.simulated = target.server.simulated
         record.conditions["server.url"] = declared(target.endpoint.url)
         record.conditions["client.workers"] = detected(len(target.pool))
@@ -216,7 +217,7 @@ class _Test:
         if trace:
             self._progress(f"the trace has {len(trace.schedule):,} requests over {trace.schedule.arrival_s[-1]:,.1f} s")
             record.conditions["workload.trace_sha256"] = detected(_digest(trace.schedule))
-        record.warnings += self._plan.notices
+        record.warnings += self._workload.notices
         if target.server.rejected:
             self._warn("fields_rejected", f"The server rejects {', '.join(target.server.rejected)}, so none were sent.")
         self._writer.checkpoint()
@@ -225,42 +226,42 @@ class _Test:
         if all(warning.message != message for warning in self._record.warnings):
             self._record.warnings.append(Notice(code, message))
 
-    def _measure(self, plan: Plan, rate: float | None, concurrency: int | None) -> Run:
-        options, schedule = self._options, self._schedule(plan, rate, concurrency)
+    def _measure(self, workload: Workload, rate: float | None, concurrency: int | None) -> Run:
+        options, schedule = self._options, self._schedule(workload, rate, concurrency)
         if options.find_max_rate and rate:  # all trials share one seed, so its luck would go into the answer
             schedule = at_rate(schedule, rate)
-        if plan.trace:
-            self._writer.append(TRACE_FILE, encode_trace(plan.trace.schedule))
+        if workload.trace:
+            self._writer.append(TRACE_FILE, encode_trace(workload.trace.schedule))
             rate = (len(schedule) - 1) / span_s if (span_s := float(schedule.arrival_s[-1])) else None
         setup = RunSetup(
             rate=None if rate == math.inf else rate,
-            arrivals=plan.arrivals,
-            warmup_s=plan.warmup_s,
-            slo=slo_text(plan.slo) or None,
+            arrivals=workload.arrivals,
+            warmup_s=workload.warmup_s,
+            slo=slo_text(self._options.slo) or None,
             usd_per_hour=usd_per_hour(self._record.conditions),
             fixed_outputs=not options.allow_eos and self._target.endpoint.extra_body.get("ignore_eos") is not False,
         )
         rules: list[Observer] = []
         if options.stop_early:
             # A trace's burst may pass, and only steady arrivals show that a queue will not.
-            rules.append(Runaway(plan.slo, watch_queue=plan.arrivals not in (None, "trace")))
+            rules.append(Runaway(self._options.slo, watch_queue=workload.arrivals not in (None, "trace")))
             rules.append(Silence(self._record.runs))
             if options.find_max_rate:
-                rules.append(LostCause(plan.slo, len(schedule), plan.warmup_s))
-        own = plan.own.prompts if plan.own else ()
+                rules.append(LostCause(self._options.slo, len(schedule), workload.warmup_s))
+        own = workload.own.prompts if workload.own else ()
         return measure_run(
             self._writer, self._target, schedule, setup, self._progress, stop_rules=rules, own_prompts=own
         )
 
     def _search(self) -> None:
-        plan = self._plan
+        workload = self._workload
 
         def trial(rate: float, requests: int | None) -> Run:
             if requests is None:
-                count = min(plan.requests or math.inf, rate * (plan.duration_s or math.inf))
+                count = min(workload.requests or math.inf, rate * (workload.duration_s or math.inf))
             else:
-                count = requests + 1.2 * rate * plan.warmup_s
-            return self._measure(dataclasses.replace(plan, requests=math.ceil(count), duration_s=None), rate, None)
+                count = requests + 1.2 * rate * workload.warmup_s
+            return self._measure(dataclasses.replace(workload, requests=math.ceil(count), duration_s=None), rate, None)
 
         def keep(found: MaxRate) -> None:
             self._record.max_rate = found
@@ -271,17 +272,17 @@ class _Test:
 
         find_max_rate(
             trial,
-            plan.slo,
-            start=plan.rates[0],
-            most=plan.rates[1] if len(plan.rates) > 1 else MOST_RATE,
-            request_s=_request_s(self._target.server, plan.schedule(plan.rates[0], None)),
-            fixed_size=plan.sized,
+            self._options.slo,
+            start=workload.rates[0],
+            most=workload.rates[1] if len(workload.rates) > 1 else MOST_RATE,
+            request_s=_request_s(self._target.server, workload.schedule(workload.rates[0], None)),
+            fixed_size=workload.sized,
             is_alive=lambda: is_alive(self._target.endpoint, self._target.server),
             so_far=keep,
         )
 
-    def _schedule(self, plan: Plan, rate: float | None, concurrency: int | None) -> Schedule:
-        schedule, server = plan.schedule(rate, concurrency), self._target.server
+    def _schedule(self, workload: Workload, rate: float | None, concurrency: int | None) -> Schedule:
+        schedule, server = workload.schedule(rate, concurrency), self._target.server
         if self._prompt_limit:
             schedule = dataclasses.replace(schedule, prompt_tokens=schedule.prompt_tokens.clip(max=self._prompt_limit))
             self._warn(

@@ -91,9 +91,9 @@ class ServerJob:
                 record.conditions.setdefault(
                     "device.name", unknown("no device of this machine is known to be the server's")
                 )
-            if traffic.plan.trace:
-                writer.append(TRACE_FILE, encode_trace(traffic.plan.trace.schedule))
-            record.warnings += traffic.plan.notices
+            if traffic.workload.trace:
+                writer.append(TRACE_FILE, encode_trace(traffic.workload.trace.schedule))
+            record.warnings += traffic.workload.notices
             is_engine = "engine" in process.facts
             plan = ServerPlan(
                 deployment=subject.facts.deployment(gpu=subject.facts.gpu or _ceilings(record.device)),

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from roofcal.calibration.server.forecast import Simulator
 from roofcal.calibration.server.probe_plan import CONTEXT_FILL, Budget
 from roofcal.harness.flags.measure import LoadOptions
-from roofcal.harness.measure.load_plan import Plan, plan_load, workload_conditions
+from roofcal.harness.workload import read_workload, workload_conditions
+from roofcal.loadgen.workload.description import Workload
 from roofcal.loadgen.workload.lengths import fixed
 from roofcal.loadgen.workload.schedules import fit_context, longest_request, open_loop
 from roofcal.loadgen.workload.traces import Trace
@@ -15,7 +16,7 @@ from roofcal.results.schema.conditions import Conditions
 from roofcal.results.schema.requests import Schedule
 from roofcal.results.text import figure
 
-DEFAULT_PROMPT_TOKENS, DEFAULT_OUTPUT_TOKENS = 1000, 250
+DEFAULT_LENGTHS = 1000, 250  # prompt and output tokens
 LOADS = {"light": 0.25, "medium": 0.5, "near capacity": 0.8}
 # Below capacity, throughput only echoes the offered rate. This far above it, even a short run is the server's limit.
 OVERLOAD = 3.0
@@ -37,20 +38,16 @@ class ValidationLoad:
 
 @dataclass(frozen=True)
 class Validation:
-    """`options` are what the user gave, and `plan` has the defaults filled in."""
+    """`options` are what the user gave, and `workload` has the defaults filled in."""
 
     options: LoadOptions
-    plan: Plan
+    workload: Workload
     context_tokens: int | None = None
     earlier_capacity_req_s: float | None = None  # of a run that this one repeats, at the same rates
 
     def sample(self) -> Schedule:
         """Requests with the lengths of the runs."""
-        plan = self.plan
-        drawn = (
-            plan.trace.schedule if plan.trace else open_loop(1, plan.prompt, plan.output, requests=2000, seed=plan.seed)
-        )
-        return self._fitted(drawn)
+        return self._fitted(self.workload.sample(2000))
 
     def mean_lengths(self) -> tuple[float, float]:
         sample = self.sample()
@@ -82,45 +79,45 @@ class Validation:
         return traffic
 
     def cases(self, capacity_req_s: float, budget: Budget) -> list[ValidationLoad]:
-        plan = self.plan
+        workload = self.workload
         rungs = math.log(self.earlier_capacity_req_s or capacity_req_s, _RATE_GRID)
         capacity_req_s = _RATE_GRID ** round(rungs)
-        if plan.trace:
-            schedule = self._fitted(plan.schedule(None, None))
+        if workload.trace:
+            schedule = self._fitted(workload.schedule(None, None))
             rate = (len(schedule) - 1) / span_s if (span_s := float(schedule.arrival_s[-1])) else None
-            return [ValidationLoad("trace", schedule, rate, plan.arrivals, plan.warmup_s)]
-        if plan.concurrencies:
-            return [self._closed(clients, capacity_req_s, budget) for clients in dict.fromkeys(plan.concurrencies)]
+            return [ValidationLoad("trace", schedule, rate, workload.arrivals, workload.warmup_s)]
+        if workload.concurrencies:
+            return [self._closed(clients, capacity_req_s, budget) for clients in dict.fromkeys(workload.concurrencies)]
         if self.options.rate:
-            return [self._open("", rate, budget.arrivals_s) for rate in dict.fromkeys(plan.rates)]
+            return [self._open("", rate, budget.arrivals_s) for rate in dict.fromkeys(workload.rates)]
         below = [self._open(f"{name}, ", share * capacity_req_s, budget.arrivals_s) for name, share in LOADS.items()]
         rate = float(f"{OVERLOAD * capacity_req_s:.3g}")
         count = max(round(capacity_req_s * budget.overload_s), _FEWEST_REQUESTS)
-        schedule = self._fitted(replace(plan, requests=count, duration_s=None).schedule(rate, None))
-        return [*below, ValidationLoad(f"above capacity, {figure(rate)}/s", schedule, rate, plan.arrivals)]
+        schedule = self._fitted(replace(workload, requests=count, duration_s=None).schedule(rate, None))
+        return [*below, ValidationLoad(f"above capacity, {figure(rate)}/s", schedule, rate, workload.arrivals)]
 
     def conditions(self) -> Conditions:
-        return workload_conditions(self.plan, self.options)
+        return workload_conditions(self.workload, self.options)
 
     def _open(self, label: str, rate: float, arrivals_s: float) -> ValidationLoad:
-        plan = self.plan
+        workload = self.workload
         rate = float(f"{rate:.3g}") if label else rate
-        if not plan.sized and math.isfinite(rate):
-            count = round(rate * plan.warmup_s) + max(round(rate * arrivals_s), _FEWEST_REQUESTS)
-            plan = replace(plan, requests=count, duration_s=None)
-        schedule = self._fitted(plan.schedule(rate, None))
+        if not workload.sized and math.isfinite(rate):
+            count = round(rate * workload.warmup_s) + max(round(rate * arrivals_s), _FEWEST_REQUESTS)
+            workload = replace(workload, requests=count, duration_s=None)
+        schedule = self._fitted(workload.schedule(rate, None))
         if math.isinf(rate):
             return ValidationLoad("all at once", schedule, None, None)
         return ValidationLoad(
-            f"{label}{figure(rate) if label else f'{rate:g}'}/s", schedule, rate, plan.arrivals, plan.warmup_s
+            f"{label}{figure(rate) if label else f'{rate:g}'}/s", schedule, rate, workload.arrivals, workload.warmup_s
         )
 
     def _closed(self, clients: int, capacity_req_s: float, budget: Budget) -> ValidationLoad:
         """A prediction needs a count of requests, where a closed loop would otherwise go by the clock."""
         rounds = min(max(2, round(capacity_req_s * budget.arrivals_s / clients)), math.ceil(budget.arrivals_s / 3))
-        plan = replace(self.plan, requests=self.plan.requests or clients * rounds, duration_s=None)
+        workload = replace(self.workload, requests=self.workload.requests or clients * rounds, duration_s=None)
         name = f"{clients:,} client{'s' * (clients > 1)}"
-        return ValidationLoad(name, self._fitted(plan.schedule(None, clients)), None, None, plan.warmup_s)
+        return ValidationLoad(name, self._fitted(workload.schedule(None, clients)), None, None, workload.warmup_s)
 
     def _fitted(self, schedule: Schedule) -> Schedule:
         too_long = self.context_tokens and longest_request(schedule) > self.context_tokens
@@ -128,20 +125,18 @@ class Validation:
 
     def _halved(self) -> "Validation | None":
         """With each length that the user left open cut in half. None where there is nothing to cut."""
-        plan, options = self.plan, self.options
-        prompt = plan.prompt if options.prompt_tokens else fixed(plan.prompt.values[0] // 2)
-        output = plan.output if options.output_tokens else fixed(plan.output.values[0] // 2)
-        shrunk = [new.values[0] for new, old in ((prompt, plan.prompt), (output, plan.output)) if new != old]
-        if plan.trace or not shrunk or min(shrunk) < _FEWEST_OUTPUT_TOKENS:
+        workload, options = self.workload, self.options
+        prompt = workload.prompt if options.prompt_tokens else fixed(workload.prompt.values[0] // 2)
+        output = workload.output if options.output_tokens else fixed(workload.output.values[0] // 2)
+        shrunk = [new.values[0] for new, old in ((prompt, workload.prompt), (output, workload.output)) if new != old]
+        if workload.trace or not shrunk or min(shrunk) < _FEWEST_OUTPUT_TOKENS:
             return None
-        return replace(self, plan=replace(plan, prompt=prompt, output=output))
+        return replace(self, workload=replace(workload, prompt=prompt, output=output))
 
 
 def plan_traffic(options: LoadOptions, trace: Trace | None = None) -> Validation:
     """`trace` stands in for the file that the options name."""
-    plan = plan_load(options, trace)
-    if plan.concurrencies and plan.sized and not plan.requests:
+    workload = read_workload(options, trace, DEFAULT_LENGTHS)
+    if workload.concurrencies and workload.sized and not workload.requests:
         raise InputError("--concurrency is predicted by the request, not by --duration. Give --requests.")
-    prompt = plan.prompt if options.prompt_tokens else fixed(DEFAULT_PROMPT_TOKENS)
-    output = plan.output if options.output_tokens else fixed(DEFAULT_OUTPUT_TOKENS)
-    return Validation(options, replace(plan, prompt=prompt, output=output))
+    return Validation(options, workload)

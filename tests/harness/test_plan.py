@@ -10,8 +10,8 @@ from roofcal.calibration.decide import planning
 from roofcal.calibration.decide.traffic import Traffic
 from roofcal.calibration.model.simulation import simulate
 from roofcal.harness.flags.measure import LoadOptions
-from roofcal.harness.measure.load_plan import plan_load
 from roofcal.harness.resolve import resolve_deployment
+from roofcal.harness.workload import read_workload
 from roofcal.loadgen.workload.schedules import open_loop
 from roofcal.results.metrics.latencies import request_latencies_s
 from tests.harness.answers import ROOFLINE, ask, refusal, store, text
@@ -98,9 +98,9 @@ def test_the_last_line_is_a_load_test_of_the_same_traffic(plan):
     options = LoadOptions.parse(
         **{flag[2:].replace("-", "_"): value for flag, value in zip(words[2::2], words[3::2], strict=True)}
     )
-    load = plan_load(options)
+    load = read_workload(options)
     assert (load.rates, str(load.prompt), str(load.output)) == ([30], "p50=500,p99=2000", "uniform:10,30")
-    assert [(bound.metric, bound.limit_s) for bound in load.slo] == [("ttft", 1), ("tpot", 0.04)]
+    assert [(bound.metric, bound.limit_s) for bound in options.slo] == [("ttft", 1), ("tpot", 0.04)]
 
 
 def test_a_traces_bursts_size_the_fleet_rather_than_its_mean(plan, tmp_path):
