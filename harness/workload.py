@@ -119,7 +119,9 @@ def _read_trace(options: LoadOptions, requests: int | None, duration_s: float | 
 
 
 def _check_length_of_runs(workload: Workload) -> None:
-    lengths_s = [min(workload.duration_s or math.inf, (workload.requests or math.inf) / rate) for rate in workload.rates]
+    lengths_s = [
+        min(workload.duration_s or math.inf, (workload.requests or math.inf) / rate) for rate in workload.rates
+    ]
     if workload.trace:
         lengths_s = [float(workload.trace.schedule.arrival_s[-1])]
     if max(lengths_s, default=0) > MOST_SECONDS:
@@ -132,7 +134,9 @@ def _check_length_of_runs(workload: Workload) -> None:
 
 def workload_conditions(workload: Workload, options: LoadOptions) -> Conditions:
     """What decides whether two records did the same work."""
-    lengths: list[Scalar] = [one.values[0] if one.kind == "fixed" else str(one) for one in (workload.prompt, workload.output)]
+    lengths: list[Scalar] = [
+        one.values[0] if one.kind == "fixed" else str(one) for one in (workload.prompt, workload.output)
+    ]
     if workload.trace:
         lengths = ["trace", "trace"]
     elif workload.own:

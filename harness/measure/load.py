@@ -171,8 +171,16 @@ def worker_pool(options: LoadOptions) -> AbstractContextManager[WorkerPool]:
 
 
 class _Test:
-    def __init__(self, options: LoadOptions, workload: Workload, target: Target, writer: Writer, progress: Progress) -> None:
-        self._options, self._workload, self._target, self._writer, self._progress = options, workload, target, writer, progress
+    def __init__(
+        self, options: LoadOptions, workload: Workload, target: Target, writer: Writer, progress: Progress
+    ) -> None:
+        self._options, self._workload, self._target, self._writer, self._progress = (
+            options,
+            workload,
+            target,
+            writer,
+            progress,
+        )
         self._record = writer.record
         self._prompt_limit: int | None = None
 

@@ -296,13 +296,14 @@ class Reply:
 class Exchange(Reply):
     """A request and its reply. Times are readings of time.monotonic."""
 
-    __slots__ = ("due_s", "hang_up", "index", "output_tokens", "prompt_tokens", "sent_s", "urgent", "waited")
+    __slots__ = ("due_s", "hang_up", "index", "output_tokens", "prompt_tokens", "sent_s", "turn", "urgent", "waited")
 
     def __init__(self, index: int, due_s: float, prompt_tokens: int, output_tokens: int) -> None:
         super().__init__(output_tokens)
         self.index, self.due_s, self.prompt_tokens, self.output_tokens = index, due_s, prompt_tokens, output_tokens
         self.sent_s = float("nan")
         self.waited = False  # for a connection
+        self.turn = 0  # earlier turns of its session
         self.urgent = False  # another request falls due as soon as this one ends
         self.hang_up: Callable[[], None] | None = None
 

@@ -61,10 +61,42 @@ class Prefixes:
     starts: NDArray[np.int64]
     block_tokens: int
 
+    def take(self, rows: NDArray[np.intp]) -> "Prefixes":
+        counts = np.diff(self.starts)[rows]
+        starts = np.concatenate(([0], np.cumsum(counts)))
+        sources = np.repeat(self.starts[rows] - starts[:-1], counts) + np.arange(starts[-1])
+        return Prefixes(self.blocks[sources], starts, self.block_tokens)
+
+
+@dataclass(frozen=True)
+class Sessions:
+    """Makes a schedule's requests the turns of sessions. A session's turns are consecutive rows.
+
+    A later turn is due `think_s` after the reply before it has ended, but no sooner than `not_before_s` after its
+    session's arrival. If it carries history, its prompt opens with the prompt and the reply of the row before.
+    """
+
+    turn: NDArray[np.uint16]  # 0 opens a session
+    think_s: NDArray[np.float32]
+    not_before_s: NDArray[np.float32]
+    carries_history: NDArray[np.bool_]
+
+    def take(self, rows: slice | NDArray[np.intp]) -> "Sessions":
+        return Sessions(self.turn[rows], self.think_s[rows], self.not_before_s[rows], self.carries_history[rows])
+
 
 @dataclass(frozen=True)
 class Schedule:
-    """When each request is due, and its lengths. Arrival times ascend."""
+    """When each request is due, and its lengths. Arrival times ascend: every turn has that of its session.
+
+    `prompt_tokens` is always the whole prompt. What request i shares with others is the first of these that applies:
+
+    1. `sessions.carries_history[i]`: it opens with all of request i - 1, prompt and reply. The rest is its own.
+    2. `prefixes`: it opens with its blocks, the last of which may be cut short.
+    3. `prefix_tokens`: it opens with that many tokens of one common text, or with all but its last if it is shorter.
+       Every replica has seen that text before the run starts.
+    4. `shared_prefix`: that share of it is the start of one common text, which no replica has seen yet.
+    """
 
     arrival_s: NDArray[np.float64]
     prompt_tokens: NDArray[np.int32]
@@ -75,12 +107,52 @@ class Schedule:
     duration_s: float | None = None
     # Closed loop: the clients start together, and go again when the last of them has ended.
     lockstep: bool = False
-    # The share of each prompt that is one prefix common to all.
     shared_prefix: float = 0.0
     prefixes: Prefixes | None = None
+    prefix_tokens: int = 0
+    # With sessions, a closed loop's client goes through a whole session before it takes the next.
+    sessions: Sessions | None = None
 
     def __len__(self) -> int:
         return len(self.arrival_s)
+
+    @property
+    def shares_prefixes(self) -> bool:
+        return bool(self.shared_prefix or self.prefixes or self.prefix_tokens or self.has_history)
+
+    @property
+    def has_history(self) -> bool:
+        return bool(self.sessions and self.sessions.carries_history.any())
+
+    @property
+    def arrivals(self) -> int:
+        """The number of sessions. A request outside any is a session of one turn."""
+        return len(self) - int(np.count_nonzero(self.sessions.turn)) if self.sessions else len(self)
+
+    @property
+    def rate(self) -> float | None:
+        """Arrivals per second, or None if they all come at once."""
+        return (self.arrivals - 1) / span_s if (span_s := float(self.arrival_s[-1])) else None
+
+    def session_numbers(self) -> NDArray[np.intp]:
+        """Number each request's session, from 0."""
+        return np.cumsum(self.sessions.turn == 0) - 1 if self.sessions else np.arange(len(self))
+
+    def take(self, rows: NDArray[np.intp]) -> "Schedule":
+        """Return these rows, in this order. No turn may come without those before it."""
+        return replace(
+            self,
+            arrival_s=self.arrival_s[rows],
+            prompt_tokens=self.prompt_tokens[rows],
+            output_tokens=self.output_tokens[rows],
+            prefixes=self.prefixes and self.prefixes.take(rows),
+            sessions=self.sessions and self.sessions.take(rows),
+        )
+
+    def repeated(self, arrival_s: NDArray[np.float64]) -> "Schedule":
+        """Return a session for each of these arrival times, going round this schedule's own as often as it takes."""
+        turns = np.resize(np.bincount(self.session_numbers()), len(arrival_s))
+        return replace(self.take(np.arange(turns.sum()) % len(self)), arrival_s=np.repeat(arrival_s, turns))
 
 
 class StreamCounts(Struct, omit_defaults=True):
