@@ -15,12 +15,11 @@ from msgspec.structs import replace
 
 from roofcal.harness.flags.measure import LoadOptions, RerunOptions
 from roofcal.harness.host import host_conditions, usable_cores
-from roofcal.loadgen.workload.description import Workload
-from roofcal.harness.workload import read_workload, workload_conditions
 from roofcal.harness.measure.load_run import Target, measure_run
 from roofcal.harness.measure.load_subject import declared_conditions, served_conditions, usd_per_hour
 from roofcal.harness.resolve import declared_facts
 from roofcal.harness.terminal import Progress, heartbeat, silent
+from roofcal.harness.workload import read_workload, workload_conditions
 from roofcal.loadgen.run.liveness import is_alive
 from roofcal.loadgen.run.max_rate import MOST_RATE, find_max_rate
 from roofcal.loadgen.run.runner import Observer, call_all, shard_count
@@ -30,6 +29,7 @@ from roofcal.loadgen.server.endpoint import Endpoint, make_endpoint
 from roofcal.loadgen.server.handshake import hidden_prompt_limit, pause_before_load_s, probe
 from roofcal.loadgen.server.info import ServerInfo
 from roofcal.loadgen.server.trust import remember
+from roofcal.loadgen.workload.description import Workload
 from roofcal.loadgen.workload.schedules import at_rate, fit_context, longest_request
 from roofcal.loadgen.workload.traces import Trace, encode_trace, read_stored_trace
 from roofcal.results.errors import InputError
