@@ -1,6 +1,7 @@
 """Parameters, bytes and FLOPs of a model, added up from its kinds of layer.
 
-A function that takes `tp` sums over that many GPUs, and so counts what they hold in copies once for each.
+A function that takes `tp` sums over that many GPUs, and so counts what they hold in copies once for each. Each of
+their `ranks` of DP attention holds a copy of every part but those in `SPLIT_PARTS`.
 """
 
 import math
@@ -12,6 +13,8 @@ from roofcal.calibration.specs.deployment import ModelShape
 from roofcal.calibration.specs.dtypes import bytes_per_weight, unquantised
 from roofcal.calibration.specs.layers import AnyAttention, Experts, Mlp, Part, Recurrent
 from roofcal.calibration.specs.models import kinds_of
+
+SPLIT_PARTS = ("experts", "mlp")
 
 _MOST_SKEW = 30.0  # beyond it the powers overflow, and hardly more experts are touched than by one token
 _STATE_FLOPS = 6  # a token decays each element of a recurrent state, adds to it and reads it out
@@ -38,12 +41,12 @@ class CacheGroup(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def part_params(shape: ModelShape, tp: int = 1) -> dict[Part, float]:
+def part_params(shape: ModelShape, tp: int = 1, ranks: int = 1) -> dict[Part, float]:
     """The layers' parameters, by part."""
     parts: dict[Part, float] = defaultdict(float)
     for kind in kinds_of(shape):
         for part, count, shards in kind.weights(shape.hidden):
-            parts[part] += kind.layers * count * max(1, tp / shards)
+            parts[part] += kind.layers * count * max(1 if part in SPLIT_PARTS else ranks, tp / shards)
     return dict(parts)
 
 
@@ -100,7 +103,7 @@ def _precisions(shape: ModelShape, dtype: str, part: Part) -> list[tuple[str, fl
 
 
 @lru_cache(maxsize=256)
-def layer_weights(shape: ModelShape, dtype: str, tp: int = 1) -> tuple[Stored, ...]:
+def layer_weights(shape: ModelShape, dtype: str, tp: int = 1, ranks: int = 1) -> tuple[Stored, ...]:
     """The layers' weights, by part and precision."""
     group = shape.quantization.int4_group if shape.quantization else 0
 
@@ -109,16 +112,21 @@ def layer_weights(shape: ModelShape, dtype: str, tp: int = 1) -> tuple[Stored, .
 
     return tuple(
         Stored(part, stored_in, share * count, share * count * weight_bytes(stored_in))
-        for part, count in part_params(shape, tp).items()
+        for part, count in part_params(shape, tp, ranks).items()
         for stored_in, share in _precisions(shape, dtype, part)
         if share and count
     )
 
 
-def stored_weight_bytes(shape: ModelShape, dtype: str, tp: int = 1) -> float:
-    """The bytes of the language model's weights. Quantised checkpoints keep the vocabulary tables in 16 bits."""
-    layers = sum(weights.bytes for weights in layer_weights(shape, dtype, tp))
-    return layers + _table_params(shape) * bytes_per_weight(unquantised(dtype))
+def table_bytes(shape: ModelShape, dtype: str) -> float:
+    """The bytes of one vocabulary table, which quantised checkpoints keep in 16 bits."""
+    return vocab_params(shape) * bytes_per_weight(unquantised(dtype))
+
+
+def stored_weight_bytes(shape: ModelShape, dtype: str, tp: int = 1, ranks: int = 1) -> float:
+    """The bytes of the language model's weights."""
+    layers = sum(weights.bytes for weights in layer_weights(shape, dtype, tp, ranks))
+    return layers + ranks * (2 - shape.tied_embeddings) * table_bytes(shape, dtype)
 
 
 def expert_bytes(shape: ModelShape, dtype: str) -> float:
@@ -140,11 +148,10 @@ def experts_touched(shape: ModelShape, tokens: float, skew: float = 0.0) -> floa
     return float(1 - (1 + tokens * (missed**-skew - 1)) ** (-1 / skew))
 
 
-def streamed_weight_bytes(shape: ModelShape, dtype: str, tokens: float = 1, tp: int = 1) -> float:
+def streamed_weight_bytes(shape: ModelShape, dtype: str, tokens: float = 1, tp: int = 1, ranks: int = 1) -> float:
     """The bytes of weights that a step of so many tokens reads. The input embedding is looked up, not streamed."""
-    common = sum(weights.bytes for weights in layer_weights(shape, dtype, tp) if weights.part != "experts")
-    head = vocab_params(shape) * bytes_per_weight(unquantised(dtype))
-    return common + expert_bytes(shape, dtype) * experts_touched(shape, tokens) + head
+    common = sum(weights.bytes for weights in layer_weights(shape, dtype, tp, ranks) if weights.part != "experts")
+    return common + expert_bytes(shape, dtype) * experts_touched(shape, tokens) + ranks * table_bytes(shape, dtype)
 
 
 @lru_cache(maxsize=256)
@@ -154,9 +161,16 @@ def blocks(shape: ModelShape) -> int:
 
 
 @lru_cache(maxsize=256)
-def activation_bytes_per_token(shape: ModelShape, dtype: str, tp: int = 1) -> float:
-    """The bytes that one GPU's small kernels read and write for a token, when none is fused with a GEMM."""
-    elements = 4.0 * shape.hidden * blocks(shape)  # a norm reads the input and the residual, and writes both
+def mlp_blocks(shape: ModelShape) -> tuple[int, int]:
+    """How many of those blocks are mixtures of experts, and how many are dense MLPs."""
+    mixtures, mlps = (sum(kind.layers for kind in kinds_of(shape) if isinstance(kind, one)) for one in (Experts, Mlp))
+    return mixtures, min(mlps, max(0, shape.layers - mixtures))
+
+
+@lru_cache(maxsize=256)
+def activation_bytes_per_token(shape: ModelShape, dtype: str, tp: int = 1, ep: int = 1, ranks: int = 1) -> float:
+    """The mean bytes that a GPU's small kernels read and write for a token, when none is fused with a GEMM."""
+    elements = 4 * shape.hidden * blocks(shape) / ranks  # a norm reads the input and the residual, and writes both
     for kind in kinds_of(shape):
         if isinstance(kind, AnyAttention):  # the queries and the output, each written and then read
             elements += kind.layers * 2 * 2 * kind.heads * kind.head_dim / tp
@@ -166,7 +180,7 @@ def activation_bytes_per_token(shape: ModelShape, dtype: str, tp: int = 1) -> fl
             elements += kind.layers * 2 * (2 + kind.gated) * kind.width / tp
         elif isinstance(kind, Experts):  # the same, with a copy to each expert and one back
             gating = 2 * (2 + kind.gated) * (kind.width * kind.active + kind.shared_width) / tp
-            elements += kind.layers * (gating + 4 * kind.active * (kind.latent or shape.hidden))
+            elements += kind.layers * (gating + 4 * kind.active * (kind.latent or shape.hidden) / ep)
     return elements * bytes_per_weight(unquantised(dtype))
 
 

@@ -33,7 +33,7 @@ def mean_context(prompt_tokens: float, output_tokens: float) -> float:
 
 
 def memory(deployment: Deployment) -> Memory:
-    total = deployment.gpu.memory_label_gb * 1e9 * deployment.tp
+    total = deployment.gpu.memory_label_gb * 1e9 * deployment.replica_gpus
     weights = weight_bytes(deployment)
     kv = max(0.0, _USABLE_SHARE * total - weights)
     if deployment.kv_tokens is not None and weights < total:
@@ -50,14 +50,18 @@ def batch_cap(deployment: Deployment, prompt_tokens: float, output_tokens: float
 
 
 def _flops_per_s(deployment: Deployment, factors: Factors) -> float:
-    return peak_flops_per_s(deployment.gpu, deployment.dtype) * deployment.tp * factors.mfu
+    return peak_flops_per_s(deployment.gpu, deployment.dtype) * deployment.replica_gpus * factors.mfu
 
 
 def step_times(deployment: Deployment, factors: Factors, batch: float, context: float) -> tuple[float, float]:
     """The memory time and the compute time of a decode step, which takes the larger."""
-    moved_bytes = weight_bytes(deployment) + batch * context * kv_bytes_per_token(deployment)
-    bytes_per_s = deployment.gpu.bandwidth_bytes_per_s * deployment.tp * factors.bandwidth_efficiency
-    return moved_bytes / bytes_per_s, batch * token_flops(deployment.model, context) / _flops_per_s(deployment, factors)
+    # Each micro-batch of a pipeline reads the weights, and with too few of them some stages idle.
+    idle = deployment.pp / min(deployment.pp, max(1.0, batch))
+    moved_bytes = deployment.pp * weight_bytes(deployment) + idle * batch * context * kv_bytes_per_token(deployment)
+    bytes_per_s = deployment.gpu.bandwidth_bytes_per_s * deployment.replica_gpus * factors.bandwidth_efficiency
+    return moved_bytes / bytes_per_s, idle * batch * token_flops(deployment.model, context) / _flops_per_s(
+        deployment, factors
+    )
 
 
 def prefill_s(deployment: Deployment, factors: Factors, prompt_tokens: float) -> float:

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from roofcal.calibration.model.memory import kv_capacity_tokens
+from roofcal.calibration.model.memory import kv_capacity_tokens, step_limits
 from roofcal.calibration.specs.deployment import Deployment
 from roofcal.calibration.specs.engines import engine_of
 from roofcal.calibration.specs.engines.engine import Admission
@@ -22,9 +22,10 @@ class Limits(Struct, frozen=True, kw_only=True):
 def limits(deployment: Deployment) -> Limits:
     default = engine_of(deployment.engine).scheduling(deployment.gpu)
     chunked = deployment.chunked_prefill
+    max_batch, max_step_tokens = step_limits(deployment)
     return Limits(
-        max_batch=deployment.max_batch or default.max_batch,
-        max_step_tokens=deployment.max_step_tokens or default.max_step_tokens,
+        max_batch=max_batch,
+        max_step_tokens=max_step_tokens * deployment.pp,  # each micro-batch in the pipeline has the whole budget
         kv_tokens=kv_capacity_tokens(deployment),
         chunked_prefill=default.chunked_prefill if chunked is None else chunked,
         mixed_steps=default.mixed_steps,

@@ -4,7 +4,7 @@ The fixed sizes here were read from vLLM's start-up logs on H100s. docs/model.md
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from msgspec import Struct
 
@@ -13,6 +13,7 @@ from roofcal.calibration.specs.deployment import Deployment, ModelShape
 from roofcal.calibration.specs.dtypes import DTYPES, bytes_per_weight, supports, unquantised
 from roofcal.calibration.specs.engines import engine_of
 from roofcal.calibration.specs.engines.engine import GIB, MemoryRule
+from roofcal.calibration.specs.facts import flag_of
 from roofcal.calibration.specs.layers import AnyAttention, Attention, Experts, Mlp, Recurrent
 from roofcal.calibration.specs.models import kinds_of
 from roofcal.results.errors import InputError
@@ -46,23 +47,41 @@ def _rule(deployment: Deployment) -> MemoryRule:
     return engine_of(deployment.engine).memory(deployment)
 
 
+def _stage_share(deployment: Deployment) -> float:
+    """The share of the layers that the largest pipeline stage has."""
+    return math.ceil(deployment.model.layers / deployment.pp) / deployment.model.layers
+
+
+def step_limits(deployment: Deployment) -> tuple[int, int]:
+    """The most sequences and tokens in a step of all attention ranks. An engine's defaults are those of one rank."""
+    default, ranks = engine_of(deployment.engine).scheduling(deployment.gpu), deployment.attention_dp
+    return (
+        deployment.max_batch or ranks * default.max_batch,
+        deployment.max_step_tokens or ranks * default.max_step_tokens,
+    )
+
+
 def _gpu_weight_bytes(deployment: Deployment) -> float:
-    """The weights that one GPU loads. Each is taken to hold the whole vision tower."""
-    shape, dtype, tp = deployment.model, deployment.dtype, deployment.tp
-    loaded = counts.stored_weight_bytes(shape, dtype, tp)
-    if dtype == "mxfp4" and shape.experts:
-        sides = shape.hidden, shape.moe_intermediate / tp
-        growth = math.prod(math.ceil(side / tile) * tile / side for side, tile in zip(sides, _MXFP4_TILE, strict=True))
+    """The weights that the fullest GPU loads. Each is taken to hold the whole vision tower."""
+    shape, dtype, tp, ranks = deployment.model, deployment.dtype, deployment.tp, deployment.attention_dp
+    loaded = counts.stored_weight_bytes(shape, dtype, tp, ranks)
+    if shape.experts:
+        sides = [(shape.experts, deployment.ep)]
+        if dtype == "mxfp4":
+            sides += zip((shape.hidden, shape.moe_intermediate * deployment.ep // tp), _MXFP4_TILE, strict=True)
+        growth = math.prod(math.ceil(side / tile) * tile / side for side, tile in sides if side)
         loaded += (growth - 1) * counts.expert_bytes(shape, dtype)
+    if deployment.pp > 1:  # the first stage has the embedding, and the last the output head
+        table = ranks * counts.table_bytes(shape, dtype)
+        loaded = (loaded - (2 - shape.tied_embeddings) * table) * _stage_share(deployment) + table
     return loaded / tp + shape.vision_params * bytes_per_weight(unquantised(dtype))
 
 
 def _gpu_activation_bytes(deployment: Deployment, rule: MemoryRule) -> float:
     """One GPU's peak in the largest step: the larger of the forward pass and sampling, which is not sharded."""
-    shape, tp = deployment.model, deployment.tp
-    default = engine_of(deployment.engine).scheduling(deployment.gpu)
-    tokens = deployment.max_step_tokens or default.max_step_tokens
-    sequences = min(deployment.max_batch or default.max_batch, tokens)
+    shape, tp, ranks = deployment.model, deployment.attention_tp, deployment.attention_dp
+    sequences, tokens = (limit / ranks for limit in step_limits(deployment))  # of this GPU's rank
+    sequences = min(sequences, tokens)
     element_bytes = bytes_per_weight(unquantised(deployment.dtype))
     mlp = experts = 0.0  # elements a token. The experts' workspace is kept, so it adds to either peak.
     for kind in kinds_of(shape):
@@ -79,8 +98,8 @@ def _gpu_kv_bytes(deployment: Deployment, rule: MemoryRule, weights: float, acti
     """The KV cache that the engine allocates on one GPU."""
     share = deployment.gpu_memory_utilization or rule.share
     visible = deployment.gpu.memory_bytes - _DRIVER_BYTES
-    runtime = _LIBRARY_BYTES + _NCCL_BYTES * (deployment.tp > 1)
-    graphs = _GRAPH_BYTES_PER_LAYER * deployment.model.layers
+    runtime = _LIBRARY_BYTES + _NCCL_BYTES * (deployment.replica_gpus > 1)
+    graphs = _GRAPH_BYTES_PER_LAYER * deployment.model.layers * _stage_share(deployment)
     free = visible - _CONTEXT_BYTES - runtime - weights - activations - graphs
     if rule.of == "total":
         budget = share * visible - runtime - weights - activations - graphs * rule.counts_graphs
@@ -93,23 +112,24 @@ def _gpu_kv_bytes(deployment: Deployment, rule: MemoryRule, weights: float, acti
 
 
 def memory(deployment: Deployment) -> Memory:
-    rule, tp = _rule(deployment), deployment.tp
+    rule, gpus = _rule(deployment), deployment.replica_gpus
     weights, activations = _gpu_weight_bytes(deployment), _gpu_activation_bytes(deployment, rule)
     if deployment.kv_tokens is None:
-        kv = _gpu_kv_bytes(deployment, rule, weights, activations)
+        # The largest stage fills first, and the others' room goes unused.
+        kv = _gpu_kv_bytes(deployment, rule, weights, activations) / (deployment.pp * _stage_share(deployment))
     else:
-        kv = deployment.kv_tokens * _token_bytes(deployment) / tp
+        kv = deployment.kv_tokens * _token_bytes(deployment) / gpus
     return Memory(
-        total_bytes=deployment.gpu.memory_bytes * tp,
-        weight_bytes=weights * tp,
-        activation_bytes=activations * tp,
-        reserve_bytes=max(0.0, deployment.gpu.memory_bytes - weights - activations - kv) * tp,
-        kv_bytes=kv * tp,
+        total_bytes=deployment.gpu.memory_bytes * gpus,
+        weight_bytes=weights * gpus,
+        activation_bytes=activations * gpus,
+        reserve_bytes=max(0.0, deployment.gpu.memory_bytes - weights - activations - kv) * gpus,
+        kv_bytes=kv * gpus,
     )
 
 
 def _token_bytes(deployment: Deployment) -> float:
-    return counts.kv_bytes_per_token(deployment.model, deployment.kv_dtype, deployment.tp)
+    return counts.kv_bytes_per_token(deployment.model, deployment.kv_dtype, deployment.attention_tp)
 
 
 def kv_capacity_tokens(deployment: Deployment) -> int:
@@ -124,7 +144,7 @@ def _pools(deployment: Deployment, rule: MemoryRule) -> tuple[float, float]:
 
     The second is 0 where the engine has one pool for both.
     """
-    groups = counts.cache_groups(deployment.model, deployment.kv_dtype, deployment.tp)
+    groups = counts.cache_groups(deployment.model, deployment.kv_dtype, deployment.attention_tp)
     growing = sum(group.bytes_per_token for group in groups if group.window == math.inf)
     if counts.state_bytes(deployment.model):
         return growing, rule.state_pool
@@ -136,7 +156,7 @@ def held_tokens(deployment: Deployment, context: float) -> float:
     shape = deployment.model
     if not (shape.sliding_layers or shape.kinds):
         return context
-    held = counts.kv_bytes(shape, deployment.kv_dtype, context, deployment.tp)
+    held = counts.kv_bytes(shape, deployment.kv_dtype, context, deployment.attention_tp)
     growing, other_pool = _pools(deployment, _rule(deployment))
     if other_pool:  # whichever pool fills first is the limit
         held = (1 + other_pool) * max(growing * context, (held - growing * context) / other_pool)
@@ -149,11 +169,11 @@ def reported_kv_tokens(deployment: Deployment, tokens: int, context: int | None 
     `context` is the sequence length at which the count already allows for windows and states, if it does.
     """
     shape, rule, token_bytes = deployment.model, _rule(deployment), _token_bytes(deployment)
-    groups = counts.cache_groups(shape, deployment.kv_dtype, deployment.tp)
+    groups = counts.cache_groups(shape, deployment.kv_dtype, deployment.attention_tp)
     growing, other_pool = _pools(deployment, rule)
     if context:
         # A window also holds the tokens of the two steps that may be in flight.
-        step = deployment.max_step_tokens or engine_of(deployment.engine).scheduling(deployment.gpu).max_step_tokens
+        step = step_limits(deployment)[1] / deployment.attention_dp
         held = sum(group.bytes_per_token * min(context, group.window + 2 * step) for group in groups)
         counted_bytes = (held + counts.state_bytes(shape)) / context
     elif other_pool:
@@ -166,8 +186,9 @@ def reported_kv_tokens(deployment: Deployment, tokens: int, context: int | None 
 
 
 def max_sequences(deployment: Deployment, context: float) -> int:
-    """How many sequences of this length one replica's cache holds."""
-    return int(kv_capacity_tokens(deployment) / held_tokens(deployment, context))
+    """How many sequences of this length one replica's cache holds. Each lies within one attention rank."""
+    ranks = deployment.attention_dp
+    return ranks * int(kv_capacity_tokens(deployment) / ranks / held_tokens(deployment, context))
 
 
 def splits(shape: ModelShape, tp: int) -> bool:
@@ -194,6 +215,25 @@ def check_split(shape: ModelShape, tp: int, flag: str = "--tp") -> None:
         raise InputError(f"TP {tp} does not divide the {heads} of {shape.name}. Set {flag} to one of {sizes}.")
 
 
+def check_layout(deployment: Deployment, name: Callable[[str], str] = flag_of) -> None:
+    """Refuse a split of the model among GPUs that cannot be made. `name` gives a field's flag or column."""
+    shape, tp, ep, ranks = deployment.model, deployment.tp, deployment.ep, deployment.attention_dp
+    for field, size in (("ep", ep), ("attention_dp", ranks)):
+        if tp % size:
+            raise InputError(
+                f"{name(field)} {size} does not divide {name('tp')} {tp}, which counts all the GPUs that it spans."
+                f" Set {name('tp')} to a multiple of {size}."
+            )
+    if ep > max(1, shape.experts):
+        remedy = f"Lower {name('ep')}." if shape.experts else f"Leave {name('ep')} out."
+        raise InputError(
+            f"{name('ep')} {ep} needs {ep} experts, and {shape.name} has {shape.experts or 'none'}. {remedy}"
+        )
+    if deployment.pp > shape.layers:
+        raise InputError(f"{name('pp')} {deployment.pp} is more stages than the {shape.layers} layers of {shape.name}.")
+    check_split(shape, deployment.attention_tp, name("tp") + f" / {name('attention_dp')}" * (ranks > 1))
+
+
 def block_misfit(deployment: Deployment) -> str | None:
     """Why a block-fp8 checkpoint would fail to load at this TP size, or None. A block's scale cannot be split."""
     scheme, tp = deployment.model.quantization, deployment.tp
@@ -203,9 +243,10 @@ def block_misfit(deployment: Deployment) -> str | None:
         if isinstance(kind, Mlp | Experts):
             routed = isinstance(kind, Experts)
             block = min(scheme.block, _rule(deployment).expert_block or scheme.block) if routed else scheme.block
-            if kind.width % (block * tp):
+            ways = tp // deployment.ep if routed else deployment.attention_tp
+            if kind.width % (block * ways):
                 return (
-                    f"each GPU would get {kind.width / tp:g} columns of {'an expert' if routed else 'an MLP'},"
+                    f"each GPU would get {kind.width / ways:g} columns of {'an expert' if routed else 'an MLP'},"
                     f" and block fp8 needs a multiple of {block}"
                 )
     return None
@@ -213,7 +254,7 @@ def block_misfit(deployment: Deployment) -> str | None:
 
 def check_deployment(deployment: Deployment) -> None:
     """Refuse a layout or a precision that no engine could start with."""
-    check_split(deployment.model, deployment.tp)
+    check_layout(deployment)
     gpu = deployment.gpu
     if not supports(gpu, deployment.dtype):
         known = ", ".join(dtype for dtype in DTYPES if supports(gpu, dtype))
@@ -231,7 +272,7 @@ def context_warnings(shape: ModelShape, tokens: float) -> list[Notice]:
 def split_warnings(deployment: Deployment) -> list[Notice]:
     """Warn where the checkpoint's quantisation blocks cannot be split among the GPUs."""
     if reason := block_misfit(deployment):
-        remedy = "Lower --tp, or use expert parallelism."
+        remedy = "Lower --tp, or use expert parallelism with --ep."
         return [
             Notice(
                 "block_split", f"{deployment.model.name} may fail to start at TP {deployment.tp}: {reason}. {remedy}"
@@ -249,16 +290,18 @@ def fits(deployment: Deployment, context: float = 1) -> bool:
 def require_fit(deployment: Deployment, context: float = 1) -> None:
     if fits(deployment, context):
         return
-    used, tp = memory(deployment), deployment.tp
+    used, gpus = memory(deployment), deployment.replica_gpus
     subject = f"{deployment.model.name} in {deployment.dtype}"
-    gpus = f"{tp} x {deployment.gpu.id}"
+    hardware = f"{gpus} x {deployment.gpu.id}"
     if fits(deployment):
+        ranks = deployment.attention_dp
+        cache = f"{kv_capacity_tokens(deployment) // ranks:,}-token KV cache" + " of each attention rank" * (ranks > 1)
         raise InputError(
-            f"a sequence of {context:,.0f} tokens does not fit the {kv_capacity_tokens(deployment):,}-token KV cache of"
-            f" {subject} on {gpus}. Shorten it, raise --tp or use --kv-dtype fp8."
+            f"a sequence of {context:,.0f} tokens does not fit the {cache} of"
+            f" {subject} on {hardware}. Shorten it, raise --tp or use --kv-dtype fp8."
         )
     raise InputError(
-        f"{subject} does not fit {gpus}: its weights take {used.weight_bytes / tp / GIB:,.1f} of"
-        f" {used.total_bytes / tp / GIB:,.1f} GiB per GPU, which leaves no room for the engine and a KV cache."
+        f"{subject} does not fit {hardware}: its weights take {used.weight_bytes / gpus / GIB:,.1f} of"
+        f" {used.total_bytes / gpus / GIB:,.1f} GiB per GPU, which leaves no room for the engine and a KV cache."
         " Raise --tp or --gpu-memory-utilization, or use a smaller --dtype or a larger --gpu."
     )

@@ -53,7 +53,7 @@ class Scenario:
     def kv_bytes_per_token(self) -> float:
         if self.first_order:
             return first_order.kv_bytes_per_token(self.deployment)
-        return counts.kv_bytes_per_token(self.deployment.model, self.deployment.kv_dtype, self.deployment.tp)
+        return counts.kv_bytes_per_token(self.deployment.model, self.deployment.kv_dtype, self.deployment.attention_tp)
 
     @property
     def stream_tok_s(self) -> float:

@@ -69,8 +69,8 @@ def _work(deployment: Deployment, probe: Probe) -> tuple[float, float]:
     shape, tokens = deployment.model, probe.prompt_tokens
     batch = probe.batch and max(1, probe.batch / deployment.replicas)
     moved = counts.streamed_weight_bytes(shape, deployment.dtype, batch + tokens)
-    moved += batch * counts.kv_traffic_bytes(shape, deployment.kv_dtype, probe.context, deployment.tp)
-    moved += counts.kv_bytes(shape, deployment.kv_dtype, tokens, deployment.tp)
+    moved += batch * counts.kv_traffic_bytes(shape, deployment.kv_dtype, probe.context, deployment.attention_tp)
+    moved += counts.kv_bytes(shape, deployment.kv_dtype, tokens, deployment.attention_tp)
     return moved, batch * counts.decode_flops(shape, probe.context) + (tokens and counts.prefill_flops(shape, tokens))
 
 
@@ -90,7 +90,7 @@ def _lightest(probes: Sequence[Probe]) -> Probe:
 
 def plain_ratios(deployment: Deployment, probes: Sequence[Probe]) -> tuple[float, float]:
     """Compute work / time / peak: the MBU of the lightest decode step, and the MFU of the best prefill."""
-    gpu, tp = deployment.gpu, deployment.tp
+    gpu, tp = deployment.gpu, deployment.replica_gpus
     lightest = _lightest(probes)
     bytes_per_s = _work(deployment, lightest)[0] / lightest.time_s.value
     flops_per_s = max(_work(deployment, probe)[1] / probe.time_s.value for probe in probes if probe.kind == "prefill")

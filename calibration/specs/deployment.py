@@ -94,6 +94,11 @@ class Deployment(Struct, frozen=True, kw_only=True):
     pp: int = 1
 
     @property
+    def attention_tp(self) -> int:
+        """The GPUs of one attention rank."""
+        return self.tp // self.attention_dp
+
+    @property
     def replica_gpus(self) -> int:
         return self.tp * self.pp
 

@@ -64,22 +64,22 @@ def assumed_kv_tokens(deployment: Deployment) -> float:
     used = memory(deployment)
     if used.weight_bytes >= used.total_bytes:
         return _NO_LIMIT_TOKENS
-    per_token = counts.kv_bytes_per_token(deployment.model, deployment.kv_dtype, deployment.tp)
+    per_token = counts.kv_bytes_per_token(deployment.model, deployment.kv_dtype, deployment.attention_tp)
     return max(used.kv_bytes, _LEAST_CACHE_SHARE * used.total_bytes) / per_token
 
 
 def plain_ratios(row: Observation, factors: Factors) -> tuple[float, float]:
     """Work / time / peak, as people quote it, of one request of the row's lengths alone: decode MBU, prefill MFU."""
     deployment, prompt = row.deployment, row.workload.prompt_tokens
-    shape, gpu, tp, steps = deployment.model, deployment.gpu, deployment.tp, Steps(deployment, factors)
+    shape, gpu, gpus, steps = deployment.model, deployment.gpu, deployment.replica_gpus, Steps(deployment, factors)
     context = prompt + row.workload.output_tokens / 2
     moved = counts.streamed_weight_bytes(shape, deployment.dtype) + counts.kv_traffic_bytes(
-        shape, deployment.kv_dtype, context, tp
+        shape, deployment.kv_dtype, context, deployment.attention_tp
     )
     flops_per_s = counts.prefill_flops(shape, prompt) / steps.mean_s(0, 0, 1, prompt)
     return (
-        moved / steps.mean_s(1, context) / (gpu.bandwidth_bytes_per_s * tp),
-        flops_per_s / (peak_flops_per_s(gpu, deployment.dtype) * tp),
+        moved / steps.mean_s(1, context) / (gpu.bandwidth_bytes_per_s * gpus),
+        flops_per_s / (peak_flops_per_s(gpu, deployment.dtype) * gpus),
     )
 
 

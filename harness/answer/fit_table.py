@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from roofcal.calibration.model.memory import check_split
+from roofcal.calibration.model.memory import check_layout
 from roofcal.calibration.specs.deployment import Deployment, Gpu, ModelShape, Workload
 from roofcal.calibration.specs.engines import parse_engine
 from roofcal.calibration.specs.facts import CHECKPOINT, UNKNOWN, Facts
@@ -138,8 +138,10 @@ def _deployment(row: Row, subjects: Subjects) -> Deployment:
     gpu_text, model_text = (_needed(row, name, values[name]) for name in ("gpu", "model"))
     gpu = _at(row, lambda: subjects.gpu(gpu_text))
     shape, stored = _at(row, lambda: subjects.model(model_text))
-    _at(row, lambda: check_split(shape, values["tp"] or 1, "tp"))
-    return _at(row, Facts.declared(**values | {"gpu": gpu, "model": shape, CHECKPOINT: stored or UNKNOWN}).deployment)
+    facts = Facts.declared(**values | {"gpu": gpu, "model": shape, CHECKPOINT: stored or UNKNOWN})
+    deployment = _at(row, facts.deployment)
+    _at(row, lambda: check_layout(deployment, str))
+    return deployment
 
 
 def _workload(row: Row) -> Workload:
