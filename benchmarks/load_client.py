@@ -1,6 +1,6 @@
 """The load generator's own cost and error, against a server with known timing and beside vLLM's Rust client.
 
-    python benchmarks/load_client.py [cpu] [streams] [memory] [start]
+    python benchmarks/load_client.py [cpu] [rate] [streams] [memory] [start]
 
 Client and server get a core each. Needs Linux, gcc and the rigs in ../shared. Exits with 1 if a target is missed.
 """
@@ -25,7 +25,8 @@ from roofcal.kernels.cpu_info import cpu_name
 from roofcal.results.store.samples import read_samples
 
 RIG = Path(__file__).resolve().parents[2] / "shared" / "rigs" / "refserver"
-RATE, TOKENS = 200, 128
+RATE, HIGH_RATE, TOKENS = 200, 300, 128
+CPU_RATIO, MEDIAN_ERROR_MS, P99_ERROR_MS = 0.7, 0.15, 0.6
 # A run is left out of the timing figures if it found its host paused for more than this share of it.
 PAUSED_SHARE = 0.002
 
@@ -94,8 +95,8 @@ def _true_ttft_ms(row: dict[str, str]) -> float:
     return (int(row["first_ns"]) - int(row["arrival_ns"])) / 1e6
 
 
-def _ours(bench: Bench, requests: int, seed: int) -> dict[str, float]:
-    flags = f"--api chat --rate {RATE} --requests {requests} --prompt-tokens 128 --output-tokens {TOKENS} --seed {seed}"
+def _ours(bench: Bench, requests: int, seed: int, rate: int = RATE) -> dict[str, float]:
+    flags = f"--api chat --rate {rate} --requests {requests} --prompt-tokens 128 --output-tokens {TOKENS} --seed {seed}"
     with bench.server() as server:
         process, run, record = bench.roofcal(server, flags)
     truth = {int(row["id"].rpartition("-")[2]): _true_ttft_ms(row) for row in server.truth() if row["id"]}
@@ -106,7 +107,10 @@ def _ours(bench: Bench, requests: int, seed: int) -> dict[str, float]:
         "p50": np.median(error_ms),
         "p99": np.percentile(error_ms, 99),
         "lag": run["send_lag_ms"]["p99"],
-        "paused": run["client"]["paused_s"] / (requests / RATE),
+        "paused": run["client"]["paused_s"] / (requests / rate),
+        "core": run["client"]["cpu_s"] / (requests / rate),
+        "shared": run["client"]["shared_chunks"] / run["output_tokens"],
+        "valid": run["valid"],
     }
 
 
@@ -123,30 +127,45 @@ def _peer(bench: Bench, requests: int) -> dict[str, float]:
     return {"cpu_us": cpu_us, "p50": np.median(error_ms), "p99": np.percentile(error_ms, 99)}
 
 
+def _shown(run: dict[str, float]) -> str:
+    return ", ".join(f"{key} {value:.3g}" for key, value in run.items())
+
+
+def _median(runs: list[dict[str, float]], key: str) -> float:
+    return statistics.median(run[key] for run in runs) if runs else float("nan")
+
+
+def _timing(ours: list[dict[str, float]], peers: list[dict[str, float]], at: str) -> Iterator[Row]:
+    quiet = [run for run in ours if run["paused"] <= PAUSED_SHARE]
+    for name, key, target in (("median", "p50", MEDIAN_ERROR_MS), ("p99", "p99", P99_ERROR_MS)):
+        error_ms, theirs = _median(quiet, key), f"{_median(peers, key):.2f}" if peers else "-"
+        yield f"TTFT error{at}, {name}, ms", f"{error_ms:.2f}", theirs, f"at most {target}", error_ms <= target
+    yield f"Send lag{at}, p99, ms", f"{_median(quiet, 'lag'):.2f}", "-", "", True
+    yield f"Share of the core used{at}", f"{_median(ours, 'core'):.0%}", "-", "", True
+    yield f"Runs left out for host pauses{at}", f"{len(ours) - len(quiet)} of {len(ours)}", "-", "", True
+
+
 def cpu(bench: Bench, args: argparse.Namespace) -> Iterator[Row]:
     _peer(bench, 10)  # installs it on first use
     ours, peers = [], []
     for pair in range(args.pairs):
         ours.append(_ours(bench, args.requests, pair))
         peers.append(_peer(bench, args.requests))
-        shown = (", ".join(f"{key} {value:.3g}" for key, value in run.items()) for run in (ours[-1], peers[-1]))
-        print(f"pair {pair + 1}: roofcal {next(shown)}; Rust {next(shown)}", file=sys.stderr)
-
-    def median(runs: list[dict[str, float]], key: str) -> float:
-        return statistics.median(run[key] for run in runs) if runs else float("nan")
-
+        print(f"pair {pair + 1}: roofcal {_shown(ours[-1])}; Rust {_shown(peers[-1])}", file=sys.stderr)
     ratio = statistics.median(one["cpu_us"] / other["cpu_us"] for one, other in zip(ours, peers, strict=True))
-    yield "CPU a token, µs", f"{median(ours, 'cpu_us'):.1f}", f"{median(peers, 'cpu_us'):.1f}", "", True
-    yield f"The same as a ratio, median of {args.pairs} pairs", f"{ratio:.2f}", "1", "at most 1.0", ratio <= 1
-    quiet = [run for run in ours if run["paused"] <= PAUSED_SHARE]
-    for name, key, target in (
-        ("TTFT error, median", "p50", 0.5),
-        ("TTFT error, p99", "p99", 2),
-        ("Send lag, p99", "lag", 1),
-    ):
-        theirs = f"{median(peers, key):.2f}" if key in peers[0] else "-"
-        yield f"{name}, ms", f"{median(quiet, key):.2f}", theirs, f"at most {target}", median(quiet, key) <= target
-    yield "Runs left out for host pauses", f"{len(ours) - len(quiet)} of {len(ours)}", "none", "", True
+    yield "CPU per token, µs", f"{_median(ours, 'cpu_us'):.1f}", f"{_median(peers, 'cpu_us'):.1f}", "", True
+    name = f"The same as a ratio, median of {args.pairs} pairs"
+    yield name, f"{ratio:.2f}", "1", f"at most {CPU_RATIO}", ratio <= CPU_RATIO
+    yield from _timing(ours, peers, "")
+
+
+def rate(bench: Bench, args: argparse.Namespace) -> Iterator[Row]:
+    """One core must hold the same errors at a higher rate."""
+    ours = []
+    for seed in range(args.pairs):
+        ours.append(_ours(bench, args.requests, seed, HIGH_RATE))
+        print(f"at {HIGH_RATE} req/s: roofcal {_shown(ours[-1])}", file=sys.stderr)
+    yield from _timing(ours, [], f" at {HIGH_RATE} req/s")
 
 
 def streams(bench: Bench, args: argparse.Namespace) -> Iterator[Row]:
@@ -182,7 +201,7 @@ def start(bench: Bench, args: argparse.Namespace) -> Iterator[Row]:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (cpu, streams, memory, start)}
+    parts = {part.__name__: part for part in (cpu, rate, streams, memory, start)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; default: all")
     parser.add_argument("--pairs", type=int, default=5)

@@ -1,7 +1,5 @@
-"""HTTP/1.1 connections: one that carries a request at a time, and a pool that opens them ahead and caps nothing."""
+"""An HTTP/1.1 connection, which carries one request at a time."""
 
-import asyncio
-from collections import deque
 from collections.abc import Callable
 from time import monotonic
 from typing import Protocol, cast
@@ -9,28 +7,27 @@ from typing import Protocol, cast
 import httptools
 
 from roofcal.loadgen.client.reply import Exchange, Reply
-from roofcal.loadgen.server.endpoint import Endpoint
-from roofcal.results.schema.requests import Outcome, StreamCounts
+from roofcal.loadgen.client.wire import Wire
+from roofcal.results.schema.requests import Outcome
 
 MAX_HEADER_BYTES = 256 << 10
-# Servers close an idle connection after 5 s, and a request that crosses that is lost.
-MAX_IDLE_S = 2.0
-_RETRY_S = 0.25
 # By the length of a read, how it opens if it is one chunk of one event.
 _OPENINGS = {len(b"%x" % size) + size + 4: b"%x\r\ndata: " % size for size in range(16, 2048)}
 
 
+Opened = Callable[["Connection | OSError"], None]
+
+
 class Owner(Protocol):
-    due_s: float
-    counts: StreamCounts
+    finish: Callable[[Exchange], None]
 
-    def send_due(self, now: float) -> None: ...
+    def put(self, connection: "Connection") -> None: ...
 
-    def finish(self, exchange: Exchange) -> None: ...
+    def note_closed(self, connection: "Connection") -> None: ...
 
 
 class _Listener:
-    """What the parser calls. It takes the methods once, so a body goes to its reply with no step between."""
+    """The parser's callbacks. It looks them up once, so a body goes straight to its reply."""
 
     def __init__(self, connection: "Connection", reply: Reply) -> None:
         self.on_headers_complete = connection.on_headers
@@ -44,35 +41,37 @@ class _Listener:
 _NO_PARSER = cast(httptools.HttpResponseParser, None)
 
 
-class Connection(asyncio.Protocol):
-    def __init__(self, pool: "Pool") -> None:
-        self.pool, self.owner = pool, pool.owner
+class Connection:
+    """Receives from a wire. `opened` gets it once it is connected, or else the error."""
+
+    def __init__(self, pool: Owner, wire: Wire, opened: Opened) -> None:
+        self._pool, self._wire = pool, wire
+        self._opened: Opened | None = opened
         self.exchange: Exchange | None = None
         self.idle_since_s = 0.0
         self.used = self.closed = False
-        self._transport: asyncio.Transport
         self._parser = _NO_PARSER
         self._head_bytes = 0
         self._ended = self._reusable = self._between_chunks = False
 
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = cast(asyncio.Transport, transport)
+    def connected(self) -> None:
+        opened, self._opened, self.idle_since_s = self._opened, None, monotonic()
+        if opened:
+            opened(self)
 
     def send(self, exchange: Exchange, request: bytes) -> None:
         exchange.sent_s = monotonic()
-        self._transport.write(request)
+        self._wire.write(request)
         self.exchange, exchange.hang_up = exchange, self.close
         self._parser = httptools.HttpResponseParser(_Listener(self, exchange))
         self._head_bytes, self._ended, self._between_chunks = 0, False, False
 
-    def data_received(self, data: bytes) -> None:
-        now = monotonic()  # before any parsing
+    def received(self, data: bytes, at_s: float) -> None:
         exchange = self.exchange
         if exchange is None:
             self.close()
             return
-        exchange.now = now
-        self.owner.counts.reads += 1
+        exchange.now = at_s
         # Nearly every read is one HTTP chunk of one event. The parser, being between chunks, need not see it.
         opening = _OPENINGS.get(len(data))
         if not (
@@ -85,9 +84,6 @@ class Connection(asyncio.Protocol):
             self._parse(exchange, data)
         if self._ended or exchange.error:
             self._release(exchange)
-        # A long batch of reads must not hold up the schedule.
-        if now >= self.owner.due_s:
-            self.owner.send_due(now)
 
     def _parse(self, exchange: Exchange, data: bytes) -> None:
         self._between_chunks = False
@@ -119,19 +115,24 @@ class Connection(asyncio.Protocol):
             self.exchange.end()
 
     def _release(self, exchange: Exchange) -> None:
-        if self._ended and self._reusable and not self._transport.get_write_buffer_size():
+        if self._ended and self._reusable and not self._wire.is_writing:
             self.exchange, self.used = None, True
             self._parser = _NO_PARSER
-            self.pool.put(self)
+            self._pool.put(self)
         else:
             self.close()
-        self.owner.finish(exchange)
+        if exchange.urgent:  # its client is free only now that it has read the end
+            exchange.now = monotonic()
+        self._pool.finish(exchange)
 
-    def connection_lost(self, error: Exception | None) -> None:
-        exchange, ours = self.exchange, self.closed
+    def lost(self, error: OSError | None) -> None:
+        exchange, opened = self.exchange, self._opened
         self.close()
-        if not ours and (exchange is None or (self.used and not self._head_bytes and not exchange.status)):
-            self.pool.note_closed(self)
+        if opened:
+            opened(error or ConnectionResetError("the server closed the connection at once"))
+            return
+        if exchange is None or (self.used and not self._head_bytes and not exchange.status):
+            self._pool.note_closed(self)
         if exchange is None:
             return
         exchange.now = monotonic()
@@ -141,106 +142,11 @@ class Connection(asyncio.Protocol):
         else:
             when = "in the middle of the reply" if exchange.status else "before it answered"
             exchange.fail(Outcome.DISCONNECT, f"the server closed the connection {when}")
-        self.owner.finish(exchange)
+        self._pool.finish(exchange)
 
     def close(self) -> None:
-        self.exchange = None
+        self.exchange = self._opened = None
         self._parser = _NO_PARSER
         if not self.closed:
             self.closed = True
-            self._transport.abort()
-
-
-class Pool:
-    def __init__(self, endpoint: Endpoint, owner: Owner) -> None:
-        self.owner = owner
-        self._endpoint, self._ssl = endpoint, endpoint.ssl_context()
-        self._address = endpoint.host
-        self._idle: deque[Connection] = deque()  # oldest first, which gives a server's close time to arrive
-        self._tasks: set[asyncio.Task[None]] = set()
-        self._opening = 0
-        self._max_idle_s = {False: MAX_IDLE_S, True: MAX_IDLE_S}  # of a new connection, and of a used one
-        self._retry_at_s = 0.0
-
-    async def fill(self, count: int) -> None:
-        """Open connections before the run, a listen queue's worth at a time."""
-        # The first must still be fresh when the run starts.
-        deadline_s = monotonic() + MAX_IDLE_S / 2
-        while len(self._idle) < count and not self._retry_at_s and monotonic() < deadline_s:
-            self.top_up(count, 64)
-            await asyncio.wait(self._tasks, timeout=MAX_IDLE_S / 2)
-
-    def take(self, now: float) -> Connection | None:
-        while self._idle:
-            connection = self._idle.popleft()
-            if self._is_fresh(connection, now):
-                return connection
-            connection.close()
-        return None
-
-    def put(self, connection: Connection) -> None:
-        connection.idle_since_s = monotonic()
-        self._idle.append(connection)
-
-    def expire(self, now: float) -> None:
-        while self._idle and not self._is_fresh(self._idle[0], now):
-            self._idle.popleft().close()
-
-    def _is_fresh(self, connection: Connection, now: float) -> bool:
-        return not connection.closed and now - connection.idle_since_s < self._max_idle_s[connection.used]
-
-    def note_closed(self, connection: Connection) -> None:
-        """This server closes idle connections sooner than we do, so from now on we are sooner still."""
-        idle_s = monotonic() - connection.idle_since_s
-        if connection.used:
-            self._max_idle_s[True] = min(self._max_idle_s[True], idle_s / 2) if idle_s > 0.02 else -1.0
-        elif idle_s > 0.02:
-            self._max_idle_s[False] = min(self._max_idle_s[False], idle_s / 2)
-        else:
-            self._retry_at_s = monotonic() + _RETRY_S
-
-    def top_up(self, count: int, most: int) -> None:
-        missing = min(count - len(self._idle) - self._opening, most)
-        if missing > 0 and monotonic() >= self._retry_at_s:
-            for _ in range(missing):
-                self._opening += 1
-                self.open(self._on_spare)
-
-    def _on_spare(self, result: Connection | Exception) -> None:
-        self._opening -= 1
-        if isinstance(result, Connection):
-            self.put(result)
-        else:
-            self._retry_at_s = monotonic() + _RETRY_S
-
-    def open(self, then: Callable[[Connection | Exception], None]) -> None:
-        task = asyncio.get_running_loop().create_task(self._connect(then))
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-
-    async def _connect(self, then: Callable[[Connection | Exception], None]) -> None:
-        endpoint = self._endpoint
-        try:
-            transport, connection = await asyncio.get_running_loop().create_connection(
-                lambda: Connection(self),
-                self._address,
-                endpoint.port,
-                ssl=self._ssl,
-                server_hostname=endpoint.host if self._ssl else None,
-            )
-        except OSError as error:
-            then(error)
-        else:
-            # A look-up for each connection would be in the latencies, so the address that answered is kept.
-            if "%" not in self._address and (peer := transport.get_extra_info("peername")):
-                self._address = peer[0]
-            connection.idle_since_s = monotonic()
-            then(ConnectionResetError("the server closed the connection at once") if connection.closed else connection)
-
-    async def close(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
-        while self._idle:
-            self._idle.pop().close()
-        await asyncio.sleep(0)  # lets the transports go
+            self._wire.close()

@@ -1,30 +1,32 @@
 """The timed client: sends its share of a schedule, reads the replies, and watches its own lateness."""
 
-import asyncio
 import errno
 import math
 from array import array
 from collections import deque
 from copy import copy
 from functools import partial
-from operator import sub
-from time import monotonic, process_time
+from itertools import islice
+from time import monotonic, process_time, sleep
 from typing import Any
 
 import numpy as np
-from msgspec.structs import astuple
 
-from roofcal.loadgen.client.connection import Connection, Pool
+from roofcal.loadgen.client.clock import ArrivalClock, gathering_s
+from roofcal.loadgen.client.connection import Connection
 from roofcal.loadgen.client.job import Job
 from roofcal.loadgen.client.pacing import new_pacer
+from roofcal.loadgen.client.poller import Poller, Ready
+from roofcal.loadgen.client.pool import Pool
 from roofcal.loadgen.client.reply import Exchange
-from roofcal.loadgen.client.timer import Batcher, new_timer
 from roofcal.loadgen.workload.bodies import Requests
 from roofcal.results.schema.requests import REQUEST, STALL, Outcome, Samples, StreamCounts, error_kind
 
 HEARTBEAT_S = 0.004
-STALL_S = 0.002  # a timer this late is recorded
+STALL_S = 0.002  # a tick this late is recorded
 
+_WAKING_S = 0.0001  # waking takes about this long, so the client wakes early for a send and spins
+_WATCHED = 32  # of the oldest streams and of the newest, whose gaps limit the gathering
 _CHORES_S = 0.05
 _AHEAD_S = 0.1  # connections are kept open for the requests due within this time
 _BURST = 32  # requests sent before reading again
@@ -33,7 +35,7 @@ _NAN = math.nan
 
 
 class Client:
-    """Runs in one event loop. Another thread may call `drain`, read `open` and set `stopping`."""
+    """Runs on one thread. Another may call `drain`, read `open` and set `stopping`."""
 
     def __init__(self, job: Job) -> None:
         self.job = job
@@ -41,44 +43,63 @@ class Client:
         self.stopping = False
         self.start_s = self.due_s = math.inf
         self._requests = Requests(job.endpoint, job.dialect, job.schedule, job.content_seed, job.own_prompts)
-        self._pool = Pool(job.endpoint, self)
         self._pacer = new_pacer(job, self._requests)
         self._ended: deque[tuple[tuple[Any, ...], array[float], array[int]]] = deque()
         self._stalls: deque[tuple[float, float, float]] = deque()
         self._messages: dict[str, str] = {}
-        self._armed_s = self._chores_s = self._tick_cpu_s = self._drained_cpu_s = 0.0
+        self._counts, self._chores_counts, self._drained_counts = StreamCounts(), StreamCounts(), StreamCounts()
+        self._clock = ArrivalClock(self._counts)
+        self._tick_s = self._chores_s = self._tick_cpu_s = self._drained_cpu_s = self._gather_s = 0.0
         self._spares = 0
-        self.counts, self._drained_counts = StreamCounts(), StreamCounts()
+        self._pressing: set[int] = set()  # the open requests that cannot wait for reads to gather
 
-    async def prepare(self) -> None:
-        await self._pool.fill(self._wanted_spares(0.0))
+    def prepare(self, poller: Poller) -> None:
+        self._poller, self._pool = poller, Pool(self.job.endpoint, poller, self._clock, self.finish)
+        self._pool.fill(self._wanted_spares(0.0))
 
-    async def run(self, start_s: float) -> None:
-        loop = asyncio.get_running_loop()
-        self._over: asyncio.Future[None] = loop.create_future()
-        loop.set_exception_handler(self._crash)
-        self._timer, self._batcher = new_timer(loop, self._tick), Batcher(loop)
-        self.start_s = start_s
+    def run(self, start_s: float) -> None:
+        self.start_s, end_s = start_s, start_s + (self.job.deadline_s or math.inf)
         self._pacer.start(start_s)
         self.due_s = self._pacer.due_s
-        self._tick_cpu_s = self._drained_cpu_s = process_time()
-        self._arm(monotonic())
+        self._tick_s, self._tick_cpu_s = monotonic(), process_time()
+        self._drained_cpu_s = self._tick_cpu_s
         try:
-            await self._over
+            while not (self.stopping or (self._pacer.exhausted and not self.open) or monotonic() >= end_s):
+                self._turn()
+            self._note_lateness(monotonic())
         finally:
-            self._timer.close()
             for exchange in list(self.open.values()):
                 self._abort(exchange, Outcome.CUT_SHORT, "")
-            self.due_s = math.inf
-            await self._pool.close()
+            self._pool.close()
 
-    def _crash(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-        """A fault of ours ends the run. The loop's own habit is to log it and go on."""
-        error = context.get("exception")
-        if error and not isinstance(error, OSError) and not self._over.done():
-            self._over.set_exception(error)
+    def _turn(self) -> None:
+        """Wait, send what is due, and read what has come. While reads gather, the wait ignores the sockets."""
+        wake_s = min(self._tick_s, self.due_s - _WAKING_S)
+        gathering = self._gather_s and not (self._pressing or self._pool.writing)
+        ready: Ready = ()
+        if not gathering:
+            ready = self._poller.wait(wake_s)
+        elif (rest_s := wake_s - monotonic()) > 0:
+            sleep(rest_s)
+        now = monotonic()
+        while not ready and now < self.due_s <= now + _WAKING_S:
+            now = monotonic()
+        self._send_due(now)
+        if now >= self._tick_s:
+            self._tick(now)
+        self._read(self._poller.ready() if gathering else ready)
 
-    def send_due(self, now: float) -> None:
+    def _read(self, ready: Ready) -> None:
+        self._clock.check()
+        handler_of = self._poller.handlers.get
+        for fd, _ in ready:
+            if handler := handler_of(fd):
+                handler()
+            # A long batch of reads must not hold up the schedule.
+            if (now := monotonic()) >= self.due_s:
+                self._send_due(now)
+
+    def _send_due(self, now: float) -> None:
         pacer = self._pacer
         for _ in range(_BURST):
             if now < self.due_s:
@@ -90,44 +111,48 @@ class Client:
                 exchange.waited = True
                 self._pool.open(partial(self._send_late, exchange, request))
             self.open[exchange.index] = exchange
+            if exchange.urgent or exchange.waited:
+                self._pressing.add(exchange.index)
             pacer.advance()
             self.due_s = pacer.due_s
 
-    def _send_late(self, exchange: Exchange, request: bytes, result: Connection | Exception) -> None:
-        if exchange.index not in self.open:  # it timed out meanwhile
+    def _send_late(self, exchange: Exchange, request: bytes, result: Connection | OSError) -> None:
+        if self.open.get(exchange.index) is not exchange:  # it timed out meanwhile
             if isinstance(result, Connection):
                 self._pool.put(result)
         elif isinstance(result, Connection):
             result.send(exchange, request)
-        elif getattr(result, "errno", None) in (errno.EMFILE, errno.ENFILE):
+            if not exchange.urgent:
+                self._pressing.discard(exchange.index)
+        elif result.errno in (errno.EMFILE, errno.ENFILE):
             self._abort(
                 exchange, Outcome.CONNECT, "the client ran out of file descriptors: raise ulimit -n or --workers"
             )
         else:
             self._abort(exchange, Outcome.CONNECT, str(result) or type(result).__name__)
 
-    def _tick(self) -> None:
-        now = monotonic()
-        self.send_due(now)
-        cpu_s = process_time()
-        if now - self._armed_s > STALL_S and now > self.start_s:
-            self._stalls.append((now - self.start_s, now - self._armed_s, cpu_s - self._tick_cpu_s))
-        self._tick_cpu_s = cpu_s
-        if now >= self._chores_s:
+    def _tick(self, now: float) -> None:
+        self._note_lateness(now)
+        if now >= self._chores_s + _CHORES_S:
+            self._choose_gathering(now - self._chores_s)
             self._chores(now)
+        self._tick_s = now + (self._gather_s or HEARTBEAT_S)
         self._pool.top_up(self._spares, 2 + self._spares // 16)
-        late = now - self.start_s >= (self.job.deadline_s or math.inf)
-        if (self.stopping or late or (self._pacer.exhausted and not self.open)) and not self._over.done():
-            self._over.set_result(None)
-        self._arm(now)
-        self._batcher.watch(now, cpu_s, self._armed_s)
 
-    def _arm(self, now: float) -> None:
-        self._armed_s = max(min(self.due_s, now + HEARTBEAT_S), now)
-        self._timer.arm(self._armed_s, self.due_s <= self._armed_s + HEARTBEAT_S)
+    def _note_lateness(self, now: float) -> None:
+        """Record a late tick. Tokens that came meanwhile may share a read, and so a timestamp."""
+        before_s, self._tick_cpu_s = self._tick_cpu_s, process_time()
+        if now - self._tick_s > STALL_S and now > self.start_s:
+            self._stalls.append((now - self.start_s, now - self._tick_s, self._tick_cpu_s - before_s))
+
+    def _choose_gathering(self, elapsed_s: float) -> None:
+        before, self._chores_counts = self._chores_counts, copy(self._counts)
+        recent, streams = self._counts - before, self.open.values()
+        watched = (exchange.times for end in (streams, reversed(streams)) for exchange in islice(end, _WATCHED))
+        self._gather_s = gathering_s(watched, recent.reads / elapsed_s, recent.clock == "kernel")
 
     def _chores(self, now: float) -> None:
-        self._chores_s = now + _CHORES_S
+        self._chores_s = now
         self._pool.expire(now)
         self._spares = self._wanted_spares(now - self.start_s)
         limit_s, overdue = self.job.endpoint.timeout_s, []
@@ -155,12 +180,13 @@ class Client:
 
     def finish(self, exchange: Exchange) -> None:
         del self.open[exchange.index]
+        self._pressing.discard(exchange.index)
         times, tokens = exchange.chunks()
         if not times:
             exchange.fail(Outcome.NO_TOKENS, "the reply held no token")
         if not exchange.error:
-            self.counts.hidden_reasoning_tokens += exchange.hidden_reasoning_tokens
-            self.counts.unstreamed_tokens += exchange.unstreamed_tokens
+            self._counts.hidden_reasoning_tokens += exchange.hidden_reasoning_tokens
+            self._counts.unstreamed_tokens += exchange.unstreamed_tokens
         elif exchange.message:
             self._keep_message(exchange)
         self._ended.append((_row(exchange, times, tokens, self.start_s), times, tokens))
@@ -174,7 +200,7 @@ class Client:
             self._messages = self._messages | {kind: message}
 
     def drain(self) -> Samples:
-        """What has ended since the last call."""
+        """Return what has ended since the last call."""
         ended = [self._ended.popleft() for _ in range(len(self._ended))]
         rows = np.array([row for row, _, _ in ended], REQUEST)
         times = np.frombuffer(b"".join([times for _, times, _ in ended]), np.float64)
@@ -186,13 +212,13 @@ class Client:
         before_s, self._drained_cpu_s = self._drained_cpu_s, process_time()
         gap_s = np.diff(times, prepend=0.0)[later].astype(np.float32)
         # The totals only grow, so that the client's thread needs no lock.
-        before, self._drained_counts = self._drained_counts, copy(self.counts)
-        counts = StreamCounts(*map(sub, astuple(self._drained_counts), astuple(before)))
+        before, self._drained_counts = self._drained_counts, copy(self._counts)
+        counts = self._drained_counts - before
         return Samples(rows, gap_s, tokens[later], stalls, self._messages, self._drained_cpu_s - before_s, counts)
 
 
 def _row(exchange: Exchange, times: "array[float]", tokens: "array[int]", start_s: float) -> tuple[Any, ...]:
-    """In the order of REQUEST."""
+    """Return a request's sample, in the order of REQUEST."""
     usage = exchange.usage
     counted = not (usage and usage.completion_tokens)
     return (
@@ -213,4 +239,5 @@ def _row(exchange: Exchange, times: "array[float]", tokens: "array[int]", start_
         exchange.status,
         exchange.waited,
         counted,
+        exchange.turn,
     )

@@ -1,6 +1,5 @@
 """A client on a thread of its own, driven by plain calls. Those may come from this process, a parent, or Ray."""
 
-import asyncio
 import fcntl
 import gc
 import os
@@ -10,12 +9,11 @@ import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 
-import uvloop
-
 from roofcal.loadgen.client.job import Job
+from roofcal.loadgen.client.poller import new_poller
 from roofcal.loadgen.client.sender import Client
 from roofcal.results.schema.requests import Samples
 
@@ -84,14 +82,11 @@ class Shard:
                 self.start(time.monotonic() + 3600)
 
     def _run(self, ready: threading.Event) -> None:
-        async def run() -> None:
-            await self._client.prepare()
-            ready.set()
-            await self._client.run(await asyncio.wrap_future(self._start))
-
         try:
-            with _responsive(), asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
-                runner.run(run())
+            with _responsive(), closing(new_poller()) as poller:
+                self._client.prepare(poller)
+                ready.set()
+                self._client.run(self._start.result())
         except BaseException as error:
             self._error = error
         finally:

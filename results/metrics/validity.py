@@ -6,7 +6,7 @@ import numpy as np
 
 from roofcal.results.metrics.latencies import measured
 from roofcal.results.schema.findings import Notice
-from roofcal.results.schema.requests import Samples
+from roofcal.results.schema.requests import Samples, StreamCounts
 from roofcal.results.schema.runs import ClientLoad, Latency, Run, RunSetup
 from roofcal.results.text import figure
 
@@ -35,6 +35,7 @@ class Evidence:
         self.late = self.late_connecting = self.wrong_outputs = self.wrong_prompts = self.counted = 0
         self.asked_output_tokens = self.asked_prompt_tokens = self.cached_beyond_template = self.pauses = 0
         self.cpu_s = self.paused_s = self.longest_pause_s = self.busy_s = self.long_paused_s = self.long_busy_s = 0.0
+        self.counts, self.shared_chunks = StreamCounts(), 0
         self.thirds_ttft_s, self.thirds = np.zeros((2, 3))
 
     def add(self, samples: Samples) -> None:
@@ -50,6 +51,9 @@ class Evidence:
         self.asked_output_tokens += int(rows["asked_output_tokens"].sum(dtype=np.int64))
         beyond = rows["cached_tokens"] > np.minimum(TEMPLATE_TOKENS, rows["prompt_tokens"] * 0.75)
         self.cached_beyond_template += int(rows["cached_tokens"][beyond].sum(dtype=np.int64))
+        if samples.counts:
+            self.counts += samples.counts
+            self.shared_chunks += int(np.count_nonzero(samples.gap_s == 0))
         self._add_stalls(samples)
         self._add_trend(samples)
 
@@ -81,6 +85,9 @@ class Evidence:
             paused_s=self.paused_s,
             longest_pause_ms=self.longest_pause_s * 1e3,
             busy_s=self.busy_s,
+            clock=self.counts.clock,
+            clock_steps=self.counts.clock_steps,
+            shared_chunks=self.shared_chunks if self.counts.reads else None,
         )
 
     def share_of_run(self, seconds: float) -> float:

@@ -9,6 +9,8 @@ from msgspec import Struct
 from msgspec.structs import astuple
 from numpy.typing import NDArray
 
+from roofcal.results.schema.runs import Clock
+
 
 class Outcome(IntEnum):
     """How a request ended. The numbers are stored."""
@@ -46,6 +48,7 @@ REQUEST = np.dtype(
         ("status", "<u2"),  # HTTP status, 0 if none came
         ("waited", "?"),  # no connection was ready when it fell due
         ("counted", "?"),  # the server gave no usage, so chunks were counted as tokens
+        ("turn", "<u2"),  # earlier turns of its session, whose first request is therefore at index - turn
     ]
 )
 
@@ -159,11 +162,22 @@ class StreamCounts(Struct, omit_defaults=True):
     """What the client counted in the streams, beyond their rows. The parts of a run add up."""
 
     reads: int = 0
+    unstamped_reads: int = 0  # timed when the client got to them, for want of a timestamp from the kernel
+    clock_steps: int = 0
     hidden_reasoning_tokens: int = 0  # counted as output by the server, and generated before the first chunk
     unstreamed_tokens: int = 0  # counted as output by the server, and generated at an unknown time
 
     def __add__(self, other: "StreamCounts") -> "StreamCounts":
         return StreamCounts(*(one + two for one, two in zip(astuple(self), astuple(other), strict=True)))
+
+    def __sub__(self, other: "StreamCounts") -> "StreamCounts":
+        return StreamCounts(*(one - two for one, two in zip(astuple(self), astuple(other), strict=True)))
+
+    @property
+    def clock(self) -> Clock:
+        """The clock that timed the reads, or all but a hundredth of them."""
+        share = self.unstamped_reads / self.reads if self.reads else 1.0
+        return "kernel" if share <= 0.01 else "process" if share >= 0.99 else "mixed"
 
 
 @dataclass(frozen=True)

@@ -48,6 +48,10 @@ class InFlight(Struct, frozen=True):
     littles_law: float | None
 
 
+# What timed the chunks: the kernel when their bytes arrived, or the client's process when it read them.
+Clock = Literal["kernel", "process", "mixed"]
+
+
 class ClientLoad(Struct, frozen=True, kw_only=True):
     """The client's own state. In a pause it was due to run and got no CPU; when busy, it ran and fell behind."""
 
@@ -56,6 +60,9 @@ class ClientLoad(Struct, frozen=True, kw_only=True):
     paused_s: float
     longest_pause_ms: float
     busy_s: float
+    clock: Clock = "process"
+    clock_steps: int = 0  # of the wall clock
+    shared_chunks: int | None = None  # read together with the next chunk of their stream, and given its time
 
 
 class ServerSample(Struct, kw_only=True, omit_defaults=True):

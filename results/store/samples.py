@@ -33,6 +33,9 @@ SETUP, SAMPLES, SERVER = ".setup.jsonl", ".samples", ".server.jsonl"
 
 _PIECE_BYTES = 1 << 20
 _Line = TypeVar("_Line")
+# A block's rows keep the columns of the first release. `turn` lies beside them, where a run has sessions.
+_FIRST_COLUMNS = [name for name in REQUEST.names or () if name != "turn"]
+_STORED_REQUEST = np.dtype([(name, REQUEST[name]) for name in _FIRST_COLUMNS])
 
 
 class _Block(msgspec.Struct):
@@ -43,12 +46,16 @@ class _Block(msgspec.Struct):
     messages: dict[str, str]
     cpu_s: float
     counts: StreamCounts | None = None
+    turn: bytes = b""
 
 
 def encode_block(samples: Samples) -> bytes:
     gap_s, gap_tokens = samples.gap_s.astype("<f4"), samples.gap_tokens.astype("<u2")
-    arrays = (samples.requests.tobytes(), gap_s.tobytes(), gap_tokens.tobytes(), samples.stalls.tobytes())
-    block = msgspec.msgpack.encode(_Block(*arrays, samples.messages, samples.cpu_s, samples.counts))
+    rows, turn = samples.requests[_FIRST_COLUMNS].astype(_STORED_REQUEST), samples.requests["turn"]
+    arrays = (rows.tobytes(), gap_s.tobytes(), gap_tokens.tobytes(), samples.stalls.tobytes())
+    block = msgspec.msgpack.encode(
+        _Block(*arrays, samples.messages, samples.cpu_s, samples.counts, turn=turn.tobytes() if turn.any() else b"")
+    )
     return len(block).to_bytes(4, "little") + block
 
 
@@ -62,7 +69,10 @@ def encode_line(value: RunSetup | ServerSample) -> bytes:
 
 def _decode_block(data: bytes) -> Samples:
     block = msgspec.msgpack.decode(data, type=_Block)
-    rows = np.frombuffer(block.requests, REQUEST)
+    stored = np.frombuffer(block.requests, _STORED_REQUEST)
+    rows = np.zeros(len(stored), REQUEST)
+    rows[_FIRST_COLUMNS] = stored
+    rows["turn"] = np.frombuffer(block.turn, "<u2") if block.turn else 0
     gap_s, gap_tokens = np.frombuffer(block.gap_s, "<f4"), np.frombuffer(block.gap_tokens, "<u2")
     if (rows["gaps"] < 0).any() or not rows["gaps"].sum() == len(gap_s) == len(gap_tokens):
         raise ValueError("the gaps do not match the requests")

@@ -3,6 +3,7 @@
 import asyncio
 import re
 import resource
+import socket
 import ssl
 import sys
 import time
@@ -13,9 +14,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import trustme
-import uvloop
 
-from roofcal.loadgen.client import connection, timer
+from roofcal.loadgen.client import poller, pool
+from roofcal.loadgen.client.connection import Connection
+from roofcal.loadgen.client.reply import Exchange
 from roofcal.loadgen.client.sender import Client
 from roofcal.loadgen.run.runner import run_schedule
 from roofcal.loadgen.server.endpoint import make_endpoint
@@ -23,7 +25,7 @@ from roofcal.loadgen.server.handshake import probe
 from roofcal.loadgen.workload.schedules import closed_loop, open_loop
 from roofcal.results.errors import InputError
 from roofcal.results.metrics.summary import summarize
-from roofcal.results.schema.requests import Outcome, Prefixes, StreamCounts
+from roofcal.results.schema.requests import Outcome, Prefixes
 from tests.fake_server import DONE, event, fake_server, text, usage
 
 GOOD = (text("a"), text("b", "length"), usage(2), DONE)
@@ -222,14 +224,11 @@ def test_every_way_to_frame_a_reply_succeeds(answer):
     assert rows[["error", "output_tokens"]].tolist() == [(0, 2)] * 3
 
 
-class Wire:
-    """A connection's surroundings, with no socket."""
+class Surroundings:
+    """A connection's pool and wire, with no socket."""
 
-    due_s, counts = inf, StreamCounts()
-
-    def __init__(self):
-        self.owner = self
-        self.write = self.put = self.finish = self.abort = self.get_write_buffer_size = lambda *_: 0
+    is_writing = False
+    write = put = finish = close = lambda *_: None
 
 
 def test_a_response_split_at_any_byte_reads_the_same():
@@ -237,11 +236,10 @@ def test_a_response_split_at_any_byte_reads_the_same():
     pieces = [b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n", *(b"%x\r\n%s\r\n" % (len(p), p) for p in body)]
     for place, piece in enumerate(pieces):
         for cut in range(len(piece)):
-            client, exchange = connection.Connection(wire := Wire()), connection.Exchange(0, 0, 1, 2)
-            client.connection_made(wire)
+            client, exchange = Connection(Surroundings(), Surroundings(), None), Exchange(0, 0, 1, 2)
             client.send(exchange, b"")
             for data in filter(None, [*pieces[:place], piece[:cut], piece[cut:], *pieces[place + 1 :]]):
-                client.data_received(data)
+                client.received(data, 0.0)
             assert (exchange.error, list(exchange.chunks()[1]), client.exchange) == (0, [1, 1], None)
 
 
@@ -249,7 +247,7 @@ def test_connections_are_reused_but_not_once_they_have_idled(monkeypatch):
     with fake_server() as fake:
         run(fake, closed_loop(1, 8, 1, requests=20))
     assert len({request.connection for request in fake.scheduled}) <= 3
-    monkeypatch.setattr(connection, "MAX_IDLE_S", 0.02)
+    monkeypatch.setattr(pool, "MAX_IDLE_S", 0.02)
     with fake_server() as fake:
         assert not run(fake, steady(2, rate=2)).requests["error"].any()
     assert len({request.connection for request in fake.scheduled}) == 2
@@ -293,27 +291,22 @@ def test_a_blocked_loop_is_found_and_its_delay_is_in_the_latency(monkeypatch):
     assert {"host_pause", "client_lag"} <= {warning.code for warning in summary.warnings if warning.invalidates}
 
 
-@pytest.mark.parametrize("make", [timer.new_timer, timer.PortableTimer])
-def test_no_timer_fires_early(make):
-    async def lateness():
-        fired, late = asyncio.Event(), []
+@pytest.mark.parametrize("make", [poller.new_poller, poller.PortablePoller])
+def test_each_poller_sends_nothing_early_and_writes_a_prompt_larger_than_the_socket_takes(make, monkeypatch):
+    monkeypatch.setattr("roofcal.loadgen.run.shard.new_poller", make)
+    with fake_server() as fake:
+        rows = run(fake, steady(20, rate=900)).requests
+        large = run(fake, steady(1, prompt=1_000_000)).requests
+    assert (rows["error"].any(), (rows["sent_s"] >= rows["scheduled_s"]).all()) == (False, True)
+    assert large[["error", "prompt_tokens"]].tolist() == [(0, 1_000_000)]
 
-        def callback():
-            late.append(time.monotonic() - due_s)
-            clock.arm(time.monotonic() + 60, False)
-            fired.set()
 
-        clock = make(asyncio.get_running_loop(), callback)
-        for step in range(20):
-            fired.clear()
-            clock.arm(due_s := time.monotonic() + step * 0.00023, True)
-            await fired.wait()
-        clock.close()
-        return late
-
-    late = uvloop.run(lateness())
-    assert len(late) == 20
-    assert min(late) >= 0
+def test_the_next_address_is_tried_when_one_refuses(monkeypatch):
+    with fake_server() as fake, socket.socket() as refusing:
+        refusing.bind(("127.0.0.1", 0))
+        look_up = pool._look_up
+        monkeypatch.setattr(pool, "_look_up", lambda to: [(socket.AF_INET, refusing.getsockname()), *look_up(to)])
+        assert not run(fake).requests["error"].any()
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
