@@ -7,12 +7,14 @@ from roofcal.calibration.decide.verdict import CheckOutput, Claim
 from roofcal.calibration.model.ceiling import IMPLAUSIBLE_SHARE, Ceiling, Setting, Verdict, ceiling, missing, verdict
 from roofcal.calibration.model.memory import check_split
 from roofcal.calibration.model.notices import hardware_notices
+from roofcal.calibration.model.scenario import Scenario
 from roofcal.calibration.specs.deployment import Gpu, ModelShape
 from roofcal.calibration.specs.facts import Facts
 from roofcal.results.text import figure, gigabytes
 
 # Drafters seldom get more tokens a step accepted.
 _USUAL_SPECULATION = 5
+_NOTABLE = 1.2  # times the prediction; any less is within its error
 
 
 def claim_of(
@@ -56,8 +58,8 @@ def setting_of(claim: Claim, gpu: Gpu, model: ModelShape, *, any_concurrency: bo
     )
 
 
-def judge(claim: Claim, setting: Setting) -> CheckOutput:
-    limit, found = ceiling(setting), verdict(claim.tok_s, setting)
+def judge(claim: Claim, setting: Setting, typical_tok_s: float = 0.0) -> CheckOutput:
+    limit, found = ceiling(setting), verdict(claim.tok_s, setting, typical_tok_s)
     return CheckOutput(
         verdict=found,
         ceiling_tok_s=limit.tok_s,
@@ -71,6 +73,17 @@ def judge(claim: Claim, setting: Setting) -> CheckOutput:
         explanations=list(_explanations(claim.tok_s, setting, limit)) if found in ("impossible", "implausible") else [],
         warnings=list(hardware_notices(setting.gpu, 1)),
     )
+
+
+def above_prediction(claim: Claim, scenario: Scenario, expected_tok_s: float) -> Iterator[str]:
+    """Say how far a claim is above what the engine is predicted to do, and whether its KV cache is why."""
+    if claim.speculative or claim.tok_s <= _NOTABLE * expected_tok_s:
+        return
+    ratio = figure(claim.tok_s / expected_tok_s, 2)
+    yield f"The claim is {ratio} times the {figure(expected_tok_s)} tok/s predicted for a typical engine."
+    if claim.concurrency and scenario.max_concurrency < claim.concurrency:
+        room = f"{scenario.max_concurrency:,} of the {claim.concurrency:,.0f} requests"
+        yield f"That engine has room for only {room}, with a KV cache in {scenario.deployment.kv_dtype}."
 
 
 def _reason(found: Verdict, tok_s: float, setting: Setting, limit: Ceiling) -> str:
@@ -91,7 +104,7 @@ def _reason(found: Verdict, tok_s: float, setting: Setting, limit: Ceiling) -> s
         even_tok_s = ceiling(setting, even_routing=True).tok_s
         return (
             f"{claimed} needs a batch whose tokens keep choosing the same experts, as identical prompts do. "
-            f"With varied prompts the ceiling is {figure(even_tok_s)} tok/s."
+            f"With even routing the ceiling is {figure(even_tok_s)} tok/s."
         )
     usual = "; tuned systems reach 60 to 80%" if found == "implausible" else ""
     return f"{claimed} is {figure(share * 100, 2)}% of {top}{usual}."

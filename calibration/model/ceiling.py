@@ -19,6 +19,7 @@ from roofcal.calibration.specs.layers import Recurrent
 Verdict = Literal["impossible", "implausible", "plausible", "underspecified"]
 
 IMPLAUSIBLE_SHARE = 0.9
+_ROUTING_DOUBT, _ROUNDING = 1.2, 1.005  # how far above the prediction a figure still counts as typical
 _BEST_DTYPE = "int4"
 _BEST_KV_DTYPE = "fp8"
 _OUTPUT_LENGTHS = tuple(round(2 ** (power / 4)) for power in range(81))
@@ -74,13 +75,19 @@ def ceiling(setting: Setting, *, even_routing: bool = False, prefill: bool = Tru
     return max(options, key=lambda option: option.tok_s)
 
 
-def verdict(tok_s: float, setting: Setting) -> Verdict:
-    """The first that applies. A batch whose tokens all choose the same experts is possible, but not plausible."""
+def verdict(tok_s: float, setting: Setting, typical_tok_s: float = 0.0) -> Verdict:
+    """The first verdict that applies. A batch whose tokens all choose the same experts is possible, but not plausible.
+
+    `typical_tok_s` is what the built-in factors predict, and is never implausible. Real routing is uneven, so for a
+    mixture of experts it can beat the ceiling of even routing.
+    """
     if tok_s > ceiling(setting).tok_s:
         return "impossible"
     if missing(setting):
         return "underspecified"
-    return "implausible" if tok_s > IMPLAUSIBLE_SHARE * ceiling(setting, even_routing=True).tok_s else "plausible"
+    seen_tok_s = typical_tok_s * (_ROUTING_DOUBT if setting.model.experts else _ROUNDING)
+    plausible_tok_s = max(seen_tok_s, IMPLAUSIBLE_SHARE * ceiling(setting, even_routing=True).tok_s)
+    return "implausible" if tok_s > plausible_tok_s else "plausible"
 
 
 def _lengths(setting: Setting) -> Iterator[tuple[float, float]]:

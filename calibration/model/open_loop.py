@@ -21,7 +21,8 @@ def open_loop(replica: Replica, rate: float, ticks: float) -> Outcome:
         found = latencies(size)
         return (1 + 1 / ticks) / 2 + rate * (found.prefill_wait_s + found.first_token_s + found.decode_s)
 
-    size = _least_fixed_point(demand, 1.0, replica.room)
+    starting = max(0.0, full.prompts - 1) if replica.caps.mixed_steps else 0.0  # hold places, but do not decode yet
+    size = _least_fixed_point(demand, 1.0, max(1.0, full.size - starting))
     found = latencies(size)
     # The chance that the request before is still running, with a Weibull law for the gap between the two.
     busy = -math.expm1(-(min(rate * (found.first_token_s + found.decode_s), 20) ** math.sqrt(ticks)))
@@ -30,13 +31,18 @@ def open_loop(replica: Replica, rate: float, ticks: float) -> Outcome:
     tpot_s = found.decode_s / gaps if gaps else found.step_s
     if replica.caps.mixed_steps or not gaps:
         tpot_s = min(tpot_s, replica.tpot_s(full))
-    elif size == replica.room and demand(size) > size:
-        # Prefill goes first and starves decode until the batch is full. The batch then decodes to its end, in a wave,
-        # while a queue forms. The further the demand is above the room, the more of the time is spent so.
-        waves, period_s, decode_s = 1 - size / demand(size), size / rate, gaps * full.decode_s
-        queue_s = decode_s**2 / (2 * period_s * (1 - rate * full.prefill_s))
-        ttft_s += waves * queue_s
-        tpot_s = (1 - waves) * min(tpot_s, period_s / gaps) + waves * (period_s / 2 + decode_s - queue_s) / gaps
+    else:
+        # No request stalls for more prompts than the batch has other places.
+        others = replica.room - 1
+        tpot_s = min(tpot_s, full.decode_s + others * min(replica.cycle(0, 1).duration_s, 1 / rate) / gaps)
+        if size == replica.room and demand(size) > size:
+            # Prefill goes first and starves decode until the batch is full. The batch then decodes to its end, in a
+            # wave, while a queue forms. The further the demand is above the room, the more of the time is spent so.
+            waves = (1 - size / demand(size)) * others / size
+            queue_s = rate * (gaps * full.decode_s) ** 2 / (2 * size * (1 - rate * full.prefill_s))
+            stall_s = max(others / rate / 2 - queue_s, others * full.prefill_s / 2)
+            ttft_s += waves * queue_s
+            tpot_s += waves * (full.decode_s + stall_s / gaps - tpot_s)
     return Outcome(size, rate, replica.front_s + ttft_s, tpot_s, replica.batch(size).prefill_s, False)
 
 

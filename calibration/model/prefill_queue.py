@@ -16,8 +16,9 @@ from roofcal.calibration.model.batch import Replica
 
 Floats = NDArray[np.float64]
 
-_MOST_PROMPTS = 400  # in a cycle
-_SPREAD = 0.4  # puts the large counts of ticks 1.3 standard deviations apart, which still sums a Poisson law to 1e-5
+_MOST_PROMPTS = 2000  # in a cycle
+_SPREAD = 0.25  # puts large counts of ticks one standard deviation apart, which still sums a Poisson law exactly
+_ONSET = 6  # states
 _LEAST_ARRIVALS = 1e-7  # in a cycle; the chain is singular at 0
 
 
@@ -31,17 +32,23 @@ class Latencies(NamedTuple):
     step_s: float  # one that a request may sit out: a mean step, or less if even arrivals seldom meet a prefill
 
 
+def _exact(ticks: int) -> int:
+    return 2 * ticks + 4
+
+
 @cache
 def _states(ticks: int) -> tuple[Floats, Floats, Floats]:
     """Each state's prompts and spare ticks, and the part of each move's log probability that no rate changes.
 
     Small counts of ticks have a state each. A large one stands for its neighbours too.
     """
-    exact = 2 * ticks + 4
+    exact = _exact(ticks)
     index = np.arange(exact + math.sqrt(_MOST_PROMPTS * ticks / _SPREAD))
     beyond = np.maximum(0.0, index - exact)
-    counts, widths = index + _SPREAD * beyond**2, 1 + 2 * _SPREAD * beyond
-    widths[exact] += _SPREAD / 6  # the trapezoid rule's correction where the spacing starts to grow
+    # The spacing starts to grow smoothly, or sums over the states would be off where it does.
+    onset = -np.expm1(-((beyond / _ONSET) ** 2))
+    counts = index + _SPREAD * beyond**2 * onset
+    widths = 1 + 2 * _SPREAD * beyond * (onset + (beyond / _ONSET) ** 2 * (1 - onset))
     spare = np.where(beyond > 0, ticks // 2, counts % ticks)
     log_weights = [
         [
@@ -65,8 +72,10 @@ class PrefillQueue:
         self._replica, self._rate, self._ticks = replica, rate, ticks
         self._prompts, self._log_weights = prompts[:used], log_weights[:used, :used]
         self._counts = self._prompts * ticks + spare[:used]
-        # The waiting that has built up, in ticks, by the time that a state is reached.
-        self._waited = self._prompts * (ticks * (self._prompts - 1) / 2 + spare[:used])
+        # The ticks that prompts have waited in all, when a state is reached. A wide state has the mean of its phases.
+        self._wide = self._counts > _exact(ticks)
+        phase = np.where(self._wide, (ticks**2 - 1) / 6, spare[:used] * (ticks - spare[:used]))
+        self._waited = np.where(self._prompts > 0, (self._counts * (self._counts - ticks) + phase) / (2 * ticks), 0.0)
         self._balance = np.eye(used) + 1 / used
 
     def latencies(self, decoding: float) -> Latencies:
@@ -82,7 +91,9 @@ class PrefillQueue:
         shares = np.maximum(fundamental.sum(axis=0) @ moves, 1e-12)
 
         own = shares * prompts  # the cycle that prefills a request
-        waits_s = shares * (moves @ self._waited) / (tick_rate * own.sum())
+        # After a wide state the phase of the stream is lost, and arrivals wait half a cycle.
+        waited = np.where(self._wide, (tick_rate * cycles_s) ** 2 / (2 * self._ticks), moves @ self._waited)
+        waits_s = shares * waited / (tick_rate * own.sum())
         own /= own.sum()
         decoded = shares * decodes
         token_s = shares @ cycles_s / decoded.sum()

@@ -1,11 +1,13 @@
 """`roofcal check`: a quoted figure against the hardware's limits."""
 
-from roofcal.calibration.decide.claims import claim_of, judge, setting_of
+from roofcal.calibration.decide.claims import above_prediction, claim_of, judge, setting_of
 from roofcal.calibration.decide.verdict import CheckOutput
+from roofcal.calibration.factors.builtin import builtin_factors
 from roofcal.calibration.factors.choice import FactorSource
 from roofcal.calibration.model.ceiling import Setting
 from roofcal.calibration.model.memory import context_warnings
 from roofcal.calibration.model.scenario import Scenario
+from roofcal.calibration.model.step import central
 from roofcal.calibration.specs.facts import Facts
 from roofcal.harness.answer.mlperf import check_mlperf
 from roofcal.harness.answer.question import read_question
@@ -53,12 +55,23 @@ def _check_claim(options: CheckOptions, tok_s: float, asked: Facts, source: Fact
         reason = "there is no ceiling without a GPU and a model."
         return CheckOutput(verdict="underspecified", missing=missing, reason=reason, claim=claim)
     setting = setting_of(claim, gpu, model)
-    answer = judge(claim, setting)
+    scenario = _scenario(setting, asked, source)
+    answer = judge(claim, setting, _typical_tok_s(scenario, setting) if scenario else 0.0)
     answer.warnings += context_warnings(model, (setting.prompt_tokens or 0) + (setting.output_tokens or 0))
-    if scenario := _scenario(setting, asked, source):
+    if scenario:
         answer.expected_tok_s = scenario.at(concurrency=setting.concurrency).output_tok_s
         answer.factors = source.choose(scenario.deployment).used
+        if answer.verdict == "plausible":
+            answer.explanations += above_prediction(claim, scenario, answer.expected_tok_s)
     return answer
+
+
+def _typical_tok_s(scenario: Scenario, setting: Setting) -> float:
+    """The prediction of the built-in factors, as the user's own must not change a verdict."""
+    one = scenario.deployment
+    factors = central(builtin_factors(one.gpu, one.engine, one.dtype, one.model)[0])
+    typical = Scenario(one, factors, scenario.prompt_tokens, scenario.output_tokens)
+    return typical.at(concurrency=setting.concurrency).output_tok_s if typical.max_batch else 0.0
 
 
 def _scenario(setting: Setting, asked: Facts, source: FactorSource) -> Scenario | None:

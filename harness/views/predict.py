@@ -34,9 +34,10 @@ def _show_heading(answer: PredictOutput) -> None:
     setup = answer.deployment
     cache = "" if setup.kv_dtype == setup.dtype else f" ({setup.kv_dtype} KV cache)"
     engine = "" if answer.factors.first_order else f" under {engine_name(setup.engine)}"
+    routing = ", round-robin routing" if setup.replicas > 1 else ""
     say(
         f"{setup.model} in {setup.dtype}{cache} on {gpu_layout(setup.gpu, setup.tp, setup.replicas)}{engine}, "
-        f"{token_lengths(answer.prompt_tokens, answer.output_tokens)}",
+        f"{token_lengths(answer.prompt_tokens, answer.output_tokens)}{routing}",
         "bold",
     )
 

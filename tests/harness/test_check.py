@@ -121,3 +121,24 @@ def test_no_published_measurement_is_called_impossible(shared):
                 verdicts.append(run_check(options).verdict)
     assert len(verdicts) > 1500
     assert "impossible" not in verdicts
+
+
+@pytest.mark.parametrize("model", ["gpt-oss-20b", "qwen3-30b-a3b", "mixtral-8x7b", "llama-3.1-70b"])
+def test_our_own_prediction_is_plausible(cli, model):
+    line = f"--gpu h200 --model {model} --dtype fp8 --prompt-tokens 128 --output-tokens 128 --concurrency"
+    for row in ask(cli, f"predict {line} 1,16,128")["rows"]:
+        answer = ask(cli, f"check {line} {row['concurrency']:g} --tok-s {row['output_tok_s']:.0f}")
+        assert (answer["verdict"], answer["explanations"]) == ("plausible", [])
+
+
+def test_uneven_routing_makes_a_figure_above_the_even_ceiling_plausible(cli):
+    line = "--gpu h100 --model gpt-oss-20b --dtype bf16 --prompt-tokens 128 --output-tokens 128 --concurrency 16"
+    assert ask(cli, f"check {line} --tok-s 1672")["verdict"] == "plausible"
+
+
+def test_a_plausible_claim_far_above_the_prediction_says_how_far(cli):
+    line = "--gpu h100 --model llama-3.1-70b --dtype fp8 --concurrency 32 --prompt-tokens 500 --output-tokens 250"
+    answer = ask(cli, f"check {line} --tok-s 800")
+    assert answer["verdict"] == "plausible"
+    assert f"{800 / answer['expected_tok_s']:.1f} times" in answer["explanations"][0]
+    assert "of the 32 requests" in answer["explanations"][1]

@@ -181,3 +181,11 @@ def test_predict_and_check_load_nothing_heavy():
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_predict_and_plan_route_alike(cli):
+    line = "--gpu h100 --model llama-3.1-8b --dtype fp8 --tp 1 --prompt-tokens 4k --output-tokens 250 --rate 100"
+    best = ask(cli, f"plan {line} --slo ttft.p99=150ms")["plans"][0]
+    fleet = f"predict {line} --replicas {best['deployment']['replicas']}"
+    assert ask(cli, fleet)["rows"][0]["ttft_ms"] == pytest.approx(best["ttft_ms"]["mean"], rel=0.1)
+    assert "round-robin" in text(cli, fleet)
