@@ -169,10 +169,20 @@ def _limits(trial: ValidationRun, simulator: Simulator, simulation: Simulation) 
         cache_full = preemptions > 0 or (queued and load.kv_usage_max > 0.85)
     else:
         cache_full = preemptions > 0 or (queued and trial.largest_batch > 1.1 * held.batch and _waited(trial))
-    if cache_full:
+    # SGLang and TensorRT-LLM hold room for replies that are still to come, so their gauges read low when full.
+    true_tokens = trial.true_kv_tokens or 0
+    reserved = batch * float((trial.schedule.prompt_tokens + trial.schedule.output_tokens).mean())
+    full_ahead = (
+        caps.admission != "prompt" and 0 < true_tokens < min(1.15 * reserved, caps.kv_tokens) and _waited(trial)
+    )
+    if cache_full or full_ahead:
         longest = int((trial.schedule.prompt_tokens + trial.schedule.output_tokens).max())
         size = max(trial.true_kv_tokens or 0, longest)
-        size = size if tokens <= size < min(1.5 * tokens, caps.kv_tokens) else max(int(1.03 * tokens), longest)
+        size = (
+            size
+            if full_ahead or tokens <= size < min(1.5 * tokens, caps.kv_tokens)
+            else max(int(1.03 * tokens), longest)
+        )
         seen = f", and {preemptions:,} requests were preempted" if preemptions else ", and requests queued for it"
         message = (
             f"The KV cache was full at about {size:,} tokens{seen}. "

@@ -282,7 +282,11 @@ class Prober:
         return step_timer(self.deployment, self._rough)(0, 0, [(0, tokens, True)] * together) / together
 
     def _window_steps(self, batch: int, context: float) -> int:
-        return int(np.clip(self.budget.window_s / self._step_s(batch, context), max(16, 4 * self._chunk_tokens), 400))
+        # Bandwidth rests on the few probes of long sequences, and their fill costs more than a longer window.
+        # But where the KV cache's size is unknown, long replies could outgrow it and spoil the probe.
+        is_long = context > 16 * SHORT_TOKENS and self.deployment.kv_tokens
+        window_s = self.budget.fill_s / 2 if is_long else self.budget.window_s
+        return int(np.clip(window_s / self._step_s(batch, context), max(16, 4 * self._chunk_tokens), 400))
 
     def _outputs(self, batch: int, prompt: float) -> int:
         """Choose an output length at which the first request still decodes for a window after the last starts."""

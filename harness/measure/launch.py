@@ -22,6 +22,7 @@ from roofcal.results.store.redact import REDACTED, withheld
 
 _SHORTEST_SECRET = 7  # striking shorter words would leave an error unreadable
 _ASSIGNMENT = re.compile(r"\w+=")
+_DETACHED = re.compile(r"\b(docker|podman|nerdctl)\s[^;&|\n]*?\s(-[it]*d[it]*|--detach)(\s|$)")
 _ERROR_LINE = re.compile(r"error|exception|fatal|not found", re.IGNORECASE)
 
 
@@ -40,6 +41,10 @@ def check_launch(command: str, endpoint: Endpoint) -> None:
         found = subprocess.run(["sh", "-c", 'command -v "$0"', os.path.expanduser(program)], capture_output=True)
         if found.returncode:
             raise InputError(f"--launch: {program!r} is not a command here. Give its full path, or put it on PATH.")
+    if _DETACHED.search(command.replace("\\\n", " ")):
+        raise InputError(
+            "--launch could not stop a detached container. Leave out -d, or start it yourself and give --url."
+        )
     with suppress(OSError), socket.create_connection((endpoint.host, endpoint.port), timeout=2):
         raise InputError(
             f"something already answers at {endpoint.origin}. Stop it, use another port, or drop --launch."

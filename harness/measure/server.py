@@ -108,8 +108,9 @@ def _fit(plan: ServerPlan, prober: Prober, published: Factors, record: Record) -
             flag = "--" + name.replace("_", "-")
             message = f"{flag} says {stated:,}, but the server has {value:,}. The predictions use yours."
             record.warnings.append(Notice("declared_differs", message))
-    if not plan.replicas_known and (
-        prober.replicas_seen == 1 == found.replicas or found.replicas > plan.deployment.replicas
+    told = record.conditions.get("replicas")
+    if found.replicas != plan.deployment.replicas or (
+        prober.replicas_seen == found.replicas and not (told and told.value)
     ):
         record.conditions["replicas"] = detected(found.replicas, "from which streams of a batch each prompt stalled")
     record.warnings += engine_checks.replica_doubts(found.replicas, plan.replicas_known, prober.replicas_seen)

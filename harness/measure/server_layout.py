@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from roofcal.calibration.specs.engines import ENGINES
 from roofcal.calibration.specs.engines.engine import count
 from roofcal.calibration.specs.facts import Facts
-from roofcal.loadgen.server.info import ServerInfo
+from roofcal.loadgen.server.info import PARALLELISM, ServerInfo
 from roofcal.results.schema.conditions import Conditions, detected
 from roofcal.results.schema.findings import Notice
 
 LIMITS = ("max_batch", "kv_tokens", "max_step_tokens")
-_PARALLELISM = {"ep": "expert parallelism", "attention_dp": "DP attention", "pp": "pipeline parallelism"}
 
 
 @dataclass(frozen=True)
@@ -26,7 +25,7 @@ class Layout:
 
 def read_layout(facts: Facts, server: ServerInfo | None, command: dict[str, str]) -> Layout:
     """Restates the deployment as the model can take it. What the server says outranks its command line."""
-    told = {name: getattr(server, name, None) or count(command.get(name)) or 1 for name in _PARALLELISM}
+    told = {name: getattr(server, name, None) or count(command.get(name)) or 1 for name in PARALLELISM}
     ranks = _ranks_in_step(facts, server, command)
     told["attention_dp"] *= ranks
     if (spanned := ranks * told["pp"]) > 1:
@@ -54,7 +53,7 @@ def _warnings(
     facts: Facts, sizes: dict[str, int], server: ServerInfo | None, command: dict[str, str]
 ) -> Iterator[Notice]:
     if sizes:
-        used = " and ".join(f"{_PARALLELISM[name]} of {size}" for name, size in sizes.items())
+        used = " and ".join(f"{PARALLELISM[name]} of {size}" for name, size in sizes.items())
         message = f"The server uses {used}, which is modelled as TP {facts['tp'] or 1}."
         message += " The factors hold for this layout only."
         yield Notice("expert_parallel", message) if "ep" in sizes else Notice("layout_not_modelled", message)

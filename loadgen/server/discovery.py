@@ -47,9 +47,10 @@ def discover(session: Session, server: ServerInfo, listing: Mapping[str, Any]) -
     engine = engine or next((one for one in ENGINES.values() if f"\n{one.metrics.prefix}" in f"\n{metrics}"), None)
     server.simulated = owner == "roofcal"
     pages = _Pages(session, server.served_model, route, metrics)
-    settings = (
-        engine.layout(engine.read_settings(pages)) if engine else {"version": pages.document("/version").get("version")}
-    )
+    if engine:
+        settings = engine.layout(engine.read_settings(pages))
+    else:
+        settings = {"version": pages.document("/version").get("version")}
     front = _front_end(pages)
     common = {
         "engine": engine and engine.id,
@@ -64,11 +65,10 @@ def discover(session: Session, server: ServerInfo, listing: Mapping[str, Any]) -
                 setattr(server, name, session.endpoint.scrub(value) if isinstance(value, str) else value)
     if server.workers:
         server.replicas = server.workers * (count(settings.get("replicas")) or 1)
-    # A router passes on the page of one worker, whose figures would be taken for those of all.
-    is_partial = (server.workers or 1) + (server.prefill_workers or 0) > 1 and not FRONT_ENDS[
-        front["front_end"]
-    ].metrics
-    server.metrics_route = route if (parse_reading(metrics) or front) and metrics and not is_partial else None
+    # A router passes on the page of one worker, whose figures must not be taken for those of several.
+    is_alone = (server.workers or 1) + (server.prefill_workers or 0) == 1
+    if (front and FRONT_ENDS[front["front_end"]].metrics) or (is_alone and parse_reading(metrics)):
+        server.metrics_route = route
 
 
 def _front_end(pages: _Pages) -> dict[str, Any]:

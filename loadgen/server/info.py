@@ -82,6 +82,7 @@ _TOLD = (
     "prefix_caching",
     "speculative",
 )
+PARALLELISM = {"ep": "expert parallelism", "attention_dp": "DP attention", "pp": "pipeline parallelism"}
 _TOLD_IF_ANY = ("front_end", "workers", "prefill_workers")
 
 
@@ -100,6 +101,7 @@ def server_conditions(server: ServerInfo) -> Conditions:
         "server.rejected_fields": ", ".join(server.rejected) or "none",
     } | {f"server.{name}": getattr(server, name) for name in _TOLD}
     facts |= {f"server.{name}": fact for name in _TOLD_IF_ANY if (fact := getattr(server, name))}
+    facts |= {f"server.{name}": size for name in PARALLELISM if (size := getattr(server, name) or 1) > 1}
     found = {
         key: unknown("the server does not tell") if fact is None else detected(fact) for key, fact in facts.items()
     }

@@ -72,7 +72,7 @@ def parse_reading(text: str) -> ServerSample | None:
         if metrics.running_includes_waiting and "running" in values:
             values["running"] = max(values["running"] - values.get("waiting", 0), 0)
         if values:
-            return ServerSample(**values)
+            return ServerSample(**dict.fromkeys(metrics.absent_at_zero, 0.0) | values)
     return None
 
 

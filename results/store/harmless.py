@@ -23,7 +23,7 @@ _TEXT_NAME = re.compile(
 )
 _WORDS = frozenset({"true", "false", "yes", "no", "on", "off", "auto", "none", "all"})
 _VARIABLE = r"\$\{?[A-Z_][A-Z0-9_]*\}?"
-_TEXT = re.compile(rf"([\w\s./:+,~<|>#-]|{_VARIABLE}|^device=|^(memlock|stack)=)*")
+_TEXT = re.compile(rf"(device=|memlock=|stack=)?([\w\s./:+,~<|>#-]|{_VARIABLE})*+")
 _SMALL_NUMBER = re.compile(r"-?(\d{1,3}(\.\d+)?|\.\d+)(e-?\d\d?)?")
 _QUANTITY = re.compile(r"-?\d[\d_]*(\.\d+)?(e-?\d+)?[a-z]{0,3}", re.IGNORECASE)
 

@@ -164,18 +164,19 @@ class _Command:
         name = re.sub(r"(?<=python3)\.\d+$", "", os.path.basename(word).partition(":")[0])
         leads, first = not self.program, self.first
         self.first = False
-        if not harmless.is_plain(word):
-            self.program = self.program or REDACTED
-            return REDACTED
-        if name in PROGRAMS or word.startswith("nvcr.io/") or (leads and (first or _SCRIPT.fullmatch(word))):
+        is_plain = harmless.is_plain(word)
+        if is_plain and (
+            name in PROGRAMS or word.startswith("nvcr.io/") or (leads and (first or _SCRIPT.fullmatch(word)))
+        ):
             self.program = self.before = name
             return word if " " not in word or _SCRIPT.fullmatch(word) else REDACTED
-        self.program = self.program or REDACTED
         if word in SUBCOMMANDS:
-            self.before = word
+            self.program, self.before = self.program or word, word
             return word
+        if before not in ("serve", "trtllm-serve"):  # it may be a script or a subcommand, with flags of its own
+            self.program = REDACTED
         known = before in TAKES_ARGUMENT or harmless.is_variable(word) or harmless.is_setting("", word)
-        return word if known else REDACTED
+        return word if known and is_plain else REDACTED
 
     def _value(self, name: str, value: str) -> str:
         if harmless.is_variable(value) or harmless.is_setting(name, value):

@@ -8,10 +8,10 @@ import time
 import psutil
 import pytest
 
-from roofcal.harness.measure.launch import launched
+from roofcal.harness.measure.launch import check_launch, launched
 from roofcal.harness.terminal import silent
 from roofcal.loadgen.server.endpoint import make_endpoint
-from roofcal.results.errors import RoofcalError
+from roofcal.results.errors import InputError, RoofcalError
 from roofcal.results.store.archive import new_record
 from tests.fake_server import fake_server
 
@@ -55,6 +55,15 @@ def test_the_server_is_stopped_however_it_hides_and_however_we_end(tmp_path, com
         time.sleep(0.1)
         us.kill()  # under nohup, a hang-up is ignored
     assert eventually(lambda: is_gone(server))
+
+
+@pytest.mark.parametrize("command", ["env docker run -itd image", "env podman compose up \\\n --detach"])
+def test_a_container_that_would_outlive_us_is_refused(command):
+    with fake_server() as fake:
+        with pytest.raises(InputError, match="detached"):
+            check_launch(command, make_endpoint(fake.url))
+        with pytest.raises(InputError, match="already answers"):
+            check_launch("env docker run image m -dp 2", make_endpoint(fake.url))
 
 
 def test_a_front_end_that_lists_no_model_yet_is_waited_for():

@@ -204,6 +204,13 @@ def test_a_wrongly_declared_limit_is_used_contradicted_and_blamed():
     assert first_causes(record) == {"batch_cap"}
 
 
+@pytest.mark.parametrize("engine", ["sglang", "trtllm"])
+def test_a_cache_that_is_reserved_for_whole_replies_is_blamed_though_its_gauge_reads_low(engine):
+    bench = SimulatedBench(simulator(engine=engine, kv_tokens=3000), edit=with_metrics(kv_usage_max=0.69))
+    record = calibrate(bench, declared={"kv_tokens": 400_000}, rate="4", prompt_tokens="100", output_tokens="400")
+    assert first_causes(record) == {"kv_capacity"}
+
+
 def test_a_wrongly_declared_precision_shows_as_an_unclamped_factor():
     truth = simulator(change(TRUTH, bandwidth_efficiency=0.9, kv_efficiency=0.9, layer_overhead_s=0), dtype="fp8")
     record = calibrate(SimulatedBench(truth), believed=deployment(), rate="4")

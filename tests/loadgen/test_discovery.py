@@ -40,7 +40,8 @@ def test_sglangs_layout_and_limits(settings, layout):
 def test_each_scheduler_is_counted_once():
     ranks = [(0, 0, 0, 3), (0, 1, 0, 3), (0, 0, 1, 3), (1, 2, 0, 4), (1, 3, 0, 0)]
     lines = [f'sglang:num_running_reqs{{dp_rank="{d}",tp_rank="{t}",pp_rank="{p}"}} {n}' for d, t, p, n in ranks]
-    assert parse_reading("\n".join(lines)).running == 7
+    reading = parse_reading("\n".join(lines))
+    assert (reading.running, reading.preemptions) == (7, 0)  # that counter appears with the first retraction
 
 
 def test_vllms_blocks_are_those_of_all_its_dp_ranks():

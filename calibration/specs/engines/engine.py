@@ -68,6 +68,7 @@ class Metrics:
     prefix: str
     values: Mapping[str, tuple[str, ...]]
     histograms: Mapping[str, str] = field(default_factory=dict)  # `ttft` fills `ttft_sum_s` and `ttft_count`
+    absent_at_zero: tuple[str, ...] = ()  # counters that the page lacks until they first go up
     running_includes_waiting: bool = False
     after_first_request: bool = False  # the gauges of its settings are missing until then
     needs: str = ""  # what turns the metrics on

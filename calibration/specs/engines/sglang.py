@@ -119,6 +119,7 @@ SGLANG = Engine(
     metrics=Metrics(
         prefix="sglang:",
         needs="--enable-metrics",
+        absent_at_zero=("preemptions", "cache_hits"),
         values={
             "running": ("sglang:num_running_reqs",),
             "waiting": ("sglang:num_queue_reqs",),
