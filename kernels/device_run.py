@@ -45,7 +45,7 @@ _MOST_FAILED_CAPTURES = 2  # each costs a new process
 _LONGEST_TRIAL_CALL = 0.1  # of the longest call. A slower case takes the winner of the nearest size that was tried.
 # Interleaved runs
 _TURN_S, _CEILING_TURN_S = 0.004, 0.03  # the ceilings change library, whose threads take a while to get going
-_TRIAL_ROUNDS, _ROUNDS, _DRIFT_ROUNDS = (2, 7), (3, 50), (5, 5)  # the fewest and the most
+_TRIAL_ROUNDS, _ROUNDS, _DRIFT_ROUNDS = (2, 7), (3, 50), (20, 20)  # the fewest and the most
 _TRIAL_SHARE = 0.35  # of the budget
 _JOINING_OVERTIME = 2.0  # a late case costs only a few calls, so a slow host gives up rounds before it gives up cases
 

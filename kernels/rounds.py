@@ -1,14 +1,17 @@
 """Interleave cases: each takes one sample a round, so that a host whose speed wanders slows all of them alike."""
 
+import math
 import statistics
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
+from itertools import pairwise
 
 from msgspec.structs import replace
 
 from roofcal.results.schema.device import Case, CaseSamples
 
 _HOPELESS = 1.5  # times the best candidate's time, at which one leaves its trial early
+_SAMPLE_S, _FEWEST_SAMPLES = 0.02, 5  # about a decode step
 
 
 def data_of(case: Case) -> Hashable:
@@ -66,6 +69,20 @@ class Rounds:
         return [_joined(first, self._turns[case]) for case, first in self._first.items()]
 
 
+def _pooled(turns: list[CaseSamples]) -> list[tuple[float, int]]:
+    """Pool short turns from consecutive rounds into samples: the time of one call, and the calls behind it.
+
+    Every pass meets some of a host's brief stalls, and most short turns meet none. A median of single turns would
+    leave the stalls out of the prediction and in the pass.
+    """
+    calls = [turn.calls_per_sample for turn in turns]
+    spent_s = [turn.times_s[0] * turn.calls_per_sample for turn in turns]
+    size = math.ceil(_SAMPLE_S / statistics.median(spent_s))
+    count = min(len(turns), max(len(turns) // size, _FEWEST_SAMPLES))
+    pools = [slice(*ends) for ends in pairwise(index * len(turns) // count for index in range(count + 1))]
+    return [(sum(spent_s[pool]) / sum(calls[pool]), sum(calls[pool])) for pool in pools]
+
+
 def _joined(first: CaseSamples, turns: list[CaseSamples]) -> CaseSamples:
     """The first call ran on warm data and outside the rounds, so it counts only where a run ended before any turn."""
     if not turns:
@@ -73,10 +90,13 @@ def _joined(first: CaseSamples, turns: list[CaseSamples]) -> CaseSamples:
     if not turns[-1].times_s:
         return turns[-1]
     waits = [turn.waited_share for turn in turns if turn.waited_share is not None]
+    # A trial asks which kernel is fastest undisturbed, so its turns stay apart.
+    apart = [(turn.times_s[0], turn.calls_per_sample) for turn in turns]
+    times_s, calls = zip(*(apart if first.case.suite == "backend" else _pooled(turns)), strict=True)
     return replace(
         first,
-        times_s=[time_s for turn in turns for time_s in turn.times_s],
-        calls_per_sample=statistics.median_low(turn.calls_per_sample for turn in turns),
+        times_s=list(times_s),
+        calls_per_sample=statistics.median_low(calls),
         waited_share=statistics.median(waits) if waits else None,  # as a few slow turns do not move the median time
         ended_s=turns[-1].ended_s,
     )

@@ -29,7 +29,9 @@ class Turns:
 
     def take(self, case: Case, seconds: float) -> tuple[float, int]:
         """The time of one call on cold data, and the number of calls that it is the mean of."""
-        if cold_bytes(case) and data_of(case) in self._read_since_flush:
+        # A memory ceiling sweeps the cache by itself, and a square GEMM is compute-bound.
+        wants_cold = cold_bytes(case) and case.suite not in ("ceiling", "drift")
+        if wants_cold and data_of(case) in self._read_since_flush:
             self._flush()
             self._read_since_flush.clear()
         self._read_since_flush.add(data_of(case))

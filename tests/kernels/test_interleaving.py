@@ -68,12 +68,12 @@ def test_a_host_that_slows_down_shows_as_a_gap_only_without_interleaving():
     assert statistics.median(gaps(replace(SETUP, interleaved=False))) > 0.2
 
 
-def test_every_case_is_stored_once_with_as_many_samples_and_the_budget_is_used():
-    _, samples, spent_s = run()
+def test_every_case_is_stored_once_with_as_many_turns_and_the_budget_is_used():
+    orders, samples, spent_s = run()
     assert [replace(s.case, backend="", kernels=()) for s in measured(samples)] == [
         replace(case, backend="") for case in planned_cases(SETUP)
     ]
-    (count,) = {len(sample.times_s) for sample in measured(samples)}
+    (count,) = set(Counter(order.case for order in orders if order.case.suite not in ("backend", "drift")).values())
     assert count >= 10
     assert spent_s == pytest.approx(effort_of(SETUP).budget_s, abs=1.5)
     assert samples[-1].case.suite == "drift"
@@ -213,6 +213,19 @@ def test_a_case_counts_as_disturbed_when_its_median_turn_was(waits, expected):
     rounds, case = Rounds(), layer_ops_case(TINY, 1, "fp32")
     rounds.add(CaseSamples(case=case, times_s=[9.0], values_ok=True))
     for wait in waits:
-        rounds.take_round(lambda case, wait=wait: CaseSamples(case=case, times_s=[1.0], waited_share=wait))
+        rounds.take_round(
+            lambda case, wait=wait: CaseSamples(case=case, times_s=[1.0], calls_per_sample=1, waited_share=wait)
+        )
     (joined,) = rounds.samples()
     assert (joined.times_s, joined.values_ok, joined.waited_share) == ([1.0] * 3, True, expected)
+
+
+def test_short_turns_are_pooled_so_that_their_median_has_the_stalls_that_a_pass_meets():
+    # Four calls of 1 ms a turn. In every fifth round a stall of 4 ms ends the turn after one call.
+    rounds, case = Rounds(), layer_ops_case(TINY, 1, "fp32")
+    rounds.add(CaseSamples(case=case, times_s=[1.0]))
+    for time_s, calls in ([(0.001, 4)] * 4 + [(0.005, 1)]) * 6:
+        rounds.take_round(lambda case, t=time_s, n=calls: CaseSamples(case=case, times_s=[t], calls_per_sample=n))
+    (joined,) = rounds.samples()
+    assert joined.times_s == pytest.approx([0.021 / 17] * 6)
+    assert joined.calls_per_sample == 17
