@@ -114,9 +114,10 @@ def condition_value(record: Record, key: str) -> Scalar | None:
     return record.conditions[key].value if key in record.conditions else None
 
 
-def gpu_layout(gpu: str, tp: int, replicas: int) -> str:
-    layout = [f"TP {tp}"] * (tp > 1) + [f"{replicas:,} replicas"] * (replicas > 1)
-    return f"{tp * replicas:,} x {gpu}" + (f" ({', '.join(layout)})" if layout else "")
+def gpu_layout(gpu: str, tp: int, replicas: int, ep: int = 1, attention_dp: int = 1, pp: int = 1) -> str:
+    sizes = {"TP {}": tp, "EP {}": ep, "attention DP {}": attention_dp, "PP {}": pp, "{:,} replicas": replicas}
+    layout = [form.format(size) for form, size in sizes.items() if size > 1]
+    return f"{tp * pp * replicas:,} x {gpu}" + (f" ({', '.join(layout)})" if layout else "")
 
 
 def subject(record: Record) -> str:
@@ -135,11 +136,10 @@ def _deployment(record: Record) -> str:
     gpu = condition_value(record, "gpu")
     if record.device and record.device.kind == "cpu" and gpu == "cpu":
         gpu = record.device.name
-    tp, replicas = (
-        it if isinstance(it, int) else 1 for it in (condition_value(record, "tp"), condition_value(record, "replicas"))
-    )
+    told = (condition_value(record, key) for key in ("tp", "replicas", "server.ep", "server.attention_dp", "server.pp"))
+    sizes = [size if isinstance(size, int) else 1 for size in told]
     words: list[Scalar | None] = [condition_value(record, "model") or "Unknown model", condition_value(record, "dtype")]
-    words.append(gpu and f"on {gpu_layout(str(gpu), tp, replicas) if tp * replicas > 1 else gpu}")
+    words.append(gpu and f"on {gpu_layout(str(gpu), *sizes) if max(sizes) > 1 else gpu}")
     if not record.simulated and (engine := condition_value(record, "engine")):
         words += [f"with {engine}", condition_value(record, "engine_version")]
     return " ".join(str(word) for word in words if word)

@@ -82,7 +82,9 @@ def upgrades(scenario: Scenario) -> Iterator[tuple[str, Deployment]]:
 
 def smallest_tp(scenario: Scenario) -> int | None:
     """The fewest cards that hold the model and one request."""
-    sizes = (tp for tp in _TP_SIZES if splits(scenario.deployment.model, tp))
+    given = scenario.deployment
+    whole = (tp for tp in _TP_SIZES if not tp % given.ep and not tp % given.attention_dp)
+    sizes = (tp for tp in whole if splits(given.model, tp // given.attention_dp))
     return next((tp for tp in sizes if replace(scenario, deployment=_changed(scenario, {"tp": tp})).max_batch), None)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from roofcal.calibration.decide.verdict import CheckOutput, Claim
 from roofcal.calibration.model.ceiling import IMPLAUSIBLE_SHARE, Ceiling, Setting, Verdict, ceiling, missing, verdict
-from roofcal.calibration.model.memory import check_split
+from roofcal.calibration.model.memory import check_layout
 from roofcal.calibration.model.notices import hardware_notices
 from roofcal.calibration.model.scenario import Scenario
 from roofcal.calibration.specs.deployment import Gpu, ModelShape
@@ -32,8 +32,7 @@ def claim_of(
         model=facts.shape.name if facts.shape else None,
         dtype=facts["dtype"],
         kv_dtype=facts["kv_dtype"],
-        tp=facts["tp"] or 1,
-        replicas=facts["replicas"] or 1,
+        **{name: facts[name] or 1 for name in ("tp", "replicas", "ep", "attention_dp", "pp")},
         concurrency=concurrency,
         prompt_tokens=prompt_tokens,
         output_tokens=output_tokens,
@@ -43,11 +42,14 @@ def claim_of(
 
 def setting_of(claim: Claim, gpu: Gpu, model: ModelShape, *, any_concurrency: bool = False) -> Setting:
     # Only the layout is checked: a GPU can run weights of a precision that it has no units for.
-    check_split(model, claim.tp)
+    sizes = {"tp": claim.tp, "ep": claim.ep, "attention_dp": claim.attention_dp, "pp": claim.pp}
+    check_layout(Facts.declared(gpu=gpu, model=model, dtype="bf16", **sizes).deployment())
     return Setting(
         gpu=gpu,
         model=model,
         tp=claim.tp,
+        attention_dp=claim.attention_dp,
+        pp=claim.pp,
         replicas=claim.replicas,
         dtype=claim.dtype,
         kv_dtype=claim.kv_dtype,

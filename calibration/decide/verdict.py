@@ -25,6 +25,13 @@ class Claim(Struct, frozen=True, kw_only=True):
     prompt_tokens: float | None
     output_tokens: float | None
     speculative: float | None
+    ep: int = 1
+    attention_dp: int = 1
+    pp: int = 1
+
+    @property
+    def gpus(self) -> int:
+        return self.tp * self.pp * self.replicas
 
 
 class Translation(Struct, kw_only=True):

@@ -25,7 +25,9 @@ from roofcal.results.schema.record import Record
 _IMPOSSIBLE_SHARE = 1.05
 CARD = "card"  # among the options of a calibration: the data sheet of a GPU that the user declared
 # What factors depend on, in the order in which a difference matters.
-_MATCHED = ("gpu", "model", "engine", "dtype", "tp", "kv_dtype")
+_LAYOUT = ("tp", "pp", "attention_dp", "ep")
+_MATCHED = ("gpu", "model", "engine", "dtype", *_LAYOUT, "kv_dtype")
+_UNSPLIT = Facts.declared(**dict.fromkeys(_LAYOUT, 1))  # what a record or a question means by naming no layout
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +47,7 @@ def calibrations(record: Record, series: str | None) -> list[Calibrated]:
     found = [
         Calibrated(
             source="fit",
-            on=Facts.recorded(record.id, structs.asdict(fit) | fit.settings),
+            on=_UNSPLIT | Facts.recorded(record.id, structs.asdict(fit) | fit.settings),
             factors=fit.factors,
             series=fit.series,
             rows=fit.measured_rows,
@@ -75,7 +77,7 @@ def _measured_on(record: Record) -> Facts:
     facts = Facts.recorded(record.id, {name: condition.value for name, condition in record.conditions.items()})
     if not record.factors.engine:
         facts = facts.without("engine", "engine_version", *SETTINGS)
-    return facts.with_defaults() if facts["dtype"] in DTYPES else Facts.declared(tp=1) | facts.without("dtype")
+    return _UNSPLIT | (facts.with_defaults() if facts["dtype"] in DTYPES else facts.without("dtype"))
 
 
 def _require_possible(record: Record, found: list[Calibrated]) -> None:
@@ -120,6 +122,7 @@ def differences(match: Calibrated, asked: Facts) -> str | None:
     """Why the factors are an extrapolation, if they are."""
     unlike = match.on.unlike(asked, _MATCHED)
     labels = {"tp": "TP {}", "dtype": "{} weights", "kv_dtype": "{} KV cache"}
+    labels |= {"ep": "EP {}", "attention_dp": "attention DP {}", "pp": "PP {}"}
 
     def named(side: Facts) -> str:
         return ", ".join(labels.get(name, "{}").format(side.shown(name)) for name in unlike)
@@ -146,13 +149,14 @@ def as_calibrated(asked: Facts, record: Record, calibrated: Sequence[Calibrated]
     """The deployment asked for. What the flags leave out is as it was calibrated, if the model is the same."""
     on = closest(calibrated, asked).on
     unlike = on.unlike(asked, ["model", "dtype"])
-    carried = () if "model" in unlike else ("tp",) if unlike else ("tp", "dtype", "kv_dtype")
+    layout = ("pp",) if on.unlike(asked, ["tp"]) else _LAYOUT  # EP and DP attention divide the TP size
+    carried = () if "model" in unlike else layout if unlike else (*layout, "dtype", "kv_dtype")
     return with_settings(on.only(*carried) | from_record(asked, record, calibrated, ["gpu", "model"]), calibrated)
 
 
 def with_settings(asked: Facts, calibrated: Sequence[Calibrated]) -> Facts:
     """Add the measured server's settings, which hold only for the very deployment that was measured."""
-    complete = asked.with_defaults()
+    complete = _UNSPLIT | asked.with_defaults()
     on = closest(calibrated, complete).on
     if on.unlike(complete, _MATCHED):
         return asked

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from roofcal.calibration.model import counts
 from roofcal.calibration.specs.deployment import Gpu, ModelShape
 from roofcal.calibration.specs.dtypes import bytes_per_weight
-from roofcal.calibration.specs.layers import Recurrent
+from roofcal.calibration.specs.layers import Part, Recurrent
 
 Verdict = Literal["impossible", "implausible", "plausible", "underspecified"]
 
@@ -23,6 +23,7 @@ _ROUTING_DOUBT, _ROUNDING = 1.2, 1.005  # how far above the prediction a figure 
 _BEST_DTYPE = "int4"
 _BEST_KV_DTYPE = "fp8"
 _OUTPUT_LENGTHS = tuple(round(2 ** (power / 4)) for power in range(81))
+_ATTENTION_PARTS: tuple[Part, ...] = ("qkv", "attention_out", "recurrent")  # that each rank of DP attention holds
 _ARITHMETIC_BITS = {"fp32": 32, "bf16": 16, "fp16": 16, "fp8": 8, "fp4": 4}
 
 
@@ -32,6 +33,8 @@ class Setting(Struct, frozen=True, kw_only=True):
     gpu: Gpu
     model: ModelShape
     tp: int = 1
+    attention_dp: int = 1
+    pp: int = 1
     replicas: int = 1
     dtype: str | None = None
     kv_dtype: str | None = None
@@ -114,8 +117,10 @@ def _with_narrow_state(shape: ModelShape) -> ModelShape:
 def _ceiling(setting: Setting, prompt: float, output: float, even_routing: bool, prefill: bool) -> Ceiling:
     shape, gpu, dtype = _with_narrow_state(setting.model), setting.gpu, setting.dtype or _BEST_DTYPE
     kv_dtype = setting.kv_dtype or _BEST_KV_DTYPE
-    memory_bytes = gpu.memory_bytes * setting.tp
-    weight_bytes = counts.params(shape) * nominal_bytes(dtype)
+    gpus, parts = setting.tp * setting.pp, counts.part_params(shape)
+    copied = (setting.attention_dp - 1) * sum(parts.get(part, 0) for part in _ATTENTION_PARTS)
+    memory_bytes = gpu.memory_bytes * gpus
+    weight_bytes = (counts.params(shape) + copied) * nominal_bytes(dtype)
     # The mean of the two ends is exact for full attention, and too low rather than too high for sliding windows.
     ends = (prompt, prompt + output - 1)
     first_bytes, last_bytes = (counts.kv_bytes(shape, kv_dtype, context) for context in ends)
@@ -126,16 +131,18 @@ def _ceiling(setting: Setting, prompt: float, output: float, even_routing: bool,
     busy = min(setting.replicas, max(1.0, clients))
     room = max(1.0, (memory_bytes - weight_bytes) / cache_bytes)
     batch = min(clients / busy, room)
-    touched = counts.experts_touched(shape, max(1.0, batch) if even_routing else 1)
+    # Each micro-batch of a pipeline reads the weights. With fewer requests than stages, the idle ones count as reading.
+    micro_batch = max(1.0, batch / setting.pp)
+    touched = counts.experts_touched(shape, micro_batch if even_routing else 1)
     streamed = counts.common_params(shape) + counts.vocab_params(shape) + counts.expert_params(shape) * touched
     decoded = (output - 1) / output if prefill else 1.0  # the first token comes out of the prefill
-    step_bytes = streamed * nominal_bytes(dtype) + batch * read_bytes * decoded
+    step_bytes = setting.pp * ((streamed + copied) * nominal_bytes(dtype) + micro_batch * read_bytes * decoded)
     token_flops = decoded * sum(counts.decode_flops(shape, context) for context in ends) / 2
     token_flops += counts.prefill_flops(shape, prompt) / output if prefill else 0.0
 
-    flops_per_s = _fastest_flops_per_s(gpu, dtype) * setting.tp
+    flops_per_s = _fastest_flops_per_s(gpu, dtype) * gpus
     running = busy if weight_bytes + last_bytes <= memory_bytes else 0
-    steps_per_s = gpu.bandwidth_bytes_per_s * setting.tp / step_bytes
+    steps_per_s = gpu.bandwidth_bytes_per_s * gpus / step_bytes
     bandwidth_tok_s = running * steps_per_s * batch * setting.tokens_per_step
     compute_tok_s = running * flops_per_s / token_flops
     full = not running or room < clients / busy
@@ -150,6 +157,6 @@ def _ceiling(setting: Setting, prompt: float, output: float, even_routing: bool,
         sequence_bytes=last_bytes,
         step_bytes=step_bytes,
         token_flops=token_flops,
-        bytes_per_s=gpu.bandwidth_bytes_per_s * setting.tp,
+        bytes_per_s=gpu.bandwidth_bytes_per_s * gpus,
         flops_per_s=flops_per_s,
     )

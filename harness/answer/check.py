@@ -31,7 +31,7 @@ def run_check(options: CheckOptions) -> CheckOutput:
     answer.utilization = utilization
     tok_s = answer.mlperf.output_tok_s if answer.mlperf else answer.claim.tok_s
     if price and tok_s:
-        answer.usd_per_mtok = usd_per_mtok(price * answer.claim.tp * answer.claim.replicas, tok_s, utilization)
+        answer.usd_per_mtok = usd_per_mtok(price * answer.claim.gpus, tok_s, utilization)
     answer.warnings += source.warnings(answer.factors) if answer.factors else []
     return answer
 

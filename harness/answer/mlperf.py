@@ -134,7 +134,7 @@ def _changes(now: Benchmark, model: ModelShape, options: CheckOptions) -> Iterat
     kv_dtype = options.kv_dtype or kv_dtype
     if (dtype, kv_dtype) != (now.deployment.dtype, now.deployment.kv_dtype):
         now = replace(now, deployment=structs.replace(now.deployment, dtype=dtype, kv_dtype=kv_dtype))
-        check_deployment(structs.replace(now.deployment, tp=1))
+        check_deployment(structs.replace(now.deployment, tp=1, ep=1, attention_dp=1))
         yield "precision", f"{dtype} weights, {kv_dtype} KV cache", now
     if options.slo:
         now = replace(now, slo=options.slo)

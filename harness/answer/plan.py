@@ -147,7 +147,7 @@ def _notices(outcome: Ranking, goal: Goal) -> Iterator[Notice]:
         yield Notice("search_cut_short", f"{message} Narrow it with --gpu, --dtype or --tp.")
     for fleet in outcome.fleets[:1]:
         deployment = fleet.layout.replica.deployment
-        yield from hardware_notices(deployment.gpu, deployment.tp)
+        yield from hardware_notices(deployment.gpu, deployment.replica_gpus)
         requests = (fleet.trial.run.measured_requests or 0) if fleet.trial else 0
         for bound in fleet.trial.run.slo.bounds if fleet.trial and fleet.trial.run.slo else []:
             if (spare := 1 - (bound.value_ms or 0) / bound.limit_ms) < _THIN_MARGIN:

@@ -192,7 +192,7 @@ def _notices(scenario: Scenario, source: FactorSource, rows: list[PredictedRow])
         yield Notice("kv_tokens_too_many", f"{message} Check --kv-tokens.")
     yield from memory.context_warnings(shape, scenario.prompt_tokens + scenario.output_tokens)
     yield from memory.split_warnings(deployment)
-    yield from hardware_notices(deployment.gpu, deployment.tp)
+    yield from hardware_notices(deployment.gpu, deployment.replica_gpus)
     probes = source.record.server.probes if source.record and source.record.server else []
     if probes and rows:
         batch = min(max(row.concurrency for row in rows) / deployment.replicas, scenario.max_batch)

@@ -9,6 +9,7 @@ from roofcal.calibration.specs.facts import Facts
 from roofcal.harness.flags.answer import Question
 from roofcal.harness.resolve import declared_facts
 from roofcal.results.errors import InputError
+from roofcal.results.labels import gpu_layout
 from roofcal.results.store.archive import open_record
 
 HOURS_A_MONTH = 730
@@ -26,6 +27,13 @@ class Setup(Struct, frozen=True, kw_only=True):
     tp: int
     replicas: int
     engine: str | None
+    ep: int = 1
+    attention_dp: int = 1
+    pp: int = 1
+
+    @property
+    def hardware(self) -> str:
+        return gpu_layout(self.gpu, self.tp, self.replicas, self.ep, self.attention_dp, self.pp)
 
 
 def setup_of(deployment: Deployment) -> Setup:

@@ -128,8 +128,6 @@ class ServerJob:
             check_kernels(self.kernels.record, subject.facts)
         if subject.facts.gpu:
             deployment = subject.facts.deployment()
-            if self.command.get("pp", "1") != "1":
-                raise InputError("the server uses pipeline parallelism, which the model lacks. Use roofcal load.")
             check_deployment(deployment)
             require_fit(deployment)
         elif not (self.is_local or self.kernels or self.options.device):

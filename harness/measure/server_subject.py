@@ -23,10 +23,10 @@ from roofcal.calibration.specs.gpus import GPUS, gpu_by_device_name
 from roofcal.calibration.specs.models import find_preset, same_architecture, shape_from_conditions
 from roofcal.harness.flags.measure import CalibrateOptions
 from roofcal.harness.measure.server_cache import cache_facts
-from roofcal.harness.measure.server_layout import LIMITS, read_layout
+from roofcal.harness.measure.server_layout import LIMITS, layout_warnings, pooled, pooled_limits, ranks_in_step
 from roofcal.harness.resolve import declared_facts, resolve_model
 from roofcal.loadgen.server.facts import known_precision, server_facts
-from roofcal.loadgen.server.info import ServerInfo
+from roofcal.loadgen.server.info import PARALLELISM, ServerInfo
 from roofcal.results.errors import InputError
 from roofcal.results.schema.conditions import Conditions
 from roofcal.results.schema.findings import Notice
@@ -50,7 +50,6 @@ class Subject:
     declared_limits: dict[str, int]
     conditions: Conditions
     warnings: list[Notice]
-    stands_in: bool = False  # `tp` stands in for a layout that the model lacks
 
 
 def read_declared(options: CalibrateOptions, earlier: Record | None = None) -> Facts:
@@ -82,6 +81,13 @@ def identify(
         evidence |= Facts.detected(
             agreed[2], model=shape if shape and same_architecture(shape, agreed[0]) else agreed[0]
         )
+    if shape and not shape.experts:  # an engine ignores the switch for a dense model
+        evidence = evidence.without("ep")
+    # A user who gives --attention-dp counts GPUs as the model does. Any other is taken to copy the engine's flags.
+    restated = 1
+    if "attention_dp" in given:
+        restated = ranks_in_step(evidence | given.only("model", "engine"), server, command)
+        evidence = pooled(evidence, restated)
     known, warnings = given.against(evidence, unchecked=LIMITS)
     if (missing := [name for name in _EXAMPLES if name not in known]) or shape is None:
         raise _ask(missing, [shape.name for shape, _, _ in models])
@@ -89,20 +95,16 @@ def identify(
         sizes = f"{counts.params(shape) / 1e9:.3g}e9 parameters, but the server says {server.parameters / 1e9:.3g}e9"
         warnings.append(Notice("declared_differs", f"{shape.name} has {sizes}. Check --model."))
     if held > 1:
-        groups = (known["replicas"] or 1) * (getattr(server, "pp", None) or count(command.get("pp")) or 1)
+        groups = (known["replicas"] or 1) * (known["pp"] or 1)
         known = Facts.detected(f"the server holds {held} GPUs", tp=max(1, held // groups)) | known
-    cache = cache_facts(known, server)
-    layout = read_layout(known | cache.without(*given.known), server, command)
-    told = read_layout(known | (evidence | cache).only(*LIMITS), server, command).facts
-    known = layout.facts.with_defaults()
+    cache = pooled_limits(cache_facts(known, server), restated)
+    known |= cache.without(*given.known)
+    ranks = 1 if "attention_dp" in given else ranks_in_step(known, server, command)
+    told = pooled_limits((evidence | cache).only(*LIMITS), ranks)
+    known = pooled(known, ranks).with_defaults()
     declared_limits = {name: known[name] for name in LIMITS if name in given}
-    return Subject(
-        known | told.only(*LIMITS),
-        declared_limits,
-        known.conditions() | layout.conditions,
-        warnings + layout.warnings,
-        bool(layout.sizes),
-    )
+    warnings += layout_warnings(known, server, command)
+    return Subject(known | told, declared_limits, known.conditions(), warnings)
 
 
 def _ask(missing: list[str], candidates: list[str]) -> InputError:
@@ -138,7 +140,7 @@ def _models(
 
 
 def _from_command(command: dict[str, str], shape: ModelShape | None) -> Facts:
-    numbers = {name: count(command.get(name)) for name in ("tp", "replicas", *LIMITS)}
+    numbers = {name: count(command.get(name)) for name in ("tp", "replicas", *PARALLELISM, *LIMITS)}
     share = command.get("gpu_memory_utilization", "")
     dtype = known_precision(command.get("quantization"))
     # With no flag and no unread file of settings, an engine runs the checkpoint as it is.

@@ -51,14 +51,17 @@ def _sglang_info(served: Served) -> dict[str, Any]:
         "kv_cache_dtype": deployment.kv_dtype,
         "tp_size": deployment.tp,
         "dp_size": 1,
-        "max_total_num_tokens": limits.kv_tokens,
+        "ep_size": deployment.ep,
+        "attn_dp_size": deployment.attention_dp,
+        "pp_size": deployment.pp,
+        "max_total_num_tokens": limits.kv_tokens // deployment.attention_dp,
         "max_req_input_len": _sglang_longest_prompt(served),
         "max_running_requests": limits.max_batch,
-        "chunked_prefill_size": limits.max_step_tokens if limits.chunked_prefill else -1,
+        "chunked_prefill_size": limits.max_step_tokens // deployment.pp if limits.chunked_prefill else -1,
         "enable_mixed_chunk": limits.mixed_steps,
         "disable_radix_cache": True,
         "speculative_algorithm": None,
-        "internal_states": [{"effective_max_running_requests_per_dp": limits.max_batch}],
+        "internal_states": [{"effective_max_running_requests_per_dp": limits.max_batch // deployment.attention_dp}],
     }
 
 
@@ -72,7 +75,12 @@ def _trtllm_gauges(served: Served) -> dict[str, float]:
     deployment = served.deployment
     return {
         _info("trtllm_model_config_info", dtype=deployment.dtype, max_model_len=served.context_tokens): 1,
-        _info("trtllm_parallel_config_info", tensor_parallel_size=deployment.tp): 1,
+        _info(
+            "trtllm_parallel_config_info",
+            tensor_parallel_size=deployment.tp,
+            pipeline_parallel_size=deployment.pp,
+            expert_parallel_size=deployment.ep,
+        ): 1,
         _info("trtllm_kv_cache_config_info", cache_dtype=deployment.kv_dtype, enable_block_reuse=False): 1,
         "trtllm_max_num_active_requests": served.limits.max_batch,
         "trtllm_kv_cache_max_blocks": served.limits.kv_tokens,

@@ -153,9 +153,12 @@ class SimulatedServer:
             "dtype": deployment.dtype,
             "kv_dtype": deployment.kv_dtype,
             "tp": deployment.tp,
+            "ep": deployment.ep,
+            "attention_dp": deployment.attention_dp,
+            "pp": deployment.pp,
             "engine": deployment.engine,
             "max_batch": self.limits.max_batch,
-            "max_step_tokens": self.limits.max_step_tokens,
+            "max_step_tokens": self.limits.max_step_tokens // deployment.pp,
             "kv_tokens": self.limits.kv_tokens,
             "chunked_prefill": self.limits.chunked_prefill,
         }

@@ -74,7 +74,8 @@ def _cost(answer: CheckOutput) -> str:
 
 
 def _claim(claim: Claim, counted_gpus: bool) -> str:
-    hardware = claim.gpu and (gpu_layout(claim.gpu, claim.tp, claim.replicas) if counted_gpus else claim.gpu)
+    sizes = claim.tp, claim.replicas, claim.ep, claim.attention_dp, claim.pp
+    hardware = claim.gpu and (gpu_layout(claim.gpu, *sizes) if counted_gpus else claim.gpu)
     subject = {"{:,.15g} tok/s": claim.tok_s, "of {}": claim.model, "in {}": claim.dtype, "on {}": hardware}
     load = {
         "{} KV cache": claim.kv_dtype,
@@ -99,7 +100,7 @@ def _cause(limit: Ceiling) -> str:
 
 
 def _show_translation(answer: CheckOutput, result: Translation) -> None:
-    gpus = answer.claim.tp * answer.claim.replicas
+    gpus = answer.claim.gpus
     rows = [["published", "", "", figure(answer.claim.tok_s), figure(answer.claim.tok_s / gpus), ""]]
     for step in result.discounts:
         left = step.output_tok_s

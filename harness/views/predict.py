@@ -8,7 +8,7 @@ from roofcal.harness.answer.question import HOURS_A_MONTH
 from roofcal.harness.terminal import say, show_warnings, table
 from roofcal.harness.views.layout import columns, facts
 from roofcal.harness.views.phrases import engine_name, show_factors
-from roofcal.results.labels import factor_of, gpu_layout, token_lengths
+from roofcal.results.labels import factor_of, token_lengths
 from roofcal.results.text import counted, dollars, figure, gibibytes
 
 _BOUNDS = {"bandwidth": "memory-bandwidth", "compute": "compute", "capacity": "capacity"}
@@ -36,7 +36,7 @@ def _show_heading(answer: PredictOutput) -> None:
     engine = "" if answer.factors.first_order else f" under {engine_name(setup.engine)}"
     routing = ", round-robin routing" if setup.replicas > 1 else ""
     say(
-        f"{setup.model} in {setup.dtype}{cache} on {gpu_layout(setup.gpu, setup.tp, setup.replicas)}{engine}, "
+        f"{setup.model} in {setup.dtype}{cache} on {setup.hardware}{engine}, "
         f"{token_lengths(answer.prompt_tokens, answer.output_tokens)}{routing}",
         "bold",
     )
@@ -53,7 +53,7 @@ def _memory_line(used: Memory, gpus: int) -> str:
 
 def _show_misfit(answer: PredictOutput, used: Memory) -> None:
     say()
-    gpus = answer.deployment.tp
+    gpus = answer.deployment.tp * answer.deployment.pp
     if used.kv_bytes and used.weight_bytes < used.total_bytes:
         say(f"Does not fit: the KV cache holds {answer.kv_tokens:,} tokens, which is less than one request.", "red")
         say(f"Memory is {_memory_line(used, gpus)}.")
@@ -79,7 +79,7 @@ def _show_serving(answer: PredictOutput, used: Memory, stream: SingleStream) -> 
     each = " per replica" if answer.deployment.replicas > 1 else ""
     limit = "the KV cache" if answer.max_batch_by == "memory" else "--max-num-seqs"
     lines = [
-        ("Memory", f"fits in {_memory_line(used, answer.deployment.tp)}"),
+        ("Memory", f"fits in {_memory_line(used, answer.deployment.tp * answer.deployment.pp)}"),
         (
             "KV cache",
             f"{answer.kv_tokens:,} tokens{each}, at {answer.kv_bytes_per_token:,.0f} bytes/token",

@@ -8,7 +8,7 @@ from roofcal.calibration.specs.engines import ENGINES
 from roofcal.calibration.specs.engines.engine import at, count
 from roofcal.calibration.specs.engines.front_ends import FRONT_ENDS, NIM
 from roofcal.loadgen.server.http import Session
-from roofcal.loadgen.server.info import ServerInfo
+from roofcal.loadgen.server.info import PARALLELISM, ServerInfo
 from roofcal.loadgen.server.metrics import parse_reading, read_metrics
 
 _TEXTS = ("engine", "version", "root", "gpu", "dtype", "kv_dtype", "front_end")
@@ -58,7 +58,9 @@ def discover(session: Session, server: ServerInfo, listing: Mapping[str, Any]) -
         "context_tokens": listing.get("max_model_len") or listing.get("context_window") or at(listing, "meta", "n_ctx"),
         "parameters": at(listing, "meta", "n_params"),
     }
-    told = {name: listing.get(name) for name in (*_SIMULATED, "chunked_prefill")} if server.simulated else {}
+    told = (
+        {name: listing.get(name) for name in (*_SIMULATED, *PARALLELISM, "chunked_prefill")} if server.simulated else {}
+    )
     for facts in (common, settings, front, told):
         for name, fact in facts.items():
             if (value := _checked(name, fact)) is not None:

@@ -74,7 +74,7 @@ def test_a_flag_stands_against_the_evidence_with_a_warning():
         ("vllm serve deepseek-r1 -dp 8 --enable-expert-parallel", {}, 8, 1, {"ep": 8, "attention_dp": 8}),
         ("vllm serve deepseek-r1 -tp 2 -dp 4", {"replicas": 4}, 8, 1, {"attention_dp": 4}),
         ("", {"engine": "vllm", "replicas": 16, "workers": 2}, 8, 2, {"attention_dp": 8}),
-        ("vllm serve deepseek-r1 -tp 4 -pp 2", {}, 8, 1, {"pp": 2}),
+        ("vllm serve deepseek-r1 -tp 4 -pp 2", {}, 4, 1, {"pp": 2}),
         ("sglang serve deepseek-r1 --tp 8 --dp-size 8 --enable-dp-attention", {}, 8, 1, {"attention_dp": 8}),
         (
             "trtllm-serve deepseek-r1 --tp_size 8 --ep_size 8 --enable_attention_dp",
@@ -86,12 +86,19 @@ def test_a_flag_stands_against_the_evidence_with_a_warning():
         ("sglang serve deepseek-r1 --tp 8 --dp 2", {}, 8, 2, {}),
     ],
 )
-def test_every_gpu_is_counted_once_and_a_layout_that_the_model_lacks_is_kept(command, told, tp, replicas, sizes):
+def test_every_gpu_is_counted_once_and_the_layout_is_modelled(command, told, tp, replicas, sizes):
     found = subject({"gpu": "h200", "model": "deepseek-r1", "dtype": "fp8"}, command=command, **told)
     assert (found.facts["tp"], found.facts["replicas"]) == (tp, replicas)
     kept = {name: found.conditions.get(f"server.{name}") for name in ("ep", "attention_dp", "pp")}
     assert {name: condition.value for name, condition in kept.items() if condition} == sizes
-    assert ["modelled as TP 8" in warning.message for warning in found.warnings] == [True] * bool(sizes)
+    assert {name: getattr(found.facts.deployment(), name) for name in sizes} == sizes
+    assert [warning.code for warning in found.warnings] == ["expert_parallel"] * ("ep" in sizes)
+
+
+def test_flags_that_count_gpus_as_the_model_does_agree_with_vllms_dp_ranks():
+    flags = {"gpu": "h200", "model": "deepseek-r1", "dtype": "fp8", "tp": 8, "attention_dp": 4}
+    found = subject(flags, command="vllm serve deepseek-r1 -tp 2 -dp 4 --max-num-seqs 16")
+    assert (found.facts.deployment().gpus, found.facts["max_batch"], found.warnings) == (8, 64, [])
 
 
 def test_the_dp_ranks_of_a_dense_model_are_replicas_and_those_of_a_mixture_pool_their_limits():
