@@ -19,12 +19,13 @@ from roofcal.harness.answer.plan_output import PlanOutput
 from roofcal.harness.answer.predict_output import PredictOutput
 from roofcal.harness.archive import select
 from roofcal.harness.archive.compare import run_compare
+from roofcal.harness.archive.gate import enforce_objectives
 from roofcal.harness.archive.rerun import RerunOutput, run_rerun
 from roofcal.harness.archive.verify import read_stored
 from roofcal.harness.flags import answer, archive, measure
 from roofcal.harness.flags.keywords import with_keywords
 from roofcal.harness.terminal import Progress, silent
-from roofcal.results.errors import InputError, RoofcalError
+from roofcal.results.errors import GateError, InputError, RoofcalError
 from roofcal.results.schema import record as schema
 from roofcal.results.schema.comparison import Comparison
 from roofcal.results.store.archive import Stored
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
 __all__ = [
     "CheckOutput",
     "Comparison",
+    "GateError",
     "InputError",
     "PlanOutput",
     "PredictOutput",
@@ -95,12 +97,18 @@ def calibrate(options: measure.CalibrateOptions, *, progress: Progress | None = 
 
 
 @with_keywords
-def load(url: str, options: measure.LoadOptions, *, progress: Progress | None = None) -> Record:
-    """Load-test an endpoint. The summaries are in the record's `runs`. `progress` is given a line now and then."""
+def load(url: str | None = None, *, options: measure.LoadOptions, progress: Progress | None = None) -> Record:
+    """Load-test an endpoint. The summaries are in the record's `runs`. `progress` is given a line now and then.
+
+    With `gate`, a missed objective or an invalid run raises GateError, whose `result` is the record.
+    """
     from roofcal.harness.measure.load import run_load
 
-    record = run_load(options, progress or silent)
-    return _record(record, options.archive / record.id)
+    made = run_load(options, progress or silent)
+    record = _record(made, options.archive / made.id)
+    if options.gate:
+        enforce_objectives(record)
+    return record
 
 
 @with_keywords

@@ -19,6 +19,16 @@ class InputError(RoofcalError):
     exit_status = 2
 
 
+class GateError(RoofcalError):
+    """A gate failed. `result` is the record or the comparison that failed it."""
+
+    exit_status = 3
+
+    def __init__(self, message: str, result: object = None) -> None:
+        super().__init__(message)
+        self.result = result
+
+
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     """A sentence with the nearest names, or with all of them when none is near."""
     names = sorted(known)

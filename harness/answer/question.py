@@ -49,7 +49,7 @@ def read_question(question: Question) -> tuple[Facts, FactorSource]:
         if question.series is not None:
             raise InputError("--series picks one series of a fit. Name the fit's record with --calibration.")
         return declared_facts(question), FactorSource(overrides, question.first_order)
-    record = open_record(question.calibration, question.archive).record
+    record = open_record(question.calibration, question.archive, factors=("engine", "kernel")).record
     calibrated = calibrations(record, question.series)
     # The record's own GPU may be in no table.
     names = {str(entry.on["gpu"]).lower(): entry.on["gpu"] for entry in calibrated}

@@ -1,16 +1,10 @@
-"""`roofcal results compare`: from names and flags to a comparison, and from a comparison to an exit status."""
+"""`roofcal results compare`: from names and flags to a comparison."""
 
 from roofcal.harness.archive.select import read_side, save
 from roofcal.harness.flags.archive import CompareOptions
 from roofcal.results.compare.verdict import compare
-from roofcal.results.errors import InputError, RoofcalError, did_you_mean
+from roofcal.results.errors import InputError, did_you_mean
 from roofcal.results.schema.comparison import Comparison
-
-
-class RegressionError(RoofcalError):
-    """--strict, and the candidate is slower or a run was invalid."""
-
-    exit_status = 3
 
 
 def run_compare(options: CompareOptions) -> Comparison:
@@ -27,13 +21,3 @@ def run_compare(options: CompareOptions) -> Comparison:
 
         save(options.out, comparison_report(comparison, records[0], records[-1]).encode(errors="replace"))
     return comparison
-
-
-def gate(comparison: Comparison) -> None:
-    """A gate that could not compare must not pass."""
-    if comparison.verdict == "slower":
-        raise RegressionError("the candidate is slower than the baseline.")
-    if not comparison.valid:
-        raise RegressionError("a record is invalid or interrupted. Run it again.")
-    if comparison.verdict == "not comparable":
-        raise InputError(f"not comparable. {comparison.reason}")

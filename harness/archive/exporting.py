@@ -8,13 +8,20 @@ from msgspec import Struct
 from roofcal.harness.archive.compare import run_compare
 from roofcal.harness.archive.select import read_selected, save
 from roofcal.harness.archive.verify import read_stored
+from roofcal.harness.flags.answer import FitOptions
 from roofcal.harness.flags.archive import CompareOptions, ExportOptions, ReportOptions
+from roofcal.harness.flags.config import config_text
+from roofcal.harness.flags.measure import CalibrateOptions, LoadOptions
+from roofcal.harness.flags.options import Options
 from roofcal.results.errors import InputError
 from roofcal.results.report.pages import record_report
 from roofcal.results.store import export
+from roofcal.results.store.archive import Stored
 from roofcal.results.store.manifest import REPORT
+from roofcal.results.store.redact import REDACTED
 
-_FORMATS = {".csv": "csv", ".parquet": "parquet", ".md": "markdown"}
+_FORMATS = {".csv": "csv", ".parquet": "parquet", ".md": "markdown", ".toml": "toml"}
+_OPTIONS: dict[str, type[Options]] = {"load": LoadOptions, "calibrate": CalibrateOptions, "fit": FitOptions}
 
 
 class ResultsExportOutput(Struct, kw_only=True):
@@ -36,7 +43,7 @@ def _format(name: str | None, out: Path | None) -> str:
         else _FORMATS.get(out.suffix.lower() if out and out.suffix else ".csv")
     )
     if form not in _FORMATS.values():
-        raise InputError(f"cannot write {name or out}. Give --format csv, parquet or markdown.")
+        raise InputError(f"cannot write {name or out}. Give --format csv, parquet or markdown, or toml for a config.")
     if form == "parquet" and out is None:
         raise InputError("Parquet needs a file for the table. Add --out.")
     return str(form)
@@ -45,15 +52,15 @@ def _format(name: str | None, out: Path | None) -> str:
 def run_export(
     options: ExportOptions, warn: Callable[[str], None], write: Callable[[str], object]
 ) -> ResultsExportOutput:
-    """`warn` is told of records that are left out, and `write` gets the table where no file is named."""
+    """Export records. `warn` is told of those left out, and `write` gets the text where no file is named."""
     form = _format(options.format, options.out)
     found, problems = read_selected(options, options.records)
     for problem in problems:
         warn(f"left out: {problem}")
     if not found:
         raise InputError(f"no records to export from {options.archive}. See `roofcal results list`.")
-    table = options.table or export.default_table(found)
-    data, ids = export.encode(found, table, form)
+    table = "options" if form == "toml" else options.table or export.default_table(found)
+    data, ids = _config(found, options) if form == "toml" else export.encode(found, table, form)
     if without := len(found) - len(set(ids)):
         warn(f"{without} of {len(found)} records have no rows of {table}. --table names other tables.")
     if options.out:
@@ -62,6 +69,18 @@ def run_export(
         write(data.decode())
     kept = list(dict.fromkeys(ids))
     return ResultsExportOutput(path=str(options.out), format=form, table=table, rows=len(ids), records=kept)
+
+
+def _config(found: list[Stored], options: ExportOptions) -> tuple[bytes, list[str]]:
+    """Write the config that repeats a record's run. The label is left out, since it names that run alone."""
+    record = found[0].record
+    if len(found) > 1 or options.table:
+        raise InputError("a config holds the flags of one record. Name one, such as latest, and leave out --table.")
+    if record.kind not in _OPTIONS:
+        raise InputError(f"a config is written from a record of {', '.join(_OPTIONS)}, and this is {record.id}.")
+    folder = options.out.parent if options.out else Path()
+    text = config_text(_OPTIONS[record.kind], record.options | {"label": None}, folder, REDACTED)
+    return f"# For `roofcal {record.kind} --config`.\n{text}".encode(errors="replace"), [record.id]
 
 
 def run_report(options: ReportOptions) -> ResultsReportOutput:

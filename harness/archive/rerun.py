@@ -1,4 +1,4 @@
-"""`roofcal rerun`: the same run again from its record, held against it."""
+"""`roofcal rerun`: repeat a run from its record, and compare the two."""
 
 import shlex
 from collections.abc import Callable, Sequence
@@ -35,7 +35,7 @@ class RerunOutput(Brief, kw_only=True):
 
 
 def machine_differences(record: Record) -> list[Difference]:
-    """Those that are known before anything runs. The comparison adds the device's and the server's."""
+    """List how this host differs from the record's. The comparison adds the device and the server."""
     here = {key: condition.value for key, condition in host_conditions().items() if key != "host.load"}
     recorded = {key: condition_value(record, key) for key in here if key in record.conditions}
     return [Difference(key, value, here[key]) for key, value in recorded.items() if value != here[key]]
@@ -52,10 +52,10 @@ def endpoint_url(record: Record, options: RerunOptions) -> str | None:
 
 
 def check_rerun(record: Record, options: RerunOptions) -> None:
-    """A record may be anyone's, so it alone never starts a program, or picks where a load or a key goes."""
+    """Refuse a rerun in which the record alone would start a program, or pick where a load or a key goes."""
     if record.kind == "import":
         raise InputError(
-            f"{record.id} was made by {condition_value(record, 'source.tool')}. For a like load: {_like(record)}"
+            f"{record.id} was made by {condition_value(record, 'source.tool')}. For a similar load: {_like(record)}"
         )
     command, url = launch_command(record), endpoint_url(record, options)
     if options.launch and command is None:
@@ -114,7 +114,7 @@ def _repeat(old: Stored, options: RerunOptions, progress: Progress, command: Seq
 def run_rerun(
     options: RerunOptions, progress: Progress, command: Sequence[str] = (), announce: Callable[[str], None] = silent
 ) -> tuple[Record, RerunOutput]:
-    """The new record, and how it compares. `announce` is told what is about to be run."""
+    """Repeat a run, and return the new record and its comparison. `announce` is told what is about to be run."""
     old = read_stored(options.record, options.archive)
     launch, machine = launch_command(old.record), machine_differences(old.record)
     if launch:
@@ -124,6 +124,7 @@ def run_rerun(
     announce(f"Repeating {old.record.id}" + f" against {url}" * bool(url) + ".")
     for key, then, now in ((d.key, condition_text(d.baseline), condition_text(d.candidate)) for d in machine):
         announce(f"This machine differs: {key} was {then}, and is {now}.")
+    old.record.options["label"] = options.label  # the old label names the old run
     record = _repeat(old, options, progress, command)
     new = Stored(record, options.archive / record.id)
     return record, RerunOutput(record=str(new.folder), machine=machine, launch=launch, comparison=compare([old], [new]))

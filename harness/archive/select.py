@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import get_args
 
@@ -41,13 +42,13 @@ def run_verify(options: VerifyOptions) -> ResultsVerifyOutput:
 
 
 def select(filters: Filters) -> list[Entry]:
-    """Oldest first. A damaged record has no conditions, so any filter on them leaves it out."""
+    """List the records that pass the filters, oldest first. A damaged record passes no filter on conditions."""
     tests = _tests(filters)
     return [entry for entry in list_records(filters.archive) if all(test(entry) for test in tests)]
 
 
 def read_selected(filters: Filters, names: Sequence[str] = ()) -> tuple[list[Stored], list[str]]:
-    """The named records or else the whole archive, filtered; and why each that cannot be read was left out."""
+    """Read the named records, or else the archive, through the filters. Also return why any could not be read."""
     if names:
         tests = _tests(filters)
         return [s for s in read_side(names, filters.archive) if all(test(read_entry(s.folder)) for test in tests)], []
@@ -61,7 +62,7 @@ def read_selected(filters: Filters, names: Sequence[str] = ()) -> tuple[list[Sto
 
 
 def read_side(names: Sequence[str], archive: Path) -> list[Stored]:
-    """Records by name, each once. A name may be a list with commas, or a folder that holds records."""
+    """Read records by name, each once. A name may be a list with commas, or a folder that holds records."""
     found: list[Stored] = []
     for text in names:
         for name in [text] if Path(text).exists() or "," not in text else filter(None, text.split(",")):
@@ -92,6 +93,9 @@ def _tests(filters: Filters) -> list[Callable[[Entry], bool]]:
     for key in ("gpu", "model", "engine"):
         if (text := getattr(filters, key)) is not None:
             tests.append(_name_test(key, text))
+    if filters.label is not None:
+        pattern = filters.label.strip().replace("[", "[[]")
+        tests.append(lambda entry: entry.label is not None and fnmatchcase(entry.label, pattern))
     if filters.kind is not None:
         kind = filters.kind.lower()
         if kind not in get_args(Kind):
@@ -107,7 +111,7 @@ def _tests(filters: Filters) -> list[Callable[[Entry], bool]]:
 
 
 def _name_test(key: str, text: str) -> Callable[[Entry], bool]:
-    """A name that the other commands know means what it means there: `h100` is the SXM GPU alone."""
+    """Build a filter on a name. A known name means what it does in other commands: `h100` is the SXM GPU alone."""
     from roofcal.calibration.specs.engines import parse_engine
     from roofcal.calibration.specs.gpus import find_gpu
     from roofcal.calibration.specs.models import find_preset
@@ -126,7 +130,7 @@ def _name_test(key: str, text: str) -> Callable[[Entry], bool]:
 
 
 def _moment(text: str, flag: str, end: bool) -> str:
-    """A time in the form of a record's `created`, which sorts as text. A bare date at the end takes in its day."""
+    """Parse a date or an age into the form of a record's `created`. A bare date at the `end` includes its day."""
     text = text.strip().replace("/", "-")
     try:
         if re.fullmatch(r"[\d.]+ ?[a-z]+", text):

@@ -20,6 +20,7 @@ def load(options: LoadOptions, strict: Strict = False, json: Json = False) -> No
     # OpenBLAS starts a thread for each core, and they spin beside the first requests.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from roofcal.harness import terminal
+    from roofcal.harness.archive.gate import enforce_objectives, gate_passed_text, is_sound
     from roofcal.harness.measure.load import Interrupted, run_load
     from roofcal.harness.measure.outputs import load_output
     from roofcal.harness.views.load import show_runs
@@ -43,9 +44,8 @@ def load(options: LoadOptions, strict: Strict = False, json: Json = False) -> No
         raise RoofcalError(f"no request succeeded ({', '.join(errors[:1])}). See the server's log.")
     if record.max_rate and record.max_rate.limited_by == "server_died":
         raise RoofcalError("the server died during the search. See its log.")
-    # A search is meant to overload the server, so only its result is judged.
-    sound = (
-        record.max_rate.rate is not None and record.max_rate.limited_by != "client" if record.max_rate else record.valid
-    )
-    if strict and not sound:
+    if options.gate:
+        enforce_objectives(record)
+        (terminal.tell if json else terminal.say)(gate_passed_text(record))
+    if strict and not is_sound(record):
         raise Exit(3)

@@ -10,7 +10,7 @@ from roofcal.results.errors import RoofcalError
 def rerun(options: RerunOptions, strict: Strict = False, json: Json = False) -> None:
     """Repeat a run from its record, and compare the two."""
     from roofcal.harness import terminal
-    from roofcal.harness.archive.compare import gate
+    from roofcal.harness.archive.gate import enforce_comparison
     from roofcal.harness.archive.rerun import run_rerun
     from roofcal.harness.views.results import show_comparison
 
@@ -29,5 +29,4 @@ def rerun(options: RerunOptions, strict: Strict = False, json: Json = False) -> 
         raise Exit(130)
     if record.runs and not any(run.requests.ok for run in record.runs):
         raise RoofcalError("no request succeeded. See the server's log.")
-    if strict:
-        gate(output.comparison)
+    enforce_comparison(output.comparison, strict)

@@ -46,7 +46,8 @@ def show(options: ShowOptions, json: Json = False) -> None:
 def compare(options: CompareOptions, strict: Strict = False, json: Json = False) -> None:
     """Say whether a candidate is faster or slower than a baseline."""
     from roofcal.harness import terminal
-    from roofcal.harness.archive.compare import gate, run_compare
+    from roofcal.harness.archive.compare import run_compare
+    from roofcal.harness.archive.gate import enforce_comparison
     from roofcal.harness.views.results import show_comparison
 
     comparison = run_compare(options)
@@ -56,12 +57,11 @@ def compare(options: CompareOptions, strict: Strict = False, json: Json = False)
         show_comparison(comparison)
         if options.out:
             terminal.say(f"Report: {options.out}")
-    if strict:
-        gate(comparison)
+    enforce_comparison(comparison, strict)
 
 
 def export(options: ExportOptions, json: Json = False) -> None:
-    """Write a tidy table with the conditions on every row. `roofcal fit` reads the CSV of runs."""
+    """Write a table with the conditions on every row, or a record's config. `roofcal fit` reads the CSV of runs."""
     from roofcal.harness import terminal
     from roofcal.harness.archive.exporting import run_export
 
@@ -70,6 +70,8 @@ def export(options: ExportOptions, json: Json = False) -> None:
     output = run_export(options, terminal.tell, terminal.write)
     if json:
         terminal.show_json(output)
+    elif options.out and output.format == "toml":
+        terminal.say(f"{options.out}: the flags of {output.records[0]}")
     elif options.out:
         terminal.say(f"{options.out}: {output.rows:,} row{'s' * (output.rows != 1)} of {output.table}")
 

@@ -11,6 +11,7 @@ from roofcal.harness.flags.groups import (
     CostFlags,
     DeploymentFlags,
     FactorFlags,
+    LabelFlags,
     MeanLengthFlags,
     RateFlags,
     SeedFlags,
@@ -73,6 +74,6 @@ class CheckOptions(Question, MeanLengthFlags, SloFlags, CostFlags):
     mlperf_prompt_tokens: int | None = flag("N", "Its mean prompt length. Default: an estimate.", count())
 
 
-class FitOptions(SeedFlags, ArchiveFlags):
+class FitOptions(SeedFlags, LabelFlags, ArchiveFlags):
     table: Path = argument("TABLE", "A table of loads and their measurements.", path, required=True)
     out: Path | None = flag("FILE", "Write the rows as CSV, with predictions added.", path, stored_as=None)

@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from roofcal.harness.flags.groups import ArchiveFlags, DeploymentFlags, MeanLengthFlags, PriceFlags
+from roofcal.harness.flags.groups import ArchiveFlags, DeploymentFlags, LabelFlags, MeanLengthFlags, PriceFlags
 from roofcal.harness.flags.options import Options, argument, flag, switch
 from roofcal.harness.flags.parsers import count, number, path, share
 
-_NAMES = "An id, a unique start or end of one, a path, latest or latest~1."
+_NAMES = "An id, a unique start or end of one, a label, a path, latest or latest~1."
 
 
 class Filters(ArchiveFlags):
@@ -15,7 +15,8 @@ class Filters(ArchiveFlags):
     gpu: str | None = flag("ID", "Only records of this GPU.")
     model: str | None = flag("NAME", "Only models whose name contains this.")
     engine: str | None = flag("NAME", "Only records of this engine.")
-    kind: str | None = flag("KIND", "calibrate, load, fit or import.")
+    label: str | None = flag("TEXT", "Only records with this label. A * matches anything.")
+    kind: str | None = flag("KIND", "Only records made by this command, such as load or calibrate.")
     since: str | None = flag("DATE", "From this UTC date, or an age such as 7d.")
     until: str | None = flag("DATE", "Up to and including this date.")
 
@@ -39,11 +40,13 @@ class CompareOptions(ArchiveFlags):
 
 class ExportOptions(RecordsArgument, Filters):
     table: str | None = flag("NAME", "runs, requests, factors, gaps or kernels. Default: runs, if there are any.")
-    format: str | None = flag("NAME", "csv, parquet or markdown. Default: by the ending of --out, else csv.")
+    format: str | None = flag(
+        "NAME", "csv, parquet, markdown, or toml for a record's --config. Default: by --out, else csv."
+    )
     out: Path | None = flag("FILE", "Default: standard output.", path)
 
 
-class ImportOptions(DeploymentFlags, MeanLengthFlags, PriceFlags, ArchiveFlags):
+class ImportOptions(DeploymentFlags, MeanLengthFlags, PriceFlags, LabelFlags, ArchiveFlags):
     files: tuple[Path, ...] = argument(
         "FILE...", "Result files, as the tool wrote them.", path, (), repeats=True, required=True, stored_as=None
     )

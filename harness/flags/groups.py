@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 MOST_TP = 128
 MOST_CLIENTS = 10**7
 PRICE = number()
+_LONGEST_LABEL = 200
 
 
 class DeploymentFlags(Options):
@@ -59,7 +60,9 @@ class CostFlags(PriceFlags):
 
 
 class FactorFlags(Options):
-    calibration: str | None = flag("RECORD", "Take the factors, and what the flags leave out, from this record.")
+    calibration: str | None = flag(
+        "RECORD", "Take the factors and missing flags from this record. latest is the latest with factors."
+    )
     series: str | None = flag("NAME", "The series of a fit to use. Default: the closest.")
     bandwidth_efficiency: float | None = flag("SHARE", "Share of peak memory bandwidth, such as 0.7.", share())
     mfu: float | None = flag("SHARE", "Share of peak FLOP/s, such as 0.5.", share())
@@ -118,3 +121,13 @@ class EndpointFlags(CredentialFlags):
 
 class ArchiveFlags(Options):
     archive: Path = flag("DIR", "Folder of records.", path, Path("records"), stored_as=None)
+
+
+def _label(text: str, name: str) -> str:
+    if not (0 < len(label := text.strip()) <= _LONGEST_LABEL and label.isprintable()):
+        raise InputError(f"{name} needs 1 to {_LONGEST_LABEL} characters on one line, such as vllm-0.35.")
+    return label
+
+
+class LabelFlags(Options):
+    label: str | None = flag("TEXT", "A name for this run, such as a version or a commit.", _label, stored_as="value")

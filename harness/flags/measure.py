@@ -8,6 +8,7 @@ from roofcal.harness.flags.groups import (
     CredentialFlags,
     DeploymentFlags,
     EndpointFlags,
+    LabelFlags,
     PriceFlags,
     RateFlags,
     SloFlags,
@@ -45,12 +46,21 @@ class LoadTestFlags(SloFlags):
     prompts: Path | None = flag("FILE", "Your own prompts, as JSONL.", path)
     allow_eos: bool = switch("Let replies end at EOS, before their requested length.")
     find_max_rate: bool = switch("Search for the highest rate that meets --slo.")
+    gate: bool = switch("Exit with 3 if a run misses --slo or is invalid.")
     stop_early: bool = switch("Stop a run whose queue grows without bound, or whose requests all fail.", True)
     ray: str | None = flag("ADDRESS", "Run the workers on this Ray cluster.")
 
 
 class LoadOptions(
-    EndpointFlags, RateFlags, WorkloadFlags, RunFlags, LoadTestFlags, DeploymentFlags, PriceFlags, ArchiveFlags
+    EndpointFlags,
+    RateFlags,
+    WorkloadFlags,
+    RunFlags,
+    LoadTestFlags,
+    DeploymentFlags,
+    PriceFlags,
+    LabelFlags,
+    ArchiveFlags,
 ):
     pass
 
@@ -73,7 +83,7 @@ class CalibrateOptions(LoadOptions, without=LoadTestFlags.flags):
         return self.url is not None or self.launch is not None
 
 
-class RerunOptions(CredentialFlags, ArchiveFlags):
+class RerunOptions(CredentialFlags, LabelFlags, ArchiveFlags):
     """What a record does not hold, or may not decide: secrets, and what to start or connect to."""
 
     record: str = argument("RECORD", "An id, a unique start or end of one, a path or latest.", required=True)

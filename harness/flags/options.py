@@ -33,7 +33,7 @@ class Flag:
         return self.spellings[0] if self.spellings else f"--{self.key.replace('_', '-')}"
 
     def as_text(self, value: Any) -> str:
-        """A value from Python, as it would be typed."""
+        """Write a Python value as it would be typed."""
         if isinstance(value, Mapping):
             return json.dumps(value) if self.metavar == "JSON" else ",".join(f"{k}={v}" for k, v in value.items())
         return ",".join(map(str, _items(value))) if self.kind == "argument" else ", ".join(map(str, _items(value)))
@@ -60,7 +60,7 @@ def flag(metavar: str, help: str, parse: Parser = _verbatim, default: Any = None
 
 
 def switch(help: str, default: bool | None = False, **details: Any) -> Any:
-    """Declare a flag with no value. Unless it is off by default, it has a --no- form too."""
+    """Declare a flag with no value. Its --no- form turns it off."""
     return flag("", help, truth, default, kind="switch", **{"stored_as": "value"} | details)
 
 
@@ -110,7 +110,7 @@ class Options(_Fields):
 
     @classmethod
     def from_record(cls, stored: Mapping[str, Any], **changes: Any) -> Self:
-        """The options that `stored` wrote, with some changed."""
+        """Parse the options that a record keeps, with some changed."""
         keys = {one.key for one in cls.flags.values() if one.stored_as}
         return cls.parse(**{key: value for key, value in stored.items() if key in keys} | changes)
 
@@ -118,7 +118,7 @@ class Options(_Fields):
         return self.parse(**{**self.typed, **changes})
 
     def stored(self) -> dict[str, Any]:
-        """What a record keeps, so that the run can be repeated."""
+        """List the options that a record keeps, so that the run can be repeated."""
         kept = {}
         for name, one in self.flags.items():
             value = getattr(self, name) if one.stored_as == "value" else self.typed.get(one.key)
@@ -127,7 +127,7 @@ class Options(_Fields):
         return kept
 
     def arguments(self) -> list[str]:
-        """The flags that were given, as words of a command line."""
+        """Write the flags that were given as words of a command line."""
         words = []
         for name, one in self.flags.items():
             if one.kind == "switch" and self.differs(name):
@@ -137,7 +137,7 @@ class Options(_Fields):
         return words
 
     def first_given(self, names: Iterable[str]) -> str | None:
-        """The flag of the first of these fields that is not at its default."""
+        """Name the flag of the first of these fields that is not at its default."""
         given = (self.flags[name] for name in names if name in self.flags and self.differs(name))
         return next((one.name for one in given), None)
 

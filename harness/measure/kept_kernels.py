@@ -18,7 +18,7 @@ _FILES = (SETUP_FILE, SAMPLES_FILE)
 
 def open_kernels(name: str, archive: Path, earlier: Stored | None) -> Stored:
     """A record that is run again holds its own copy."""
-    stored = earlier or open_record(name, archive)
+    stored = earlier or open_record(name, archive, factors=("kernel",))
     record = stored.record
     if record.factors.kernel is None:
         raise InputError(f"{record.id} holds no kernel factors. Give --kernels a calibration made without --url.")

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Sequence
 
 from roofcal.harness.archive.verify import Verification
-from roofcal.harness.terminal import heading, plain, say, show_warnings, table
+from roofcal.harness.terminal import heading, plain, say, show_warnings, table, write
 from roofcal.results.labels import condition_text, condition_value, metric_title, subject
 from roofcal.results.schema.comparison import Comparison, Difference
 from roofcal.results.schema.conditions import IDENTITY
@@ -17,16 +17,25 @@ from roofcal.results.text import figure
 _COLOURS = {"faster": "bold green", "same": "bold green", "slower": "bold red"}
 
 
+def _list_row(entry: Entry) -> list[str]:
+    marks = [entry.status] * (entry.status != "complete") + ["simulated"] * entry.simulated
+    marks += [entry.problem or "invalid"] * (not entry.valid) + ["SLO missed"] * (entry.slo_met is False)
+    engine = " ".join(filter(None, (entry.engine, entry.engine_version)))
+    load = entry.load and entry.load + f" (best of {entry.runs})" * (entry.runs > 1)
+    names = [(name or "-")[:40] for name in (entry.label, entry.gpu, entry.model, entry.dtype, engine, load)]
+    figures = map(figure, (entry.output_tok_s, entry.ttft_p99_ms, entry.tpot_p99_ms))
+    return [entry.id, *names, *figures, ", ".join(marks)]
+
+
 def show_list(entries: Sequence[Entry]) -> None:
     """Print one line for each record. It is padded by hand: rich takes over a second for a thousand rows."""
-    rows = [["id", "status", "gpu", "model", "dtype", "engine", ""]]
-    for entry in entries:
-        marks = ["simulated"] * entry.simulated + ["invalid"] * (not entry.valid)
-        names = [(name or "-")[:40] for name in (entry.gpu, entry.model, entry.dtype, entry.engine)]
-        rows.append([entry.id, entry.status, *names, entry.problem or ", ".join(marks)])
+    titles = ["id", "label", "GPU", "model", "dtype", "engine", "load", "tok/s", "p99 TTFT ms", "p99 TPOT ms", ""]
+    rows = [titles, *map(_list_row, entries)]
     rows = [[plain(cell).replace("\n", " ") for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    print("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows))
+    pads = [*[str.ljust] * 7, *[str.rjust] * 3, str.ljust]
+    lines = ("  ".join(pad(cell, width) for pad, cell, width in zip(pads, row, widths, strict=True)) for row in rows)
+    write("".join(f"{line.rstrip()}\n" for line in lines))
 
 
 def show_record(stored: Stored, every_condition: bool) -> None:
@@ -34,6 +43,8 @@ def show_record(stored: Stored, every_condition: bool) -> None:
     marks = [record.status, "valid" if record.valid else "invalid", *["simulated"] * record.simulated]
     say(f"{record.id}: {subject(record)}".replace("\n", " "), "bold")
     say(f"{record.created[:19].replace('T', ' ')} UTC, {', '.join(marks)}")
+    if record.label:
+        say(f"Label: {record.label}".replace("\n", " "))
     if record.command:
         say(f"$ {shlex.join(record.command)}".replace("\n", " "))
     heading("Conditions")

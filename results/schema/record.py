@@ -49,6 +49,7 @@ class Record(Brief, Struct, kw_only=True):
     kind: Kind
     status: Literal["complete", "interrupted"] = "interrupted"
     created: str  # ISO 8601, UTC
+    label: str | None = None  # from --label
     command: list[str] = []  # without secrets
     options: dict[str, Any] = {}  # what `rerun` needs, without secrets
     methods: dict[str, int] = {}  # a version for each way of measuring

@@ -4,7 +4,7 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -15,7 +15,7 @@ from roofcal.results.errors import InputError, RoofcalError
 from roofcal.results.schema.conditions import IDENTITY, Condition, unknown
 from roofcal.results.schema.findings import Notice, is_valid
 from roofcal.results.schema.record import Kind, Record
-from roofcal.results.store.catalog import list_records, record_folders
+from roofcal.results.store.catalog import Entry, list_records, record_folders
 from roofcal.results.store.manifest import MANIFEST, REPORT, encode, file_checksum, read_record
 from roofcal.results.store.redact import redact_command, redact_text
 
@@ -96,6 +96,7 @@ def new_record(
         id=folder.name,
         kind=kind,
         created=now.isoformat(timespec="microseconds").replace("+00:00", "Z"),
+        label=(options or {}).get("label"),
         command=redact_command(command),
         options=dict(options or {}),
         conditions=dict(conditions or {}),
@@ -162,10 +163,13 @@ def _seal(writer: Writer) -> None:
             writer.checkpoint()
 
 
-def find_folder(name: str, archive: Path) -> Path:
-    """Find a record's folder by its id, a unique prefix or ending of it, a path, `latest` or `latest~N`."""
+def find_folder(name: str, archive: Path, factors: Collection[str] = ()) -> Path:
+    """Find a record's folder by its id, a unique prefix or ending of it, a label, a path, `latest` or `latest~N`.
+
+    A label names the latest record that has it. With `factors`, only records with one of those count as latest.
+    """
     if match := re.fullmatch(r"latest(?:~(\d{1,9}))?", name):
-        return _latest(archive, int(match[1] or 0))
+        return _latest(archive, int(match[1] or 0), factors)
     path = Path(os.path.expanduser(name))
     if path.name in (MANIFEST, REPORT):
         path = path.parent
@@ -175,6 +179,7 @@ def find_folder(name: str, archive: Path) -> Path:
     found = (
         [folder for folder in folders if name == folder.name or folder == path]
         or [folder for folder in folders if folder.name.endswith(f"-{name}")]
+        or [Path(entry.path) for entry in _readable(archive, factors) if entry.label == name][-1:]
         or [folder for folder in folders if folder.name.startswith(name)]
     )
     if len(found) == 1:
@@ -187,14 +192,19 @@ def find_folder(name: str, archive: Path) -> Path:
     raise InputError(f"no record {name!r} in {archive}. See `roofcal results list`, or give --archive.")
 
 
-def _latest(archive: Path, back: int) -> Path:
-    entries = [entry for entry in list_records(archive) if entry.created]
+def _readable(archive: Path, factors: Collection[str]) -> list[Entry]:
+    return [e for e in list_records(archive) if e.created and (not factors or set(factors) & set(e.factors))]
+
+
+def _latest(archive: Path, back: int, factors: Collection[str]) -> Path:
+    entries = _readable(archive, factors)
     if back >= len(entries):
         held = f"only {len(entries)}" if entries else "no"
-        raise InputError(f"{archive} holds {held} records. Run `roofcal calibrate` first, or give --archive.")
+        which = f" with {' or '.join(factors)} factors" if factors else ""
+        raise InputError(f"{archive} holds {held} records{which}. Run `roofcal calibrate` first, or give --archive.")
     return Path(entries[-1 - back].path)
 
 
-def open_record(name: str | Path, archive: Path) -> Stored:
-    folder = find_folder(str(name), archive)
+def open_record(name: str | Path, archive: Path, factors: Collection[str] = ()) -> Stored:
+    folder = find_folder(str(name), archive, factors)
     return Stored(read_record(folder), folder)

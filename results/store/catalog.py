@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -9,16 +10,21 @@ import msgspec
 from msgspec import Struct
 
 from roofcal.results.errors import InputError
+from roofcal.results.labels import offered_label
 from roofcal.results.readers.documents import read_bytes
 from roofcal.results.schema.conditions import Conditions, Scalar
 from roofcal.results.schema.record import FORMAT_VERSION, Record
+from roofcal.results.schema.runs import Latency, Run
 from roofcal.results.store.manifest import MANIFEST, MAX_MANIFEST_BYTES, read_record
 
 _ID = re.compile(r"\d{8}-\d{6}-[a-z]+-[0-9a-f]{4}")
 
 
 class Entry(Struct, kw_only=True):
-    """One record in a listing. `problem` says why a damaged one cannot be read."""
+    """One record in a listing. `problem` says why a damaged one cannot be read.
+
+    Of a record with several runs, `load` and the figures are those of the fastest that was valid and met its SLO.
+    """
 
     id: str
     kind: str
@@ -32,6 +38,38 @@ class Entry(Struct, kw_only=True):
     dtype: str | None = None
     engine: str | None = None
     problem: str | None = None
+    label: str | None = None
+    engine_version: str | None = None
+    factors: list[str] = []  # those that it fitted: kernel, engine, or both
+    runs: int = 0
+    load: str | None = None
+    output_tok_s: float | None = None
+    ttft_p99_ms: float | None = None
+    tpot_p99_ms: float | None = None
+    slo_met: bool | None = None
+
+
+class _Present(Struct):
+    """An object whose fields are skipped."""
+
+
+class _Factors(Struct):
+    kernel: _Present | None = None
+    engine: _Present | None = None
+
+
+class _Slo(Struct):
+    met: bool
+
+
+class _RunHead(Struct):
+    rate: float | None
+    concurrency: int | None
+    valid: bool
+    output_tok_s: float | None
+    ttft_ms: Latency | None
+    tpot_ms: Latency | None
+    slo: _Slo | None = None
 
 
 class _Head(Struct):
@@ -43,6 +81,10 @@ class _Head(Struct):
     valid: bool
     simulated: bool
     conditions: Conditions
+    label: str | None = None
+    factors: _Factors = msgspec.field(default_factory=_Factors)
+    fits: list[_Present] = []
+    runs: list[_RunHead] = []
 
 
 def record_folders(archive: Path) -> list[Path]:
@@ -83,7 +125,8 @@ def read_entry(folder: Path) -> Entry:
         value: Scalar | None = head.conditions[key].value if key in head.conditions else None
         return None if value is None else str(value)
 
-    return Entry(
+    fitted = {"kernel": head.factors.kernel, "engine": head.factors.engine or head.fits}
+    entry = Entry(
         id=head.id,
         kind=head.kind,
         status=head.status,
@@ -95,4 +138,18 @@ def read_entry(folder: Path) -> Entry:
         model=text("model"),
         dtype=text("dtype"),
         engine=text("engine"),
+        engine_version=text("engine_version"),
+        label=head.label,
+        factors=[name for name, found in fitted.items() if found],
+        runs=len(head.runs),
     )
+    if head.runs:
+        _add_headline(entry, head.runs)
+    return entry
+
+
+def _add_headline(entry: Entry, runs: Sequence[_RunHead | Run]) -> None:
+    run = max(runs, key=lambda run: (run.valid, not run.slo or run.slo.met, run.output_tok_s or 0))
+    entry.load, entry.output_tok_s = offered_label(run.rate, run.concurrency), run.output_tok_s
+    entry.ttft_p99_ms, entry.tpot_p99_ms = (latency.p99 if latency else None for latency in (run.ttft_ms, run.tpot_ms))
+    entry.slo_met = run.slo.met if run.slo else None
