@@ -96,14 +96,14 @@ def calibrate(tmp_path, port, *flags, stutter=False, within=()):
     return result
 
 
-def assert_factors(result):
+def assert_factors(result, bandwidth):
     factors = result["factors"]["engine"]
-    assert factors["bandwidth_efficiency"]["value"] == pytest.approx(BANDWIDTH, rel=0.1)
+    assert factors["bandwidth_efficiency"]["value"] == pytest.approx(bandwidth, rel=0.1)
     assert factors["mfu"]["value"] == pytest.approx(MFU, rel=0.1)
 
 
-def assert_healthy(result):
-    assert_factors(result)
+def assert_healthy(result, bandwidth=BANDWIDTH):
+    assert_factors(result, bandwidth)
     below = [gap for gap in result["gaps"] if gap["metric"] == "tpot_ms" and not gap["case"].startswith("above")]
     assert [abs(gap["gap"]) < 0.1 for gap in below] == [True] * 3
     assert not any(gap["conclusive"] for gap in result["gaps"])
