@@ -4,7 +4,7 @@ from roofcal.results.schema.conditions import Scalar
 from roofcal.results.schema.factors import FACTORS, Factor
 from roofcal.results.schema.findings import Gap
 from roofcal.results.schema.record import Record
-from roofcal.results.schema.runs import RequestCounts, Run
+from roofcal.results.schema.runs import RequestCounts, Run, RunSetup
 
 LATENCIES = {"ttft": "TTFT", "tpot": "TPOT", "itl": "ITL", "e2e": "E2E", "query": "query", "send_lag": "send lag"}
 
@@ -57,10 +57,16 @@ def metric_title(metric: str) -> str:
     return ", ".join(filter(None, (metric_label(metric), metric_unit(metric))))
 
 
-def offered_label(rate: float | None, concurrency: int | None) -> str:
+def rate_unit(setup: RunSetup | None) -> str:
+    return "sessions/s" if setup and setup.mean_turns else "req/s"
+
+
+def offered_label(rate: float | None, concurrency: int | None, setup: RunSetup | None = None) -> str:
     if concurrency is not None:
         return f"{concurrency} client{'s' * (concurrency != 1)}"
-    return "all at once" if rate is None else f"{rate:,.5g} req/s"
+    if setup and setup.ramp:
+        return f"{setup.ramp.from_rate:,.5g} to {setup.ramp.to_rate:,.5g} {rate_unit(setup)}"
+    return "all at once" if rate is None else f"{rate:,.5g} {rate_unit(setup)}"
 
 
 def counts_label(counts: RequestCounts) -> str:
@@ -71,7 +77,7 @@ def counts_label(counts: RequestCounts) -> str:
 
 def load_label(run: Run) -> str:
     lockstep = run.setup and run.setup.lockstep
-    return f"queries of {run.concurrency}" if lockstep else offered_label(run.rate, run.concurrency)
+    return f"queries of {run.concurrency}" if lockstep else offered_label(run.rate, run.concurrency, run.setup)
 
 
 def run_status(run: Run) -> list[str]:
@@ -89,7 +95,9 @@ def lengths_label(record: Record) -> str:
     if condition_value(record, "workload.trace") or condition_value(record, "workload.prompts_sha256"):
         return str(condition_value(record, "workload.trace") or "your own prompts")
     prompt, output = condition_value(record, "prompt_tokens"), condition_value(record, "output_tokens")
-    return "the trace's lengths" if prompt == "trace" else token_lengths(prompt, output) if prompt else ""
+    lengths = "the trace's lengths" if prompt == "trace" else token_lengths(prompt, output) if prompt else ""
+    turns = condition_value(record, "workload.turns")
+    return f"{lengths}, {turns} turns" if turns else lengths
 
 
 def token_lengths(prompt: object, output: object) -> str:

@@ -1,10 +1,10 @@
 """The traffic that a plan must carry, and the part of it that is enough to simulate.
 
-Requests are dealt to the replicas in turn, so one replica's share stands for a fleet of any size.
+Requests, or whole sessions, are dealt to the replicas in turn, so one replica's share stands for a fleet of any size.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -31,13 +31,30 @@ class Excerpt:
 
 @dataclass(frozen=True)
 class Traffic:
-    """A trace has `arrival_s`. Without it, the lengths are a sample and requests arrive at random."""
+    """Unless `requests` are a trace, they are a sample, and they or their sessions arrive at random."""
 
-    rate: float
-    prompt_tokens: NDArray[np.int32]
-    output_tokens: NDArray[np.int32]
-    arrival_s: NDArray[np.float64] | None = None
+    rate: float  # requests per second, counting every turn
+    requests: Schedule
+    is_trace: bool = False
     seed: int = 0
+
+    @property
+    def prompt_tokens(self) -> NDArray[np.int32]:
+        return self.requests.prompt_tokens
+
+    @property
+    def output_tokens(self) -> NDArray[np.int32]:
+        return self.requests.output_tokens
+
+    @cached_property
+    def mean_turns(self) -> float:
+        return len(self.requests) / self.requests.arrivals
+
+    @cached_property
+    def thinking_s(self) -> float:
+        """The mean time that a session spends between its turns."""
+        sessions = self.requests.sessions
+        return float(sessions.think_s[sessions.turn > 0].sum()) / self.requests.arrivals if sessions else 0.0
 
     @cached_property
     def mean_prompt(self) -> float:
@@ -55,26 +72,32 @@ class Traffic:
         """A replica is expected to hold `in_flight` requests, and to take `prefill_steps` over a prompt."""
         affordable = min(_MOST_STEPS * max(1.0, in_flight), _MOST_TOKENS) / self.mean_output
         affordable = min(affordable, _MOST_PREFILL_STEPS / prefill_steps)
-        most = int(min(max(affordable, _LEAST_REQUESTS), _MOST_REQUESTS))
-        if self.arrival_s is not None:
-            return self._of_trace(self.arrival_s, replicas, most)
-        warmup = math.ceil(_WARMUP_TURNS * in_flight)
-        wanted = warmup + max(_ENOUGH_REQUESTS, math.ceil(_MEASURED_TURNS * in_flight))
-        count = min(wanted, most)
+        most = int(max(min(affordable, _MOST_REQUESTS) / self.mean_turns, _LEAST_REQUESTS))  # arrivals, from here on
+        if self.is_trace:
+            return self._of_trace(replicas, most)
+        rate = self.rate / self.mean_turns
+        thinking = rate / replicas * self.thinking_s
+        # Sessions that outlast the trial would never reach their full load. Shorter pauses offer the same load.
+        shortened = min(1.0, most / (_WARMUP_TURNS + _MEASURED_TURNS) / thinking) if thinking else 1.0
+        open_sessions = in_flight + shortened * thinking
+        warmup = math.ceil(_WARMUP_TURNS * open_sessions)
+        count = min(warmup + math.ceil(max(_ENOUGH_REQUESTS / self.mean_turns, _MEASURED_TURNS * open_sessions)), most)
         # Every n-th arrival of a Poisson process is a sum of n exponential gaps.
-        arrival_s = np.cumsum(np.random.default_rng(self.seed).gamma(replicas, 1 / self.rate, count))
-        schedule = Schedule(arrival_s, np.resize(self.prompt_tokens, count), np.resize(self.output_tokens, count))
+        arrival_s = np.cumsum(np.random.default_rng(self.seed).gamma(replicas, 1 / rate, count))
+        schedule = self.requests.repeated(arrival_s)
+        if sessions := schedule.sessions:
+            schedule = replace(schedule, sessions=replace(sessions, think_s=sessions.think_s * np.float32(shortened)))
         return Excerpt(schedule, 1, float(arrival_s[min(warmup, count // 3)]))
 
-    def _of_trace(self, arrival_s: NDArray[np.float64], replicas: int, most: int) -> Excerpt:
-        """As many replicas' shares as are affordable, or else the busiest stretch of one."""
-        each = math.ceil(len(arrival_s) / replicas)
-        shares = min(replicas, len(arrival_s), max(1, most // each))
-        picked = np.flatnonzero(np.arange(len(arrival_s)) % replicas < shares)
-        if len(picked) > most:
-            times_s = arrival_s[picked]
-            start = int((times_s[most - 1 :] - times_s[: len(picked) - most + 1]).argmin())
-            picked = picked[start : start + most]
-        times_s = arrival_s[picked] - arrival_s[picked[0]]
-        schedule = Schedule(times_s, self.prompt_tokens[picked], self.output_tokens[picked])
-        return Excerpt(schedule, shares, 0.0)
+    def _of_trace(self, replicas: int, most: int) -> Excerpt:
+        """Take as many replicas' shares as are affordable, or else the busiest stretch of one."""
+        trace, numbers = self.requests, self.requests.session_numbers()
+        shares = min(replicas, trace.arrivals, max(1, most // math.ceil(trace.arrivals / replicas)))
+        picked = np.flatnonzero(numbers % replicas < shares)
+        if len(picked) > (rows := int(most * self.mean_turns)):
+            times_s = trace.arrival_s[picked]
+            start = int((times_s[rows - 1 :] - times_s[: len(picked) - rows + 1]).argmin())
+            first, last = numbers[picked[[start, start + rows - 1]]]
+            picked = picked[(first <= numbers[picked]) & (numbers[picked] <= last)]
+        schedule = trace.take(picked)
+        return Excerpt(replace(schedule, arrival_s=schedule.arrival_s - schedule.arrival_s[0]), shares, 0.0)

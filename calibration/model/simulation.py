@@ -10,6 +10,7 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from roofcal.calibration.model.arrivals import Arrivals
 from roofcal.calibration.model.limits import Limits, limits
 from roofcal.calibration.model.memory import held_tokens
 from roofcal.calibration.model.scheduler import Request, Scheduler, Span
@@ -36,10 +37,11 @@ class Simulation:
 
 @dataclass
 class _Replica:
-    """What one replica did. Its requests are every `replicas`-th of the schedule."""
+    """What one replica did."""
 
+    rows: NDArray[np.intp]  # of the schedule
     requests: list[Request]
-    scheduled_s: list[float]
+    arrivals: Arrivals
     step_ends_s: list[float] = field(default_factory=list)
     stalls: list[int] = field(default_factory=list)  # steps in which the batch did not decode
     restarts: list[int] = field(default_factory=list)  # steps before which it was idle
@@ -61,7 +63,7 @@ def simulate(
     timer: StepTimer | None = None,
     late_tokens: bool = False,
 ) -> Simulation:
-    """Requests, and a closed loop's clients, are dealt to the replicas in turn.
+    """Requests, whole sessions and a closed loop's clients are dealt to the replicas in turn.
 
     For each request, `cached_tokens` of its prompt need no prefill, and `delay_s` holds it up before the engine.
     `timer` replaces the model's step time. With `late_tokens`, a step's tokens leave when the next step ends, and
@@ -81,15 +83,15 @@ def simulate(
     if delay_s is not None:
         held_up_s += delay_s
     timer = timer or step_timer(deployment, factors)
-    used = max(1, min(deployment.replicas, count, schedule.concurrency or count))
-    replicas = []
+    used = max(1, min(deployment.replicas, schedule.arrivals, schedule.concurrency or count))
+    owners, replicas = schedule.session_numbers() % used, []
     for number in range(used):
-        mine = slice(number, None, used)
+        mine = np.flatnonzero(owners == number)
         lengths = (schedule.prompt_tokens[mine], schedule.output_tokens[mine], cached[mine])
         requests = [Request(*row) for row in zip(*(column.tolist() for column in lengths), strict=True)]
-        replica = _Replica(requests, schedule.arrival_s[mine].tolist())
         clients = len(range(number, schedule.concurrency, used)) if schedule.concurrency else None
-        _run(replica, caps, timer, held_up_s[mine].tolist(), clients, 0.0 if late_tokens else factors.wait_steps)
+        replica = _Replica(mine, requests, Arrivals(schedule.take(mine), requests, held_up_s[mine].tolist(), clients))
+        _run(replica, caps, timer, 0.0 if late_tokens else factors.wait_steps)
         if late_tokens:
             _send_late(replica)
         replicas.append(replica)
@@ -114,14 +116,8 @@ def _limits_for(deployment: Deployment, schedule: Schedule) -> Limits:
     return replace(caps, kv_tokens=int(caps.kv_tokens * sum(contexts) / held))
 
 
-def _run(
-    replica: _Replica, caps: Limits, timer: StepTimer, held_up_s: list[float], clients: int | None, wait_steps: float
-) -> None:
-    requests, scheduled_s = replica.requests, replica.scheduled_s
-    sent = len(requests) if clients is None else min(clients, len(requests))
-    if clients is not None:
-        scheduled_s[:sent] = [0.0] * sent
-    arriving = sorted((scheduled_s[index] + held_up_s[index], index) for index in range(sent))
+def _run(replica: _Replica, caps: Limits, timer: StepTimer, wait_steps: float) -> None:
+    requests, arriving = replica.requests, replica.arrivals.due
     scheduler = Scheduler(caps)
     now = planned_s = idle_s = 0.0
     while arriving or scheduler.busy:
@@ -146,11 +142,8 @@ def _run(
             replica.peak_waiting = max(replica.peak_waiting, len(scheduler.waiting))
         if scheduler.held_tokens > replica.peak_kv_tokens:
             replica.peak_kv_tokens = scheduler.held_tokens
-        for _ in scheduler.finish():
-            if sent < len(requests):
-                scheduled_s[sent] = now
-                heapq.heappush(arriving, (now + held_up_s[sent], sent))
-                sent += 1
+        for request in scheduler.finish():
+            replica.arrivals.ended(request, now)
         due_s = arriving[0][0] if arriving else math.inf
         if not chunks and due_s - now > _LEAST_COAST * step_s and len(scheduler.decoding) == decoding:
             ends_s = _coast(scheduler, timer, context_sum + decoding, now, due_s, step_s)
@@ -194,18 +187,20 @@ def _coast(
 def _samples(schedule: Schedule, cached: NDArray[np.int32], replicas: list[_Replica]) -> Samples:
     rows = np.zeros(len(schedule), REQUEST)
     gaps: list[NDArray[np.float64]] = [np.empty(0)] * len(schedule)
-    for number, replica in enumerate(replicas):
-        mine, tokens = slice(number, None, len(replicas)), _TokenTimes(replica)
+    for replica in replicas:
+        mine, tokens = replica.rows, _TokenTimes(replica)
         spans = [request.spans for request in replica.requests]
-        rows["scheduled_s"][mine] = replica.scheduled_s
+        rows["scheduled_s"][mine] = replica.arrivals.scheduled_s
         rows["first_s"][mine] = tokens.step_ends_s[[stays[0].step for stays in spans]]
         rows["last_s"][mine] = [tokens.last_s(stays[-1]) for stays in spans]
-        gaps[mine] = [tokens.gaps_s(stays) for stays in spans]
+        for row, stays in zip(mine.tolist(), spans, strict=True):
+            gaps[row] = tokens.gaps_s(stays)
     rows["index"] = np.arange(len(schedule))
     rows["sent_s"] = rows["scheduled_s"]
     rows["prompt_tokens"] = rows["asked_prompt_tokens"] = schedule.prompt_tokens
     rows["output_tokens"] = rows["asked_output_tokens"] = schedule.output_tokens
     rows["first_chunk_tokens"] = 1
+    rows["turn"] = schedule.sessions.turn if schedule.sessions else 0
     rows["cached_tokens"] = cached
     rows["gaps"] = schedule.output_tokens - 1
     gap_s = np.concatenate([np.empty(0), *gaps], dtype=np.float32)

@@ -147,7 +147,7 @@ def _prefix_cache(trial: ValidationRun, simulator: Simulator, simulation: Simula
         cached[rows["index"]] = rows["cached_tokens"].clip(0)
     elif load and load.cache_hit_share is not None and not load.preemptions:  # a resumed request counts as a hit
         cached[:] = load.cache_hit_share * schedule.prompt_tokens
-    elif schedule.shared_prefix or schedule.prefixes:
+    elif schedule.shares_prefixes:
         message = "The prompts share prefixes, and the server does not report its cache hits. Turn its cache off."
         yield _Finding("prefix_cache", message)
     if (share := cached.sum() / schedule.prompt_tokens.sum()) > 0.02:

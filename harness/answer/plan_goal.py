@@ -2,6 +2,7 @@
 
 import math
 import shlex
+from collections.abc import Iterator
 
 from roofcal.calibration.decide.planning import Fleet, Goal
 from roofcal.calibration.decide.traffic import Traffic
@@ -10,12 +11,15 @@ from roofcal.harness.flags.answer import PlanOptions
 from roofcal.harness.flags.groups import WorkloadFlags
 from roofcal.harness.flags.measure import LoadOptions
 from roofcal.harness.workload import read_workload
+from roofcal.loadgen.workload.description import WorkloadSpec
 from roofcal.results.errors import InputError
 from roofcal.results.metrics.slo import Bound, Slo, slo_text
 from roofcal.results.schema.findings import Notice
+from roofcal.results.schema.requests import Schedule
 
 _MOST_MEAN_OUTPUT = 300_000
-_LENGTHS_DRAWN = 12_000
+_DEFAULT_LENGTHS = DEFAULT_PROMPT_TOKENS, DEFAULT_OUTPUT_TOKENS
+_REQUESTS_DRAWN = 12_000
 _VERIFY_REQUESTS = 1000  # ten of them above a p99
 _VERIFY_MOST_S = 3600
 
@@ -43,36 +47,47 @@ def _objectives(options: PlanOptions) -> Slo:
 
 def _traffic(options: PlanOptions) -> tuple[Traffic, list[Notice]]:
     """Read the workload as `load` would, and draw the requests to simulate."""
-    if options.trace and (flag := options.first_given(["rate", "prompt_tokens", "output_tokens"])):
+    if options.trace and (flag := options.first_given(["rate", "prompt_tokens"])):
         raise InputError(f"a trace has its own times and lengths. Leave out {flag}; --time-scale changes its speed.")
-    if not options.trace and len(options.rate) != 1:
+    workload = read_workload(LoadOptions.parse(**_load_flags(options)), lengths=_DEFAULT_LENGTHS)
+    if not (workload.trace or workload.ramp) and len(options.rate) != 1:
         raise InputError("a plan is for one load. Give the peak requests per second with --rate, or a --trace.")
-    given = {key: text for key, text in options.typed.items() if key in (*WorkloadFlags.flags, "rate")}
-    workload = read_workload(LoadOptions.parse(**given), lengths=(DEFAULT_PROMPT_TOKENS, DEFAULT_OUTPUT_TOKENS))
-    sample, notices = workload.sample(_LENGTHS_DRAWN), workload.notices
-    if not workload.trace:
-        return Traffic(workload.rates[0], sample.prompt_tokens, sample.output_tokens, seed=workload.seed), notices
-    if (span_s := float(sample.arrival_s[-1])) <= 0:
+    sample = workload.sample(math.ceil(_REQUESTS_DRAWN / workload.mean_turns))
+    rate = sample.rate if workload.trace else max(options.ramp or options.rate)
+    if rate is None:
         raise InputError(f"the requests of {options.trace} all arrive at once, so it has no rate. Use --rate.")
-    if sample.prefixes:
-        message = "The trace shares prefixes, but the plan assumes no cache hits. A prefix cache will need fewer GPUs."
-        notices.append(Notice("prefixes_ignored", message))
-    return Traffic((len(sample) - 1) / span_s, sample.prompt_tokens, sample.output_tokens, sample.arrival_s), notices
+    traffic = Traffic(rate * len(sample) / sample.arrivals, sample, bool(workload.trace), workload.seed)
+    return traffic, [*workload.notices, *_assumptions(workload, sample)]
+
+
+def _load_flags(options: PlanOptions) -> dict[str, str]:
+    return {key: text for key, text in options.typed.items() if key in (*WorkloadFlags.flags, "rate")}
+
+
+def _assumptions(workload: WorkloadSpec, sample: Schedule) -> Iterator[Notice]:
+    if sample.shares_prefixes:
+        message = "The prompts share prefixes, but the plan assumes no cache hits. A prefix cache will need fewer GPUs."
+        yield Notice("prefixes_ignored", message)
+    if workload.own:
+        message = (
+            f"Prompt lengths were estimated at {1 / workload.own.tokens_a_byte:g} bytes a token, which suits English."
+        )
+        yield Notice("lengths_estimated", f"{message} roofcal load gives the server's own counts.")
 
 
 def verify_command(fleet: Fleet, gpu: str, model: str, goal: Goal, options: PlanOptions) -> str:
     """The plan's own traffic and objectives, with the winner's conditions for the record."""
     deployment = fleet.layout.replica.deployment
     flags: dict[str, object] = {"url": "http://localhost:8000"}
-    if options.trace:
-        flags |= {"trace": options.trace, "time-scale": options.time_scale != 1 and f"{options.time_scale:g}"}
-        flags["time-unit"] = options.time_unit
-    else:
+    flags |= {key.replace("_", "-"): text for key, text in _load_flags(options).items() if key != "ramp"}
+    if not (traffic := goal.traffic).is_trace:
         e2e = fleet.trial and fleet.trial.run.e2e_ms
-        warmup_s = math.ceil(2 * ((e2e and e2e.mean) or 0) / 1e3)
-        measured_s = max(60, 3 * warmup_s, min(_VERIFY_REQUESTS / goal.traffic.rate, _VERIFY_MOST_S))
-        prompt, output = options.prompt_tokens or DEFAULT_PROMPT_TOKENS, options.output_tokens or DEFAULT_OUTPUT_TOKENS
-        flags |= {"rate": f"{goal.traffic.rate:.10g}", "prompt-tokens": prompt, "output-tokens": output}
+        warmup_s = math.ceil(2 * (traffic.mean_turns * ((e2e and e2e.mean) or 0) / 1e3 + traffic.thinking_s))
+        measured_s = max(60, 3 * warmup_s, min(_VERIFY_REQUESTS / traffic.rate, _VERIFY_MOST_S))
+        flags["rate"] = f"{traffic.rate / traffic.mean_turns:.10g}"
+        if not options.prompts:
+            flags["prompt-tokens"] = options.prompt_tokens or options.prefix_tokens + DEFAULT_PROMPT_TOKENS
+            flags["output-tokens"] = options.output_tokens or DEFAULT_OUTPUT_TOKENS
         flags |= {"duration": math.ceil((warmup_s + measured_s) / 10) * 10, "warmup": warmup_s}
     flags |= {"slo": slo_text(goal.slo), "gpu": gpu, "model": model, "dtype": deployment.dtype}
     flags |= {"kv-dtype": options.kv_dtype and deployment.kv_dtype, "tp": deployment.tp, "replicas": fleet.replicas}

@@ -31,6 +31,8 @@ _FIT_TOLERANCE = 1e-3  # a least-squares fit ends a little differently from one 
 _MOST_PROBLEMS = 10
 # Wording is free to improve, and judging a run is not part of measuring it.
 _NOT_DERIVED = frozenset({"warnings", "valid", "causes", "message", "detail", "reason"})
+# Figures that the first release did not store.
+_ADDED_LATER = frozenset({"cached_share", "input_tok_s", "usd_per_request"})
 
 
 # Its name, the stored and the derived value, and how far apart they may be.
@@ -204,7 +206,7 @@ def _plain(value: object) -> Any:
 def _mismatches(path: str, kept: Any, derived: Any, tolerance: float) -> Iterator[str]:
     if isinstance(kept, dict) and isinstance(derived, dict):
         for key in kept:
-            if key not in _NOT_DERIVED:
+            if key not in _NOT_DERIVED and not (key in _ADDED_LATER and kept[key] is None):
                 yield from _mismatches(f"{path}.{key}", kept[key], derived.get(key), tolerance)
     elif isinstance(kept, list) and isinstance(derived, list):
         if len(kept) != len(derived):

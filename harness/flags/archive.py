@@ -39,7 +39,9 @@ class CompareOptions(ArchiveFlags):
 
 
 class ExportOptions(RecordsArgument, Filters):
-    table: str | None = flag("NAME", "runs, requests, factors, gaps or kernels. Default: runs, if there are any.")
+    table: str | None = flag(
+        "NAME", "runs, requests, turns, stages, factors, gaps or kernels. Default: runs, if there are any."
+    )
     format: str | None = flag(
         "NAME", "csv, parquet, markdown, or toml for a record's --config. Default: by --out, else csv."
     )

@@ -75,7 +75,9 @@ class MeanLengthFlags(Options):
 
 
 class RateFlags(Options):
-    rate: tuple[float, ...] = flag("R,...", "Requests per second, open loop.", listed(or_infinite(number(1e6))), ())
+    rate: tuple[float, ...] = flag(
+        "R,...", "Requests (or sessions) per second, open loop.", listed(or_infinite(number(1e6))), ()
+    )
     concurrency: tuple[int, ...] = flag("N,...", "Concurrent clients, closed loop.", listed(count(MOST_CLIENTS)), ())
 
 
@@ -92,7 +94,18 @@ class WorkloadFlags(SeedFlags):
         parsers.lengths,
     )
     output_tokens: Lengths | None = flag("LENGTHS", "As for --prompt-tokens.", parsers.lengths)
-    trace: Path | None = flag("FILE", "A table of arrival times and lengths to replay.", path)
+    prefix_tokens: int = flag("N", "A system prompt of this length, counted in --prompt-tokens.", count(10**7, 0), 0)
+    shared_prefix: float = flag("SHARE", "Share of each prompt that is common to all.", share(least=0), 0.0)
+    turns: Lengths | None = flag(
+        "N", "Turns in a session, such as 5 or 2..10. Each carries the history, replies included.", parsers.lengths
+    )
+    turn_tokens: Lengths | None = flag("LENGTHS", "What each later turn adds. Default: 100.", parsers.lengths)
+    think_time: Lengths | None = flag(
+        "TIME", "Wait after a reply, before the next turn: 2s, 1s..5s or exponential:10s. Default: 0.", parsers.times_ms
+    )
+    ramp: tuple[float, float] | None = flag("FROM..TO", "A rate that changes linearly over the run.", parsers.ramp)
+    prompts: Path | None = flag("FILE", "Your own prompts or conversations, such as ShareGPT's.", path)
+    trace: Path | None = flag("FILE", "A table of arrival times, with lengths or text, to replay.", path)
     time_scale: float = flag("X", "Speed of the trace: 2 is twice as fast.", number(), 1.0, stored_as="value")
     time_unit: str | None = flag(
         "UNIT", "Of the trace's times: s, ms, us, ns or days.", parsers.one_of("s", "ms", "us", "ns", "days")

@@ -1,6 +1,5 @@
 """The flags of `load`, `calibrate`, `rerun` and `serve`."""
 
-from pathlib import Path
 from typing import Any
 
 from roofcal.harness.flags.groups import (
@@ -15,16 +14,15 @@ from roofcal.harness.flags.groups import (
     WorkloadFlags,
 )
 from roofcal.harness.flags.options import Options, argument, flag, switch
-from roofcal.harness.flags.parsers import count, json_object, number, one_of, or_infinite, path, seconds, share
+from roofcal.harness.flags.parsers import count, json_object, number, one_of, or_infinite, seconds, share
 
 
 class RunFlags(Options):
     """How a load is run."""
 
-    requests: int | None = flag("N", "Requests per run.", count(10**8))
+    requests: int | None = flag("N", "Requests per run, or sessions if there are turns.", count(10**8))
     duration: float | None = flag("TIME", "Length of a run.", seconds())
     warmup: float = flag("TIME", "Time at the start that is not counted.", seconds(least=0), 0.0)
-    shared_prefix: float = flag("SHARE", "Share of each prompt that is common to all.", share(least=0), 0.0)
     fit_context: bool = switch("Shorten requests that exceed the server's context length.")
     workers: int | None = flag(
         "N", "Client processes. Default: 1, or one per node with --ray.", count(1024), stored_as="value"
@@ -43,7 +41,6 @@ class LoadTestFlags(SloFlags):
     burstiness: float | None = flag(
         "SHAPE", "Gamma arrivals: 1 is Poisson, and less is burstier.", or_infinite(number(least=0.001))
     )
-    prompts: Path | None = flag("FILE", "Your own prompts, as JSONL.", path)
     allow_eos: bool = switch("Let replies end at EOS, before their requested length.")
     find_max_rate: bool = switch("Search for the highest rate that meets --slo.")
     gate: bool = switch("Exit with 3 if a run misses --slo or is invalid.")

@@ -95,6 +95,20 @@ def lengths(text: str, name: str) -> "Lengths":
     return parse_lengths(text, name)
 
 
+def times_ms(text: str, name: str) -> "Lengths":
+    from roofcal.loadgen.workload.lengths import parse_times_ms
+
+    return parse_times_ms(text, name)
+
+
+def ramp(text: str, name: str) -> tuple[float, float]:
+    ends = text.split("..") if ".." in text else text.split(",")  # a pair from Python comes with a comma
+    rates = [number(1e6, least=0)(end.strip(), name) for end in ends] if len(ends) == 2 else []
+    if not any(rates):
+        raise InputError(f"{name} cannot be {text[:40]!r}. Give the first and the last rate, such as 1..20.")
+    return rates[0], rates[1]
+
+
 def slo(text: str, name: str) -> "Slo":
     from roofcal.results.metrics.slo import parse_slo
 

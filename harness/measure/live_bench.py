@@ -1,7 +1,7 @@
 """A real server as the calibration's bench: every sample goes into the record as it comes."""
 
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import psutil
 
@@ -10,6 +10,7 @@ from roofcal.harness.measure.load_run import Target, measure_run
 from roofcal.harness.measure.load_subject import usd_per_hour
 from roofcal.harness.measure.validation import ValidationLoad
 from roofcal.harness.terminal import Progress
+from roofcal.loadgen.run.priming import salted
 from roofcal.loadgen.run.runner import run_schedule
 from roofcal.loadgen.server.endpoint import DEFAULT_TIMEOUT_S
 from roofcal.results.schema.requests import Outcome, Samples, Schedule
@@ -52,7 +53,9 @@ class LiveBench:
 
     def run(self, case: ValidationLoad, deadline_s: float) -> tuple[Run, Samples, Surroundings]:
         cost = usd_per_hour(self.writer.record.conditions)
-        setup = RunSetup(rate=case.rate, arrivals=case.arrivals, warmup_s=case.warmup_s, usd_per_hour=cost)
+        setup = RunSetup(
+            rate=case.rate, arrivals=case.arrivals, warmup_s=case.warmup_s, usd_per_hour=cost, ramp=case.ramp
+        )
         before = _cpu_s(self.server_pids)
         with ExitStack() as stack:
             watcher = None
@@ -61,7 +64,16 @@ class LiveBench:
 
                 watcher = Watcher(self.card_uuid)
                 stack.enter_context(watcher.watching())
-            run = measure_run(self.writer, self.target, case.schedule, setup, self.progress, deadline_s=deadline_s)
+            target = replace(self.target, server=salted(self.target.server)) if case.own_prompts else self.target
+            run = measure_run(
+                self.writer,
+                target,
+                case.schedule,
+                setup,
+                self.progress,
+                own_prompts=case.own_prompts,
+                deadline_s=deadline_s,
+            )
         shares = watcher.telemetry().throttle if watcher else {}
         throttled = ", ".join(reason for reason in _FAULTS if shares.get(reason, 0) > _THROTTLED_SHARE)
         whole_s, others_s = (now - then for now, then in zip(_cpu_s(self.server_pids), before, strict=True))

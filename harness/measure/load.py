@@ -1,7 +1,6 @@
 """The load test: probe the server, run each load or search for the highest, and keep it all in one record."""
 
 import dataclasses
-import hashlib
 import json
 import math
 import time
@@ -10,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
-import numpy as np
 from msgspec.structs import replace
 
 from roofcal.harness.flags.measure import LoadOptions, RerunOptions
@@ -19,7 +17,7 @@ from roofcal.harness.measure.load_run import Target, measure_run
 from roofcal.harness.measure.load_subject import declared_conditions, served_conditions, usd_per_hour
 from roofcal.harness.resolve import declared_facts
 from roofcal.harness.terminal import Progress, heartbeat, silent
-from roofcal.harness.workload import read_workload, workload_conditions
+from roofcal.harness.workload import TRACE_FILE, read_workload, workload_conditions
 from roofcal.loadgen.run.liveness import is_alive
 from roofcal.loadgen.run.max_rate import MOST_RATE, find_max_rate
 from roofcal.loadgen.run.runner import Observer, call_all, shard_count
@@ -29,9 +27,10 @@ from roofcal.loadgen.server.endpoint import Endpoint, make_endpoint
 from roofcal.loadgen.server.handshake import hidden_prompt_limit, pause_before_load_s, probe
 from roofcal.loadgen.server.info import ServerInfo
 from roofcal.loadgen.server.trust import remember
-from roofcal.loadgen.workload.description import Workload
+from roofcal.loadgen.workload.description import WorkloadSpec
 from roofcal.loadgen.workload.schedules import at_rate, fit_context, longest_request
-from roofcal.loadgen.workload.traces import Trace, encode_trace, read_stored_trace
+from roofcal.loadgen.workload.sessions import session_s
+from roofcal.loadgen.workload.traces import encode_trace
 from roofcal.results.errors import InputError
 from roofcal.results.metrics.slo import slo_text
 from roofcal.results.schema.conditions import declared, detected
@@ -43,8 +42,6 @@ from roofcal.results.store.archive import Stored, Writer, new_record
 from roofcal.results.store.redact import REDACTED, redact_body, redact_header, redact_url
 
 Repeated = TypeVar("Repeated", bound=LoadOptions)
-
-TRACE_FILE = "trace.npz"
 
 _SPARE_FILES = 32
 _MOST_LOCAL_WORKERS_A_CORE = 4
@@ -59,17 +56,17 @@ class Interrupted(KeyboardInterrupt):
 
 
 def run_load(
-    options: LoadOptions, progress: Progress = silent, command: Sequence[str] = (), *, trace: Trace | None = None
+    options: LoadOptions, progress: Progress = silent, command: Sequence[str] = (), *, earlier: Stored | None = None
 ) -> Record:
-    """`trace` stands in for the file that the options name."""
+    """Run the load test that the options describe. In a rerun, the trace is that of the `earlier` record."""
     if options.url is None:
         raise InputError("no endpoint was named. Add --url, such as --url http://localhost:8000.")
-    workload = read_workload(options, trace)
-    endpoint = endpoint_for(options, options.url, chat=bool(workload.own and workload.own.need_chat))
+    workload = read_workload(options, earlier)
+    endpoint = endpoint_for(options, options.url, workload)
     # A load test needs no data sheet and no shape.
     facts = declared_facts(options, names_suffice=True)
     conditions = declared_conditions(facts, options.price) | workload_conditions(workload, options)
-    stored = without_secrets(options, endpoint)
+    stored = without_secrets(options, endpoint, workload)
     writer = None
     try:
         with (
@@ -78,7 +75,7 @@ def run_load(
         ):
             with heartbeat(progress, f"probing {endpoint.url}", endpoint.timeout_s), ThreadPoolExecutor() as threads:
                 host = threads.submit(host_conditions)  # while the probe waits for its replies
-                server = probe(endpoint, options.model, own_prompts=workload.own is not None)
+                server = probe(endpoint, options.model, own_prompts=bool(workload.own), history=workload.has_history)
             served, writer.record.warnings = served_conditions(facts, options.price, server)
             writer.record.conditions |= served | host.result()
             if options.allow_eos:
@@ -97,12 +94,7 @@ def rerun_load(stored: Stored, given: RerunOptions, progress: Progress = silent,
     options = repeated_options(LoadOptions, record, given, ray=given.ray)
     if record.options.get("ray") and not given.ray:
         options = options.changed(workers=min(options.workers or 1, usable_cores()))
-    if options.prompts:
-        before, now = record.conditions.get("workload.prompts_sha256"), read_workload(options).own
-        if not (before and now and before.value == now.digest):
-            raise InputError(f"{options.prompts} has changed since {record.id}, which holds no prompt. Restore it.")
-    trace = Trace(read_stored_trace(stored.folder / TRACE_FILE)) if options.trace else None
-    return run_load(options, progress, command, trace=trace)
+    return run_load(options, progress, command, earlier=stored)
 
 
 def repeated_options(kind: type[Repeated], record: Record, given: RerunOptions, **changes: object) -> Repeated:
@@ -127,11 +119,13 @@ def repeated_options(kind: type[Repeated], record: Record, given: RerunOptions, 
     return options.changed(headers=given.headers, api_key_env=given.typed.get("api_key_env"), extra_body=extra_body)
 
 
-def endpoint_for(options: LoadOptions, url: str, chat: bool = False) -> Endpoint:
+def endpoint_for(options: LoadOptions, url: str, workload: WorkloadSpec) -> Endpoint:
+    """Describe the endpoint. Sessions go to the chat API by default, as they do in production."""
+    chat = workload.own and workload.own.need_chat
     endpoint = make_endpoint(
         url,
         served_model=options.served_model,
-        api=options.api or ("chat" if chat else None),
+        api=options.api or ("chat" if chat or workload.has_history else None),
         api_key_env=options.api_key_env,
         headers=options.headers,
         ca_file=options.ca_file,
@@ -139,12 +133,12 @@ def endpoint_for(options: LoadOptions, url: str, chat: bool = False) -> Endpoint
         timeout_s=options.timeout,
     )
     if chat and endpoint.api != "chat":
-        raise InputError(f"{options.prompts} holds messages, which only chat takes. Leave out --api.")
+        raise InputError(f"{options.prompts or options.trace} holds messages, which only chat takes. Leave out --api.")
     remember(endpoint)
     return endpoint
 
 
-def without_secrets(options: LoadOptions, endpoint: Endpoint) -> dict[str, Any]:
+def without_secrets(options: LoadOptions, endpoint: Endpoint, workload: WorkloadSpec) -> dict[str, Any]:
     """The options as a record keeps them."""
     stored = options.stored()
     cleaned = {
@@ -154,6 +148,7 @@ def without_secrets(options: LoadOptions, endpoint: Endpoint) -> dict[str, Any]:
         "extra_body": "extra_body" in stored and redact_body(stored["extra_body"]),
         "ray": options.ray and redact_url(options.ray),
         "prompts": options.prompts and str(options.prompts.absolute()),
+        "trace": options.trace and workload.own and str(options.trace.absolute()),
         "ca_file": options.ca_file and str(options.ca_file.absolute()),
     }
     return stored | {key: value for key, value in cleaned.items() if value}
@@ -172,7 +167,7 @@ def worker_pool(options: LoadOptions) -> AbstractContextManager[WorkerPool]:
 
 class _Test:
     def __init__(
-        self, options: LoadOptions, workload: Workload, target: Target, writer: Writer, progress: Progress
+        self, options: LoadOptions, workload: WorkloadSpec, target: Target, writer: Writer, progress: Progress
     ) -> None:
         self._options, self._workload, self._target, self._writer, self._progress = (
             options,
@@ -197,7 +192,7 @@ class _Test:
         overloaded = math.inf
         for rate, concurrency in loads:
             if (rate or 0) > overloaded:
-                self._warn("rate_skipped", f"{rate:g} req/s was skipped: {overloaded:g} req/s overloaded the server.")
+                self._warn("rate_skipped", f"The rate {rate:g} was skipped, as {overloaded:g} overloaded the server.")
                 continue
             setup = self._measure(workload, rate, concurrency).setup
             if rate and setup and setup.stopped == "overload":
@@ -223,8 +218,10 @@ class _Test:
         if self._options.extra_body:
             record.conditions["workload.extra_body"] = declared(record.options["extra_body"])
         if trace:
-            self._progress(f"the trace has {len(trace.schedule):,} requests over {trace.schedule.arrival_s[-1]:,.1f} s")
-            record.conditions["workload.trace_sha256"] = detected(_digest(trace.schedule))
+            self._progress(
+                f"the trace has {trace.schedule.arrivals:,} arrivals over {trace.schedule.arrival_s[-1]:,.1f} s"
+            )
+            self._writer.append(TRACE_FILE, encode_trace(trace.schedule))
         record.warnings += self._workload.notices
         if target.server.rejected:
             self._warn("fields_rejected", f"The server rejects {', '.join(target.server.rejected)}, so none were sent.")
@@ -234,16 +231,16 @@ class _Test:
         if all(warning.message != message for warning in self._record.warnings):
             self._record.warnings.append(Notice(code, message))
 
-    def _measure(self, workload: Workload, rate: float | None, concurrency: int | None) -> Run:
+    def _measure(self, workload: WorkloadSpec, rate: float | None, concurrency: int | None) -> Run:
         options, schedule = self._options, self._schedule(workload, rate, concurrency)
         if options.find_max_rate and rate:  # all trials share one seed, so its luck would go into the answer
             schedule = at_rate(schedule, rate)
-        if workload.trace:
-            self._writer.append(TRACE_FILE, encode_trace(workload.trace.schedule))
-            rate = (len(schedule) - 1) / span_s if (span_s := float(schedule.arrival_s[-1])) else None
+        elif workload.trace:
+            rate = schedule.rate
         setup = RunSetup(
             rate=None if rate == math.inf else rate,
             arrivals=workload.arrivals,
+            ramp=workload.ramp,
             warmup_s=workload.warmup_s,
             slo=slo_text(self._options.slo) or None,
             usd_per_hour=usd_per_hour(self._record.conditions),
@@ -263,8 +260,12 @@ class _Test:
 
     def _search(self) -> None:
         workload = self._workload
+        trace_rate = workload.trace and workload.trace.schedule.rate
 
         def trial(rate: float, requests: int | None) -> Run:
+            if trace_rate:  # all of it, as a part would lack its bursts
+                warmup_s = workload.warmup_s * trace_rate / rate
+                return self._measure(dataclasses.replace(workload, warmup_s=warmup_s), rate, None)
             if requests is None:
                 count = min(workload.requests or math.inf, rate * (workload.duration_s or math.inf))
             else:
@@ -272,31 +273,33 @@ class _Test:
             return self._measure(dataclasses.replace(workload, requests=math.ceil(count), duration_s=None), rate, None)
 
         def keep(found: MaxRate) -> None:
-            self._record.max_rate = found
+            time_scale = found.rate / trace_rate * workload.time_scale if trace_rate and found.rate else None
+            self._record.max_rate = replace(found, time_scale=time_scale)
             if found.limited_by == "server_died":
                 died = f"The server died during the trial at {found.failing_rate:g} req/s, so the search stopped."
                 self._record.warnings.append(Notice("server_died", f"{died} See its log.", True))
             self._writer.checkpoint()
 
+        server = self._target.server
         find_max_rate(
             trial,
             self._options.slo,
             start=workload.rates[0],
             most=workload.rates[1] if len(workload.rates) > 1 else MOST_RATE,
-            request_s=_request_s(self._target.server, workload.schedule(workload.rates[0], None)),
-            fixed_size=workload.sized,
+            request_s=session_s(workload.sample(2000), server.idle_ttft_s, server.idle_tpot_s),
+            fixed_size=workload.sized or bool(trace_rate),
             is_alive=lambda: is_alive(self._target.endpoint, self._target.server),
             so_far=keep,
         )
 
-    def _schedule(self, workload: Workload, rate: float | None, concurrency: int | None) -> Schedule:
+    def _schedule(self, workload: WorkloadSpec, rate: float | None, concurrency: int | None) -> Schedule:
         schedule, server = workload.schedule(rate, concurrency), self._target.server
         if self._prompt_limit:
             schedule = dataclasses.replace(schedule, prompt_tokens=schedule.prompt_tokens.clip(max=self._prompt_limit))
             self._warn(
                 "lengths_cut", f"Prompts were shortened to {self._prompt_limit:,} tokens: the server refuses longer."
             )
-        limit = server.context_tokens
+        limit = None if workload.own else server.context_tokens  # the lengths of text are only estimates
         if limit and (longest := longest_request(schedule)) > limit:
             if not self._options.fit_context:
                 raise InputError(
@@ -305,17 +308,13 @@ class _Test:
                 )
             # llama.cpp ends a reply one token before its context is full, and text is counted only roughly.
             room = limit - 1 if server.dialect.token_ids else int(0.98 * limit)
+            ended = ", and sessions end before a turn that would not fit" * schedule.has_history
             schedule = fit_context(schedule, room)
-            self._warn("lengths_cut", f"Requests over {room:,} tokens were shortened to fit the server's context.")
+            self._warn(
+                "lengths_cut", f"Requests over {room:,} tokens were shortened to fit the server's context{ended}."
+            )
         _require_files(self._target, schedule)
         return schedule
-
-
-def _digest(schedule: Schedule) -> str:
-    digest = hashlib.sha256()
-    for column in (schedule.arrival_s, schedule.prompt_tokens, schedule.output_tokens):
-        digest.update(np.ascontiguousarray(column).data)
-    return digest.hexdigest()[:16]
 
 
 def _request_s(server: ServerInfo, schedule: Schedule) -> float:

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from roofcal.harness.terminal import Progress, silent
 from roofcal.loadgen.client.job import Job
+from roofcal.loadgen.run.priming import warm_prefix
 from roofcal.loadgen.run.runner import Observer, drive, new_content_seed, shard_count
 from roofcal.loadgen.run.workers import LocalWorker, WorkerPool
 from roofcal.loadgen.server.endpoint import Endpoint
@@ -15,7 +16,7 @@ from roofcal.loadgen.server.http import Session
 from roofcal.loadgen.server.info import ServerInfo
 from roofcal.loadgen.server.metrics import scrape_with
 from roofcal.loadgen.workload.bodies import OwnPrompt
-from roofcal.results.labels import offered_label
+from roofcal.results.labels import condition_value, offered_label
 from roofcal.results.metrics.latencies import failed
 from roofcal.results.metrics.summary import LOAD_METHOD
 from roofcal.results.schema.requests import Samples, Schedule
@@ -47,7 +48,7 @@ def measure_run(
     own_prompts: Sequence[OwnPrompt] = (),
     deadline_s: float | None = None,
 ) -> Run:
-    """Appends the Run to the record, also when Ctrl-C ends it, which is then raised again.
+    """Run a schedule, and append its summary to the record. After Ctrl-C it does that first, and then raises.
 
     `setup` needs only what the schedule does not say. `run.setup.name` finds the samples with `read_samples`.
     """
@@ -59,7 +60,8 @@ def measure_run(
         scheduled=None if schedule.duration_s else len(schedule),
         workers=shard_count(schedule, len(pool)),
         lockstep=schedule.lockstep,
-        cache_intended=bool(schedule.shared_prefix or schedule.prefixes or own_prompts),
+        cache_intended=schedule.shares_prefixes or bool(own_prompts),
+        mean_turns=len(schedule) / schedule.arrivals if schedule.sessions else None,
         fixed_prompts=not own_prompts,
     )
     job = Job(
@@ -70,6 +72,9 @@ def measure_run(
         own_prompts=own_prompts,
         deadline_s=deadline_s,
     )
+    if schedule.prefix_tokens:
+        replicas = condition_value(writer.record, "replicas")
+        warm_prefix(job, max(replicas if isinstance(replicas, int) else 1, target.server.workers or 1))
     writer.record.methods["load"] = LOAD_METHOD
     writer.append(setup.name + SETUP, encode_line(setup))
     session = Session(target.endpoint)
@@ -128,5 +133,5 @@ class _Watch:
         setup = self._setup
         whole = f" of {setup.scheduled:,}" if setup.scheduled else ""
         failures = f", {self.failed:,} failed" if self.failed else ""
-        label = offered_label(setup.rate, setup.concurrency)
+        label = offered_label(setup.rate, setup.concurrency, setup)
         self._progress(f"{label}: {self.ok:,}{whole} requests done, {in_flight:,} in flight{failures}")

@@ -193,7 +193,7 @@ class _Validator:
             predicted=simulation,
             samples=samples,
             run=run,
-            utilization=(case.rate or 0) / (self.report.capacity_req_s or np.inf),
+            utilization=case.req_s / (self.report.capacity_req_s or np.inf),
             warmup_s=case.warmup_s,
             around=around,
             speculative=self.plan.speculative,

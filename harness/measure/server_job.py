@@ -23,18 +23,19 @@ from roofcal.harness.measure.device import (
 from roofcal.harness.measure.kept_kernels import check_kernels, copy_kernels, open_kernels
 from roofcal.harness.measure.launch import check_launch, launched, words_of
 from roofcal.harness.measure.live_bench import LiveBench
-from roofcal.harness.measure.load import TRACE_FILE, endpoint_for, without_secrets, worker_pool
+from roofcal.harness.measure.load import endpoint_for, without_secrets, worker_pool
 from roofcal.harness.measure.load_run import Target
 from roofcal.harness.measure.server import ServerPlan, calibrate_server
 from roofcal.harness.measure.server_subject import CPU, Subject, identify
 from roofcal.harness.measure.validation import plan_traffic
 from roofcal.harness.terminal import Progress, heartbeat
+from roofcal.harness.workload import TRACE_FILE
 from roofcal.loadgen.server.command import command_facts
 from roofcal.loadgen.server.handshake import check_long_replies, hidden_prompt_limit, probe
 from roofcal.loadgen.server.info import ServerInfo, server_conditions
 from roofcal.loadgen.server.metrics import scrape
 from roofcal.loadgen.server.process import is_this_machine, local_server
-from roofcal.loadgen.workload.traces import Trace, encode_trace, read_stored_trace
+from roofcal.loadgen.workload.traces import encode_trace
 from roofcal.results.errors import InputError, RoofcalError
 from roofcal.results.schema.conditions import declared, detected, unknown
 from roofcal.results.schema.device import DeviceReport
@@ -51,10 +52,9 @@ class ServerJob:
         self.options, self.given = options, given
         self.command = command_facts(words_of(options.launch or ""))
         url = _launch_url(self.command) if options.url is None else options.url
-        self.endpoint = endpoint_for(options, url)
-        trace = Trace(read_stored_trace(earlier.folder / TRACE_FILE)) if earlier and options.trace else None
         capacity = earlier.record.server.capacity_req_s if earlier and earlier.record.server else None
-        self.traffic = dataclasses.replace(plan_traffic(options, trace), earlier_capacity_req_s=capacity)
+        self.traffic = dataclasses.replace(plan_traffic(options, earlier), earlier_capacity_req_s=capacity)
+        self.endpoint = endpoint_for(options, url, self.traffic.workload)
         self.kernels = open_kernels(options.kernels, options.archive, earlier) if options.kernels else None
         self.is_local = is_this_machine(self.endpoint)
         if options.launch is not None:
@@ -62,7 +62,9 @@ class ServerJob:
 
     def stored_options(self) -> dict[str, Any]:
         launch = self.options.launch
-        return without_secrets(self.options, self.endpoint) | ({"launch": redact_line(launch)} if launch else {})
+        return without_secrets(self.options, self.endpoint, self.traffic.workload) | (
+            {"launch": redact_line(launch)} if launch else {}
+        )
 
     def run(self, writer: Writer, progress: Progress) -> None:
         record, launch = writer.record, self.options.launch
@@ -84,7 +86,8 @@ class ServerJob:
             subject = identify(self.given, server, self.command | process.facts, names, len(own))
             self._describe(record, server, subject)
             self._check(subject)
-            traffic = self.traffic.within(min(filter(None, (server.context_tokens, server.kv_tokens)), default=None))
+            traffic = self.traffic.counted(self.endpoint, server)
+            traffic = traffic.within(min(filter(None, (server.context_tokens, server.kv_tokens)), default=None))
             if launch is None:
                 self._device(subject, own, writer, progress)
             if record.device is None:
@@ -114,7 +117,7 @@ class ServerJob:
             calibrate_server(plan, bench, record, progress)
 
     def _handshake(self) -> ServerInfo:
-        server = probe(self.endpoint, self.options.model)
+        server = probe(self.endpoint, self.options.model, history=self.traffic.workload.has_history)
         if server.honours_length and (server.engine not in ENGINES or server.front_end):
             check_long_replies(self.endpoint, server)
         if self.options.fit_context:

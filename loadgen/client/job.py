@@ -4,6 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 
+import numpy as np
+
 from roofcal.loadgen.server.endpoint import Endpoint
 from roofcal.loadgen.server.info import Dialect
 from roofcal.loadgen.workload.bodies import OwnPrompt
@@ -28,8 +30,11 @@ class Job:
         return len(range(self.shard, self.schedule.concurrency or 0, self.shards))
 
     def indexes(self) -> Iterator[int]:
-        schedule = self.schedule
-        if schedule.concurrency is None:
-            return iter(range(self.shard, len(schedule), self.shards))
-        everyone = count() if schedule.duration_s else range(len(schedule))
-        return (index for index in everyone if index % schedule.concurrency % self.shards == self.shard)
+        """Yield the index of each of this shard's requests or, with sessions, of their first turns."""
+        schedule, clients = self.schedule, self.schedule.concurrency
+        firsts = np.flatnonzero(schedule.sessions.turn == 0) if schedule.sessions else range(len(schedule))
+        if clients is None:
+            return map(int, firsts[self.shard :: self.shards])
+        numbers = count() if schedule.duration_s else range(len(firsts))
+        mine = (divmod(number, len(firsts)) for number in numbers if number % clients % self.shards == self.shard)
+        return (lap * len(schedule) + int(firsts[place]) for lap, place in mine)

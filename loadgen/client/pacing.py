@@ -31,10 +31,6 @@ class Pacer(Protocol):
         """Count the idle connections to have ready for the requests due by `until_s` after the start."""
 
 
-def new_pacer(job: Job, requests: Requests) -> Pacer:
-    return OpenLoop(job, requests) if job.schedule.concurrency is None else ClosedLoop(job, requests)
-
-
 class _InOrder:
     """Goes through a shard's indexes, and builds each request before it falls due."""
 
@@ -51,9 +47,7 @@ class _InOrder:
         if index is None:
             self.exhausted = True
             return
-        place = index % len(self._schedule)
-        lengths = self._schedule.prompt_tokens.item(place), self._schedule.output_tokens.item(place)
-        self._next = Exchange(index, math.nan, *lengths), self._requests.build(index, *lengths)
+        self._next = Exchange(index, math.nan, *self._requests.lengths(index)), self._requests.build(index)
 
 
 class OpenLoop(_InOrder):
@@ -81,7 +75,9 @@ class OpenLoop(_InOrder):
         if self.exhausted:
             return 0
         soon = int(self._schedule.arrival_s.searchsorted(until_s, side="right"))
-        return len(range(self._next[0].index, soon, self._job.shards))
+        rows, sessions = slice(self._next[0].index, soon), self._schedule.sessions
+        arrivals = int((sessions.turn[rows] == 0).sum()) if sessions else soon - rows.start
+        return len(range(0, arrivals, self._job.shards))
 
 
 class ClosedLoop(_InOrder):
@@ -124,5 +120,5 @@ class ClosedLoop(_InOrder):
 
     def connections_wanted(self, until_s: float) -> int:
         if math.isinf(self._start_s):
-            return min(self._job.clients, len(self._schedule))
+            return min(self._job.clients, self._schedule.arrivals)
         return int(not self.exhausted)

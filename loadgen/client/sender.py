@@ -15,10 +15,10 @@ import numpy as np
 from roofcal.loadgen.client.clock import ArrivalClock, gathering_s
 from roofcal.loadgen.client.connection import Connection
 from roofcal.loadgen.client.job import Job
-from roofcal.loadgen.client.pacing import new_pacer
 from roofcal.loadgen.client.poller import Poller, Ready
 from roofcal.loadgen.client.pool import Pool
 from roofcal.loadgen.client.reply import Exchange
+from roofcal.loadgen.client.session_pacing import new_pacer
 from roofcal.loadgen.workload.bodies import Requests
 from roofcal.results.schema.requests import REQUEST, STALL, Outcome, Samples, StreamCounts, error_kind
 

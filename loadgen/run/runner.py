@@ -54,7 +54,7 @@ def run_schedule(
 
 
 def shard_count(schedule: Schedule, workers: int) -> int:
-    return 1 if schedule.lockstep else max(1, min(workers, schedule.concurrency or len(schedule)))
+    return 1 if schedule.lockstep else max(1, min(workers, schedule.concurrency or schedule.arrivals))
 
 
 def drive(pool: WorkerPool, job: Job, observe: Observer) -> Stop | None:

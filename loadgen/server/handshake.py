@@ -25,9 +25,12 @@ _LONGEST_PAUSE_S = 60
 _FIELDS = {"usage": "stream_options", "continuous_usage": "continuous_usage_stats", "token_ids": "token ids"}
 
 
-def probe(endpoint: Endpoint, model_hint: str | None = None, *, own_prompts: bool = False) -> ServerInfo:
+def probe(
+    endpoint: Endpoint, model_hint: str | None = None, *, own_prompts: bool = False, history: bool = False
+) -> ServerInfo:
     """Runs the handshake. `model_hint` picks among several served models.
 
+    With `history`, prompts will take in replies, so they must be text.
     Raises InputError for a dead address, a wrong key or a wrong name.
     """
     session = Session(endpoint)
@@ -35,9 +38,9 @@ def probe(endpoint: Endpoint, model_hint: str | None = None, *, own_prompts: boo
     server = ServerInfo(dialect=Dialect(model=listing["id"], api=endpoint.api or "completions", versioned=versioned))
     discover(session, server, listing)
     wanted = ["usage", "continuous_usage", "ignore_eos"]
-    if not own_prompts:
+    if not (own_prompts or history):
         wanted.append("token_ids")
-    elif server.engine in ENGINES and ENGINES[server.engine].cache_salt:
+    elif own_prompts and server.engine in ENGINES and ENGINES[server.engine].cache_salt:
         wanted.append("cache_salt")  # the user's prompts repeat from run to run, and must not find each other
     reply = _negotiate(session, server, wanted)
     reply = _secure_length(session, server, reply)
@@ -49,6 +52,8 @@ def probe(endpoint: Endpoint, model_hint: str | None = None, *, own_prompts: boo
     server.idle_ttft_s, server.idle_tpot_s = times[0], (times[-1] - times[0]) / max(sum(tokens[1:]), 1)
     if not own_prompts:
         _measure_prompts(session, server, reply)
+    if history and server.dialect.api == "chat":
+        _measure_turn(session, server)
     server.requests_sent = session.completions
     return server
 
@@ -222,6 +227,17 @@ def _measure_prompts(session: Session, server: ServerInfo, reply: Reply) -> None
     slope = (((usage and usage.prompt_tokens) or 0) - short) / (_LONG - _SHORT)
     if 0.2 < slope < 10:
         server.dialect = replace(server.dialect, tokens_a_symbol=slope, added_tokens=short - slope * _SHORT)
+
+
+def _measure_turn(session: Session, server: ServerInfo) -> None:
+    """Measures how many tokens the chat template adds for each later turn."""
+    dialect = server.dialect
+    bodies = Bodies(session.endpoint, dialect, secrets.randbits(64))
+    first, reply, second = (bodies.content.segment(key, _SHORT) for key in range(3))
+    body = bodies.of_transcript(bodies.continued(bodies.opening(first), reply.decode(), second), _OUTPUT_TOKENS)
+    if (usage := _complete_patiently(session, dialect, body, _OUTPUT_TOKENS).usage) and usage.prompt_tokens:
+        added = usage.prompt_tokens - dialect.added_tokens - 3 * _SHORT * dialect.tokens_a_symbol
+        server.dialect = replace(dialect, turn_added_tokens=max(added, 0.0))
 
 
 def check_long_replies(endpoint: Endpoint, server: ServerInfo) -> None:

@@ -22,6 +22,7 @@ class Dialect(Struct, frozen=True, kw_only=True):
     cache_salt: bool = False
     added_tokens: float = 0.0  # by a template, or at the start of a sequence
     tokens_a_symbol: float = 1.0
+    turn_added_tokens: float = 0.0  # by a chat template, around a reply and the message after it
 
     def route(self, path: str | None = None) -> str:
         """The route of a completion, or of another path of the API, on this server."""

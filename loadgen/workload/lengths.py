@@ -1,7 +1,8 @@
-"""Lengths of prompts and outputs: fixed, from a distribution, or from production percentiles."""
+"""Lengths, numbers of turns and think times: fixed, from a distribution, or from production percentiles."""
 
 import math
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import NormalDist
 
@@ -9,12 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from roofcal.results.errors import InputError
-from roofcal.results.readers.quantities import parse_count, parse_list
+from roofcal.results.readers.quantities import parse_count, parse_list, parse_seconds
 
 MOST_TOKENS = 10_000_000
 
 _PARAMETERS = {"uniform": "LOW,HIGH", "normal": "MEAN,SD", "lognormal": "MEAN,SD", "exponential": "MEAN"}
 _FORMS = "1000, 100..2000, normal:1000,200, lognormal:1000,800, exponential:200 or p50=1k,p99=8k"
+_TIME_FORMS = "2s, 500ms..5s, exponential:10s, lognormal:10s,8s or p50=5s,p99=60s"
 _PIECE = 1 << 16
 _FARTHEST_Z = 3.3  # percentiles are extended to about p99.95, unless they reach farther themselves
 
@@ -76,22 +78,38 @@ def fixed(tokens: int) -> Lengths:
     return Lengths("fixed", (tokens,))
 
 
-def parse_lengths(text: str | int, flag: str) -> Lengths:
-    spec = str(text).strip().lower()
-    if "=" in spec:
-        return _parse_percentiles(spec, flag)
-    if span := re.fullmatch(r"([\d.,]*\d[a-z]*) ?(?:\.\.|-) ?(\d[\w.,]*)", spec):
-        return _distribution("uniform", [_tokens(end, flag) for end in span.groups()], flag)
-    kind, colon, rest = spec.partition(":")
-    if not colon and not kind[:1].isalpha():
-        return fixed(_tokens(spec, flag))
-    if kind not in _PARAMETERS or not rest:
-        raise InputError(f"{flag} cannot be {spec[:40]!r}. Write it like one of {_FORMS}.")
-    return _distribution(kind, parse_list(rest, flag, _tokens), flag)
-
-
 def _tokens(text: str, flag: str) -> int:
     return parse_count(text, flag, most=MOST_TOKENS)
+
+
+def _milliseconds(text: str, flag: str) -> int:
+    return round(1e3 * parse_seconds(text, flag, most=MOST_TOKENS / 1e3, allow_zero=True))
+
+
+def parse_lengths(text: str | int, flag: str) -> Lengths:
+    return _parse(text, flag, _tokens, _FORMS)
+
+
+def parse_times_ms(text: str, flag: str) -> Lengths:
+    """Parse a time, or a distribution of times, into milliseconds."""
+    times = _parse(text, flag, _milliseconds, _TIME_FORMS)
+    if times.kind in ("lognormal", "percentiles") and 0 in times.values:
+        raise InputError(f"{flag} cannot have 0 in a log-normal distribution. Give 1ms or more.")
+    return times
+
+
+def _parse(text: str | int, flag: str, value_of: Callable[[str, str], int], forms: str) -> Lengths:
+    spec = str(text).strip().lower()
+    if "=" in spec:
+        return _parse_percentiles(spec, flag, value_of)
+    if span := re.fullmatch(r"([\d.,]*\d[a-z]*) ?(?:\.\.|-) ?(\d[\w.,]*)", spec):
+        return _distribution("uniform", [value_of(end, flag) for end in span.groups()], flag)
+    kind, colon, rest = spec.partition(":")
+    if not colon and not kind[:1].isalpha():
+        return fixed(value_of(spec, flag))
+    if kind not in _PARAMETERS or not rest:
+        raise InputError(f"{flag} cannot be {spec[:40]!r}. Write it like one of {forms}.")
+    return _distribution(kind, parse_list(rest, flag, value_of), flag)
 
 
 def _distribution(kind: str, values: list[int], flag: str) -> Lengths:
@@ -100,17 +118,17 @@ def _distribution(kind: str, values: list[int], flag: str) -> Lengths:
     return Lengths(kind, tuple(values))
 
 
-def _parse_percentiles(spec: str, flag: str) -> Lengths:
+def _parse_percentiles(spec: str, flag: str, value_of: Callable[[str, str], int]) -> Lengths:
     given: dict[float, int] = {}
     for part in re.split(r",\s*(?=[a-z])", spec.rstrip(", ")):
         name, _, value = (word.strip() for word in part.partition("="))
         name = {"min": "p0", "median": "p50", "max": "p100"}.get(name, name)
         if not re.fullmatch(r"p(100|\d{1,2}(\.\d{1,3})?)", name) or float(name[1:]) in given:
             raise InputError(f"{flag} cannot use {part[:40]!r}. Name each once, as in min=10,p50=1k,p99=8k,max=32k.")
-        given[float(name[1:])] = _tokens(value, flag)
+        given[float(name[1:])] = value_of(value, flag)
     percentiles, values = zip(*sorted(given.items()), strict=True)
     if list(values) != sorted(values):
-        raise InputError(f"{flag} has a higher percentile with fewer tokens. Check {spec[:80]!r}.")
+        raise InputError(f"{flag} has a higher percentile with a lower value. Check {spec[:80]!r}.")
     if len(given.keys() - {0, 100}) < 2 and len(given) < 3:
         raise InputError(f"{flag} needs two percentiles, or one with min and max. Write it like p50=1k,p99=8k.")
     return Lengths("percentiles", values, percentiles)

@@ -1,145 +1,172 @@
-"""Read the user's own prompts, one request a row. Their text is sent, and never stored."""
+"""Read the user's own prompts and conversations. Their text is sent, and never stored."""
 
 import hashlib
+import math
+from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 import msgspec
+import numpy as np
+from numpy.typing import NDArray
 
-from roofcal.loadgen.workload.bodies import OwnPrompt
-from roofcal.loadgen.workload.lengths import MOST_TOKENS
-from roofcal.loadgen.workload.traces import OUTPUT_NAMES, SESSION_NAMES, tokens_in
+from roofcal.loadgen.workload.bodies import FollowUp, OwnPrompt
+from roofcal.loadgen.workload.prompt_rows import FIELDS, PROMPT_FIELDS, GivenTurn, RowReader, as_chat, text_bytes
+from roofcal.loadgen.workload.session_columns import DELAY_NAMES, SESSION_NAMES, delay_s, delay_unit_s, group_turns
+from roofcal.loadgen.workload.sessions import numbered_turns
+from roofcal.loadgen.workload.trace_times import TIME_NAMES, Times
 from roofcal.results.errors import InputError
-from roofcal.results.readers.documents import parse_json
-from roofcal.results.readers.tables import Row, Table, fold, listed
+from roofcal.results.readers.tables import Table, listed
 from roofcal.results.schema.findings import Notice
+from roofcal.results.schema.requests import Schedule, Sessions
 
 MOST_PROMPTS = 1_000_000
 MOST_BYTES = 1 << 30
+TOKENS_A_BYTE = 0.25  # of English, under today's tokenizers
 
-# The first form whose first field has text is the prompt, joined by blank lines with that form's other fields.
-_TEXT_FORMS = (
-    ("prompt",),
-    ("instruction", "context", "input"),
-    ("text",),
-    ("text_input",),
-    ("input", "context", "question"),
-    ("question", "context"),
-)
-_TEXTS = {name for form in _TEXT_FORMS for name in form}
-_SYSTEM = ("system", "system_prompt")
-_LIMITS = ("output_tokens", *OUTPUT_NAMES, "max_tokens", "max_completion_tokens", "max_new_tokens", "max_output_tokens")
-_CONVERSATIONS = ("conversations", "conversation", "turns", "history")
-# Streaming is how tokens are timed, and a data set's answers are no part of a request.
-_NEVER_SENT = {"stream", "stream_options", "output", "response", "answer", "completion", *_TEXTS}
 _CHAT_ONLY = {"messages", "tools", "tool_choice", "functions", "chat_template_kwargs"}
-_NO_SESSIONS = (
-    'and sessions cannot be replayed yet. Give each request a row of its own, with its history in "messages".'
-)
-_NAMES = {fold(name): name for name in (*_NEVER_SENT, *_SYSTEM, *_LIMITS, *_CONVERSATIONS, "messages", "body")}
+_COLUMNS = dict.fromkeys(FIELDS.values(), ()) | {
+    "session": SESSION_NAMES,
+    "delay": DELAY_NAMES,
+    "timestamp": TIME_NAMES,
+}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class OwnPrompts:
+    """A file's requests, session by session. `rows` has an entry for each, with these meanings until a run fills it:
+
+    `prompt_tokens` are the bytes of text that the request adds, `output_tokens` are 0 where the file gives none,
+    and `think_s` is NaN where it gives none.
+    """
+
     prompts: list[OwnPrompt] = field(repr=False)
-    output_tokens: list[int]  # 0 where a row gives none
+    rows: Schedule
+    reply_bytes: NDArray[np.int32]  # of the file's own reply to each request
+    is_timed: bool
     digest: str
-    notices: list[Notice] = field(default_factory=list)
+    notices: list[Notice]
+    # How a server counts the text. These are rough until it has been asked.
+    tokens_a_byte: float = TOKENS_A_BYTE
+    template_tokens: float = 0.0
+
+    @property
+    def output_tokens(self) -> list[int]:
+        return [int(tokens) for tokens in self.rows.output_tokens]
 
     @property
     def need_chat(self) -> bool:
         rich = (prompt for prompt in self.prompts if not isinstance(prompt, str))
-        return any(isinstance(prompt, list) or _CHAT_ONLY & prompt.keys() for prompt in rich)
+        return any(not isinstance(prompt, dict) or _CHAT_ONLY & prompt.keys() for prompt in rich)
 
 
-def read_prompts(path: Path) -> OwnPrompts:
-    columns = dict.fromkeys(_NAMES.values(), ()) | {"session": SESSION_NAMES}
-    table = Table(path, columns, max_rows=MOST_PROMPTS, free_text=True)
-    if table.places.keys().isdisjoint((*_TEXTS, *_CONVERSATIONS, "messages", "body")):
+def holds_prompts(path: Path) -> bool:
+    """Tell a file of text from a trace, whose `prompt` or `input` is a length."""
+    with suppress(InputError):
+        for row in Table(path, _COLUMNS, free_text=True):
+            values = (row.value(name) for name in PROMPT_FIELDS)
+            return any(isinstance(one, list | dict) or sum(map(str.isalpha, str(one or ""))) > 1 for one in values)
+    return False
+
+
+def read_prompts(
+    path: Path, *, most_turns: int | None = None, use_times: bool = False, time_unit: str | None = None
+) -> OwnPrompts:
+    """Read a prompt file. With `use_times`, a column of times, if it has one, says when each session starts."""
+    table = Table(path, _COLUMNS, max_rows=MOST_PROMPTS, free_text=True)
+    if table.places.keys().isdisjoint(PROMPT_FIELDS):
         raise InputError(f'{path} has no prompts. Put {{"prompt": "..."}} or {{"messages": [...]}} on each line.')
-    names = [_NAMES.get(fold(title), title or f"column {place}") for place, title in enumerate(table.header, 1)]
-    prompts, outputs, digest, size, sessions = [], [], hashlib.sha256(), 0, set()
-    sent: dict[str, None] = {}
-    unused: dict[str, None] = {}
+    reader = RowReader(table, split_all=bool(most_turns) and "session" not in table)
+    times = Times(table, time_unit) if use_times and "timestamp" in table else None
+    rows, sessions, skipped = _read_rows(table, reader, times, delay_unit_s(table, time_unit))
+    if not rows:
+        raise InputError(f"{path} holds no prompt. Add one on each line.")
+    order, counts, time_s = group_turns(np.array(sessions), times.arrival_s() if times else np.zeros(len(rows)))
+    timed_rows = zip(order.tolist(), time_s.tolist(), strict=True)
+    conversations = (
+        [(turn, at_s) for _, (place, at_s) in zip(range(count), timed_rows, strict=False) for turn in rows[place]]
+        for count in counts.tolist()
+    )
+    own = _assemble((turns[:most_turns] for turns in conversations), is_timed=times is not None)
+    if "timestamp" in table and not times:
+        reader.unused[table.title("timestamp")] = None
+    return replace(own, notices=[*_notices(path, reader, skipped), *(times.notices if times else ())])
+
+
+def _read_rows(
+    table: Table, reader: RowReader, times: Times | None, unit_s: float
+) -> tuple[list[list[GivenTurn]], list[int], int]:
+    """Return the turns of each row, the number of each row's session, and how many rows asked nothing."""
+    rows: list[list[GivenTurn]] = []
+    numbers: dict[str, int] = {}
+    sessions, skipped, size = [], 0, 0
     for row in table:
-        if (session := row.text("session")) in sessions:
-            raise row.error(f"this row continues a session, {_NO_SESSIONS}")
-        sessions |= {session} if session else set()
-        fields = _fields(row, names, unused)
-        content, limit = _content(row, fields), _limit(row, fields)
-        unused |= dict.fromkeys(name for name in list(fields) if name in _NEVER_SENT and fields.pop(name) != "")
-        sent |= dict.fromkeys(fields)
-        prompts.append({"prompt" if isinstance(content, str) else "messages": content} | fields if fields else content)
-        outputs.append(limit)
+        if not (turns := reader.turns(row)):
+            skipped += 1
+            continue
         try:
-            encoded = msgspec.json.encode([prompts[-1], limit])
+            size += len(msgspec.json.encode(turns))
         except (UnicodeError, TypeError):
             raise row.error("this row holds something that is not text or JSON. Save the file as UTF-8.") from None
-        digest.update(encoded)
-        if (size := size + len(encoded)) > MOST_BYTES:
-            raise InputError(f"{path} holds over {MOST_BYTES >> 30} GiB of prompts, which is the limit. Split it.")
-    if not prompts:
-        raise InputError(f"{path} holds no prompt. Add one on each line.")
-    notices = (
-        [Notice("unused_columns", f"These fields of {path.name} are not sent: {listed(unused)}.")] if unused else []
+        if size > MOST_BYTES:
+            raise InputError(
+                f"{table.path} holds over {MOST_BYTES >> 30} GiB of prompts, which is the limit. Split it."
+            )
+        name = row.text("session")
+        sessions.append(numbers.setdefault(name, len(rows)) if name else len(rows))
+        if (delay := delay_s(row, unit_s)) is not None:
+            turns[0].delay_s = delay
+        if times:
+            times.add(row, may_be_empty=sessions[-1] != len(rows))
+        rows.append(turns)
+    return rows, sessions, skipped
+
+
+def _assemble(conversations: Iterator[list[tuple[GivenTurn, float]]], is_timed: bool) -> OwnPrompts:
+    """Lay the conversations end to end, and take the digest that tells whether a file has changed."""
+    prompts: list[OwnPrompt] = []
+    counts, facts, digest = [], [], hashlib.sha256()
+    for turns in conversations:
+        counts.append(len(turns))
+        (first, start_s), before = turns[0], None
+        for turn, at_s in turns:
+            prompts.append(prompt := _prompt(turn, before, first))
+            follows, think_s = isinstance(prompt, FollowUp), math.nan if turn.delay_s is None else turn.delay_s
+            tools = 0 if follows or "tools" not in turn.fields else len(msgspec.json.encode(turn.fields["tools"]))
+            sizes = text_bytes(turn.content) + tools, turn.limit, text_bytes(turn.reply or [])
+            facts.append((*sizes, start_s, at_s - start_s, think_s, follows))
+            timing = [at_s, turn.delay_s] if is_timed or before else []
+            digest.update(msgspec.json.encode([prompt, turn.limit, *timing]))
+            before = turn
+    added, limits, replies, arrival_s, not_before_s, thinks_s, carries = np.array(facts, np.float64).T
+    waits_s = thinks_s.astype(np.float32), not_before_s.astype(np.float32)
+    sessions = Sessions(numbered_turns(counts), *waits_s, carries > 0) if max(counts) > 1 else None
+    rows = Schedule(arrival_s.copy(), added.astype(np.int32), limits.astype(np.int32), sessions=sessions)
+    return OwnPrompts(
+        prompts=prompts,
+        rows=rows,
+        reply_bytes=replies.astype(np.int32),
+        is_timed=is_timed,
+        digest=digest.hexdigest()[:16],
+        notices=[],
     )
-    if sent:
-        message = f"These fields of {path.name} are sent as given, beside the prompt: {listed(sent)}."
-        notices.append(Notice("prompt_fields", f"{message} A server may ignore one that it does not know."))
-    return OwnPrompts(prompts, outputs, digest.hexdigest()[:16], notices)
 
 
-def _fields(row: Row, names: list[str], unused: dict[str, None]) -> dict[str, Any]:
-    """Collect a row's fields. In an OpenAI batch file they are those of `body`."""
-    fields = {name: cell for name, cell in zip(names, row.cells, strict=True) if cell is not None}
-    if row.table.is_csv:
-        fields = {name: _typed(name, cell) for name, cell in fields.items() if cell.strip()}
-    if isinstance(body := fields.get("body"), dict):
-        unused |= dict.fromkeys(name for name in fields if name != "body")
-        fields = {name: value for name, value in body.items() if value is not None}
-    if name := next((name for name in _CONVERSATIONS if fields.get(name)), None):
-        raise row.error(f'"{name}" holds a conversation, as in ShareGPT, {_NO_SESSIONS}')
-    if fields.get("n", 1) != 1:
-        raise row.error('"n" asks for several replies, whose tokens cannot be timed apart. Remove it.')
-    return fields
+def _prompt(turn: GivenTurn, before: GivenTurn | None, first: GivenTurn) -> OwnPrompt:
+    """A later turn follows up on the history, unless its messages repeat the session's opening, and so hold it all."""
+    content = turn.content
+    is_whole = isinstance(content, list) and len(content) > 1 and content[0] == as_chat(first.content)[0]
+    if before and not is_whole:
+        return FollowUp(as_chat(content), turn.fields, before.reply or [])
+    return {"prompt" if isinstance(content, str) else "messages": content} | turn.fields if turn.fields else content
 
 
-def _typed(name: str, cell: str) -> Any:
-    """A CSV holds only text, but a server wants 0.1 as a number and tools as a list."""
-    with suppress(InputError):
-        return cell if name in _TEXTS or name in _SYSTEM else parse_json(cell, name)
-    return cell
-
-
-def _content(row: Row, fields: dict[str, Any]) -> str | list[dict[str, Any]]:
-    """Take the prompt out of a row's fields."""
-    content = fields.pop("messages", None) or (fields.pop("prompt") if isinstance(fields.get("prompt"), list) else None)
-    if content is None:
-        texts = {name for name in _TEXTS if isinstance(fields.get(name), str) and fields[name].strip()}
-        form = next((form for form in _TEXT_FORMS if form[0] in texts), ())
-        content = "\n\n".join(fields.pop(name) for name in form if name in texts)
-    elif not isinstance(content, list) or not all(isinstance(one, dict) and "role" in one for one in content):
-        content = ""
-    if not content:
-        raise row.error('there is no prompt. Give "prompt" some text, or "messages" a list of roles and contents.')
-    if system := [{"role": "system", "content": text} for name in _SYSTEM if (text := fields.pop(name, None))]:
-        return system + ([{"role": "user", "content": content}] if isinstance(content, str) else content)
-    return content
-
-
-def _limit(row: Row, fields: dict[str, Any]) -> int:
-    """Take the reply's length out of a row's fields, whatever it is called there. 0 if there is none."""
-    limits = {}
-    for name in filter(fields.__contains__, _LIMITS):
-        value = fields[name] if name == "max_completion_tokens" else fields.pop(name)
-        if row.value(name) is not None:
-            limits[name] = tokens_in(row, name) if row.text(name) else 0
-        elif type(value) is int and 0 <= value <= MOST_TOKENS:
-            limits[name] = value
-        else:
-            raise row.error(f"{name} is {str(value)[:40]!r}. Give a number of tokens, up to {MOST_TOKENS:,}.")
-    if len(set(limits.values()) - {0}) > 1:
-        raise row.error(f"{' and '.join(limits)} give different lengths for the reply. Keep one.")
-    return max(limits.values(), default=0)
+def _notices(path: Path, reader: RowReader, skipped: int) -> Iterator[Notice]:
+    if reader.unused:
+        yield Notice("unused_columns", f"These fields of {path.name} are not sent: {listed(reader.unused)}.")
+    if reader.sent:
+        message = f"These fields of {path.name} are sent as given, beside the prompt: {listed(reader.sent)}."
+        yield Notice("prompt_fields", f"{message} A server may ignore one that it does not know.")
+    if skipped:
+        yield Notice("trace_rows_skipped", f"{skipped:,} conversations of {path.name} ask nothing, and were left out.")

@@ -37,7 +37,11 @@ class Times:
         self.values = array("d")
         self.notices: list[Notice] = []
 
-    def add(self, row: Row) -> None:
+    def add(self, row: Row, may_be_empty: bool = False) -> None:
+        """Note a row's time. A session's later turn may have none, and then gets NaN."""
+        if may_be_empty and row.text("timestamp") is None:
+            self.values.append(np.nan)
+            return
         if not self.values:
             self._is_compact = not self._unit and bool(_COMPACT_DATE.fullmatch(row.text("timestamp") or ""))
         found = self._compact_date(row) if self._is_compact else row.instant("timestamp")
@@ -50,7 +54,8 @@ class Times:
 
     def arrival_s(self) -> NDArray[np.float64]:
         """Seconds after the earliest request, in the order of the rows."""
-        values = np.asarray(self.values)
+        every_row = np.asarray(self.values)
+        values = every_row[~np.isnan(every_row)]
         if self._is_dated:
             self._check_dates(values)
         unit = "s" if self._is_dated else self._unit or self._unit_by_size(values) or self._unit_by_form(values)
@@ -61,7 +66,9 @@ class Times:
                 "with another. That overstates queueing and TTFT. Use finer times if you have them."
             )
             self.notices.append(Notice("coarse_times", message))
-        return arrival_s
+        every_row = every_row.copy()
+        every_row[~np.isnan(every_row)] = arrival_s
+        return every_row
 
     def _compact_date(self, row: Row) -> tuple[float, bool] | None:
         """Parse the likes of 20231116181559, with or without milliseconds."""
@@ -106,7 +113,7 @@ class Times:
         if not span or names & {"chatid", "parentchatid", "requesttokens"}:  # Bailian and BurstGPT
             return "s"
         gap, is_whole = float(np.median(np.diff(np.unique(values)))), not (values % 1).any()
-        has_names = {"timestamp", "inputlength"} <= names
+        has_names = "timestamp" in names and bool(names & {"inputlength", "textinput"})
         is_mooncake = "hash_ids" in table or (has_names and not table.is_csv)
         if is_mooncake and is_whole:
             unit, is_odd, is_doubtful = "ms", span < 1000, span < min(1000, 4 * (len(values) - 1))

@@ -3,35 +3,35 @@
 import io
 import zipfile
 from array import array
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
 from roofcal.loadgen.workload.lengths import MOST_TOKENS
+from roofcal.loadgen.workload.session_columns import DELAY_NAMES, SESSION_NAMES
+from roofcal.loadgen.workload.trace_sessions import TraceSessions
 from roofcal.loadgen.workload.trace_times import TIME_NAMES, Times
 from roofcal.results.errors import InputError
 from roofcal.results.readers.documents import parse_json
 from roofcal.results.readers.tables import Row, Table, fold, listed
 from roofcal.results.schema.findings import Notice
-from roofcal.results.schema.requests import Prefixes, Schedule
+from roofcal.results.schema.requests import Prefixes, Schedule, Sessions
 
 MOONCAKE_BLOCK_TOKENS = 512
 _BLOCK_SIZES = (512, 256, 128, 64, 32, 16, 1024, 8, 4, 1)
 
 PROMPT_NAMES = ("context_tokens", "input_length", "request_tokens", "input_tokens", "prompt_length", "prompt_len")
 OUTPUT_NAMES = ("generated_tokens", "output_length", "response_tokens", "completion_tokens", "output_len")
-SESSION_NAMES = ("session_id", "conversation_id", "chat_id")
 _COLUMNS = {
     "timestamp": TIME_NAMES,
-    "prompt_tokens": [*PROMPT_NAMES, "input_len", "num_prefill_tokens", "isl", "input", "prompt"],
+    "prompt_tokens": [*PROMPT_NAMES, "new_tokens", "input_len", "num_prefill_tokens", "isl", "input", "prompt"],
     "output_tokens": [*OUTPUT_NAMES, "num_decode_tokens", "osl", "output", "max_tokens"],
     "hash_ids": [],
     "session": SESSION_NAMES,
-    "delay": ["delay_ms", "delay_s", "think_time"],
+    "parent": ["parent_chat_id", "parent_id"],
+    "delay": DELAY_NAMES,
 }
-_NO_SESSIONS = "and sessions cannot be replayed yet. Give each row its own time and whole prompt length, and remove"
 
 
 @dataclass(frozen=True)
@@ -40,47 +40,37 @@ class Trace:
     notices: list[Notice] = field(default_factory=list)
 
 
-def faster(schedule: Schedule, time_scale: float) -> Schedule:
-    """Speed a schedule up. A `time_scale` of 2 is twice as fast."""
-    return schedule if time_scale == 1 else replace(schedule, arrival_s=schedule.arrival_s / time_scale)
-
-
 def load_trace(path: Path, time_unit: str | None = None) -> Trace:
     """Read a trace in order of time, from 0, with warnings about what was left out or assumed."""
     table = Table(path, _COLUMNS, required=["timestamp", "prompt_tokens", "output_tokens"])
-    times, prompts, outputs, blocks, sessions = Times(table, time_unit), array("i"), array("i"), _Blocks(), array("q")
-    has_blocks, has_delays, skipped = "hash_ids" in table, "delay" in table, 0
+    times, prompts, outputs, blocks = Times(table, time_unit), array("i"), array("i"), _Blocks()
+    has_blocks, skipped = "hash_ids" in table, 0
     # BurstGPT's sessions are only labels: each row has its own time and its whole prompt.
-    has_sessions = "session" in table and fold(table.title("prompt_tokens")) != "requesttokens"
+    has_sessions = ("session" in table or "delay" in table) and fold(table.title("prompt_tokens")) != "requesttokens"
+    sessions = TraceSessions(table, time_unit) if has_sessions else None
     for row in table:
-        if has_delays and row.number("delay"):
-            raise row.error(f"this request waits for an earlier reply, {_NO_SESSIONS} {table.title('delay')}.")
         prompt, output = tokens_in(row, "prompt_tokens"), tokens_in(row, "output_tokens")
         if not (prompt and output):  # how logs show a failed request
             skipped += 1
             continue
-        times.add(row)
+        times.add(row, may_be_empty=sessions is not None and sessions.add(row))
         prompts.append(prompt)
         outputs.append(output)
         if has_blocks:
             blocks.add(row)
-        if has_sessions and (session := row.text("session")):
-            sessions.append(hash(session))
     if not prompts:
         raise InputError(f"{path} holds no request with a prompt and an output. Add a row for each request.")
-    if len(np.unique(sessions)) < len(sessions):
-        raise InputError(f"{path} has sessions of several turns, {_NO_SESSIONS} {table.title('session')}.")
     arrival_s, notices = times.arrival_s(), times.notices
+    lengths = (np.asarray(values, np.int32) for values in (prompts, outputs))
+    rows = Schedule(arrival_s, next(lengths), next(lengths), prefixes=blocks.prefixes(prompts, notices))
     # Ties go by their lengths, so that the order of the rows does not matter.
-    order = np.lexsort((outputs, prompts, times.values))
-    prefixes = blocks.prefixes(order, prompts, notices)
+    schedule = (sessions and sessions.arrange(rows, notices)) or rows.take(np.lexsort((outputs, prompts, times.values)))
     if skipped:
         message = f"{skipped:,} rows of the trace have a length of 0 and were left out."
         notices.append(Notice("trace_rows_skipped", message))
-    if unused := table.unused("session", "delay"):
+    if unused := table.unused(*() if schedule.sessions else ("session", "parent", "delay")):
         notices.append(Notice("unused_columns", f"These columns of {path.name} are not used: {listed(unused)}."))
-    lengths = (np.asarray(values, np.int32)[order] for values in (prompts, outputs))
-    return Trace(Schedule(arrival_s[order], next(lengths), next(lengths), prefixes=prefixes), notices)
+    return Trace(schedule, notices)
 
 
 def tokens_in(row: Row, name: str) -> int:
@@ -110,12 +100,10 @@ class _Blocks:
         self._blocks.extend(self._numbers.setdefault(one, len(self._numbers)) for one in ids)
         self._counts.append(len(ids))
 
-    def prefixes(self, order: NDArray[np.intp], prompts: "array[int]", notices: list[Notice]) -> Prefixes | None:
+    def prefixes(self, prompts: "array[int]", notices: list[Notice]) -> Prefixes | None:
         if not self._blocks:
             return None
         counts = np.asarray(self._counts)
-        starts = np.concatenate(([0], np.cumsum(counts[order])))
-        sources = np.repeat((np.cumsum(counts) - counts)[order] - starts[:-1], counts[order]) + np.arange(starts[-1])
         # Other traces in this form have smaller blocks, which shows in how many a prompt has.
         tokens = np.asarray(prompts)
         sizes = (size for size in _BLOCK_SIZES if (abs(counts - tokens / size) < 1)[counts > 0].mean() > 0.9)
@@ -123,7 +111,7 @@ class _Blocks:
             size = MOONCAKE_BLOCK_TOKENS
             message = f"No block size fits the trace's hash_ids, so Mooncake's {size} tokens is assumed."
             notices.append(Notice("trace_assumed", f"{message} Give one id for each block of a prompt."))
-        return Prefixes(np.asarray(self._blocks)[sources], starts, size)
+        return Prefixes(np.asarray(self._blocks), np.concatenate(([0], np.cumsum(counts))), size)
 
 
 def encode_trace(schedule: Schedule) -> bytes:
@@ -131,6 +119,8 @@ def encode_trace(schedule: Schedule) -> bytes:
     arrays = {name: getattr(schedule, name) for name in ("arrival_s", "prompt_tokens", "output_tokens")}
     if prefixes := schedule.prefixes:
         arrays |= {"blocks": prefixes.blocks, "starts": prefixes.starts, "block_tokens": prefixes.block_tokens}
+    if sessions := schedule.sessions:
+        arrays |= vars(sessions)
     np.savez(file := io.BytesIO(), **arrays)
     return file.getvalue()
 
@@ -140,6 +130,7 @@ def read_stored_trace(path: Path) -> Schedule:
         with np.load(path) as stored:
             blocks = "blocks" in stored and Prefixes(stored["blocks"], stored["starts"], int(stored["block_tokens"]))
             columns = stored["arrival_s"], stored["prompt_tokens"], stored["output_tokens"]
+            sessions = Sessions(*(stored[one.name] for one in fields(Sessions))) if "turn" in stored else None
     except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
         raise InputError(f"{path} is missing or damaged. Restore it, or run roofcal load with the trace.") from None
-    return Schedule(*columns, prefixes=blocks or None)
+    return Schedule(*columns, prefixes=blocks or None, sessions=sessions)

@@ -13,7 +13,12 @@ LENGTH_TOLERANCE = 0.05
 # What work a load was. The hardware and software that did it are what a comparison is about, and never block it.
 _WORK = ("scenario", "workload.arrivals", "workload.burstiness", "workload.time_scale")
 # More of the same, which roofcal records only where it applies. So its absence is a difference too.
-_SPECIAL_WORK = ("workload.shared_prefix", "workload.trace_sha256", "workload.prompts_sha256")
+_SPECIAL_WORK = (
+    "workload.shared_prefix",
+    "workload.trace_sha256",
+    "workload.prompts_sha256",
+    *(f"workload.{key}" for key in ("prefix_tokens", "turns", "turn_tokens", "think_time_ms", "ramp")),
+)
 _LENGTHS = ("prompt_tokens", "output_tokens")
 _BOOKKEEPING = ("source.sha256",)
 

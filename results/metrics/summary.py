@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import numpy as np
 from msgspec.structs import replace
 
+from roofcal.results.metrics.breakdown import Breakdown, SessionAges
 from roofcal.results.metrics.cost import usd_per_mtok
 from roofcal.results.metrics.latencies import Mask, ended_s, failed, measured, request_latencies_s, token_gaps_s
 from roofcal.results.metrics.quantiles import Distribution, Values
@@ -71,8 +72,9 @@ def summarize_pieces(
     flow = Flow(tally.window(), tally.end_s, slo)
     evidence = Evidence(setup, _latency(tally.series["ttft"]), tally.last_due_s, tally.end_s)
     streaming, waits = Streaming(setup.warmup_s), Waits(setup, tally.end_s)
+    breakdown = Breakdown(setup.warmup_s, slo, setup.ramp, by_turn=tally.ages.has_later_turns)
     for piece in pieces():
-        for reader in (flow, evidence, streaming, waits):
+        for reader in (flow, evidence, breakdown, streaming, waits):
             reader.add(piece)
     if flow.window.steady and not flow.tokens:  # it fell between two sparse requests
         flow = Flow(Window(setup.warmup_s, tally.end_s, False), tally.end_s, slo)
@@ -83,6 +85,8 @@ def summarize_pieces(
     run.client = evidence.client()
     stall = waits.stall(answered_s.get("ttft", 0), answered_s.get("chunk_gap", 0), evidence.longest_pause_s)
     _withhold(run, streaming.withheld(), stalled=bool(stall and stall.invalidates))
+    run.turns = breakdown.turns(run.withheld)
+    run.stages = breakdown.stages(run.withheld, tally.end_s if setup.stopped else math.inf)
     in_slo = any(bound.metric in run.withheld for bound in slo)
     run.warnings = [*filter(None, [stall]), *waits.notices(), *streaming.notices(in_slo), *judge(run, evidence)]
     run.valid = is_valid(run.warnings)
@@ -149,7 +153,10 @@ class _Tally:
             self.output_tokens
         ) = 0
         self.cached_tokens: int | None = None
-        self.last_due_s = self.end_s = 0.0
+        self.ages = SessionAges()
+        self.last_due_s = self.end_s = (
+            0.0  # the load falls once the last session has begun, so later turns do not count
+        )
         self.first_token_s = self.first_end_s = math.inf
 
     def add(self, samples: Samples) -> None:
@@ -166,7 +173,8 @@ class _Tally:
         self.output_tokens += int(kept["output_tokens"].sum(dtype=np.int64))
         if (kept["cached_tokens"] >= 0).any():
             self.cached_tokens = (self.cached_tokens or 0) + int(kept["cached_tokens"].clip(0).sum(dtype=np.int64))
-        self.last_due_s = float(rows["scheduled_s"].max(initial=self.last_due_s))
+        self.ages.add(rows)
+        self.last_due_s = float(rows["scheduled_s"][rows["turn"] == 0].max(initial=self.last_due_s))
         self.end_s = float(ended_s(rows).max(initial=self.end_s))
         self.first_token_s = float(ok["first_s"].min(initial=self.first_token_s))
         self.first_end_s = float(ok["last_s"].min(initial=self.first_end_s))
@@ -187,15 +195,20 @@ class _Tally:
                 self.misses[bound] += int(over.sum() if weights is None else weights[over].sum(dtype=np.int64))
 
     def window(self) -> Window:
-        """Choose the steady window. It opens once a long request sent at the start would have finished."""
+        """Choose the steady window. It opens once a long request or session begun at the start would have finished."""
         decode = self.series["decode"]
         filled_s = max(self.first_end_s, self.first_token_s + decode.percentile(90)) if decode.count else math.inf
+        filled_s += self.ages.filled_s()
         return choose_window(warmup_s=self.warmup_s, filled_s=filled_s, last_due_s=self.last_due_s, end_s=self.end_s)
 
 
 def _run(setup: RunSetup, tally: _Tally, flow: Flow, readings: Sequence[ServerSample]) -> Run:
     output_tok_s = flow.per_second(flow.tokens) if flow.tokens else None
-    priced = setup.usd_per_hour
+    req_s = flow.per_second(flow.requests) if flow.tokens else None
+    priced, server = setup.usd_per_hour, server_load(readings, flow.window)
+    cached_share = server.cache_hit_share if server else None
+    if tally.cached_tokens is not None and tally.prompt_tokens:
+        cached_share = tally.cached_tokens / tally.prompt_tokens
     return Run(
         rate=setup.rate,
         concurrency=setup.concurrency,
@@ -204,7 +217,7 @@ def _run(setup: RunSetup, tally: _Tally, flow: Flow, readings: Sequence[ServerSa
         requests=RequestCounts(max(setup.scheduled or 0, tally.rows), tally.ok, tally.errors.total()),
         prompt_tokens=tally.prompt_tokens,
         output_tokens=tally.output_tokens,
-        req_s=flow.per_second(flow.requests) if flow.tokens else None,
+        req_s=req_s,
         goodput_req_s=flow.per_second(flow.good) if setup.slo else None,
         output_tok_s=output_tok_s,
         usd_per_mtok=usd_per_mtok(priced, output_tok_s) if priced is not None and output_tok_s else None,
@@ -216,11 +229,15 @@ def _run(setup: RunSetup, tally: _Tally, flow: Flow, readings: Sequence[ServerSa
         chunk_gap_ms=_latency(tally.series["chunk_gap"]),
         measured_requests=tally.served,
         cached_tokens=tally.cached_tokens,
+        cached_share=cached_share,
+        input_tok_s=flow.per_second(flow.prompt_tokens) if flow.prompt_tokens else None,
+        usd_per_request=priced / 3600 / req_s if priced is not None and req_s else None,
+        sessions=tally.ages.sessions if setup.mean_turns else None,
         errors=[ErrorCount(kind, count, tally.messages.get(kind, "")) for kind, count in tally.errors.most_common()],
         window=flow.window,
         in_flight=flow.in_flight(closed=setup.concurrency is not None),
         slo=_slo_result(tally, setup) if setup.slo else None,
-        server=server_load(readings, flow.window),
+        server=server,
         timeline=flow.moments(readings) if tally.rows else [],
         setup=setup,
     )

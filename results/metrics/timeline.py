@@ -29,7 +29,7 @@ class Flow:
 
     def __init__(self, window: Window, end_s: float, slo: Slo) -> None:
         self.window, self.end_s, self.slo = window, max(end_s, _EDGE_S), slo
-        self.tokens = self.requests = self.good = 0.0
+        self.tokens = self.prompt_tokens = self.requests = self.good = 0.0
         self._arrivals, self._arrivals_stay_s = 0, 0.0
         self._changes = np.zeros(_LOOKS + 1)
         self._slice_tokens, self._slice_ttft_s, self._slice_firsts = np.zeros((3, SLICES))
@@ -62,6 +62,7 @@ class Flow:
         shares = tokens / np.maximum(whole, 1)
         self.tokens += float(tokens.sum())
         self.requests += float(shares.sum())
+        self.prompt_tokens += float((shares * rows["prompt_tokens"]).sum())
         if self.slo:
             self.good += float(shares[within(samples, self.slo)].sum())
 

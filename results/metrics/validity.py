@@ -34,6 +34,7 @@ class Evidence:
         self.late_s, self.stall_s = max(LATE_S, TTFT_SHARE * scale_s), max(STALL_S, TTFT_SHARE * scale_s)
         self.late = self.late_connecting = self.wrong_outputs = self.wrong_prompts = self.counted = 0
         self.asked_output_tokens = self.asked_prompt_tokens = self.cached_beyond_template = self.pauses = 0
+        self.history_tokens = self.asked_history_tokens = 0
         self.cpu_s = self.paused_s = self.longest_pause_s = self.busy_s = self.long_paused_s = self.long_busy_s = 0.0
         self.counts, self.shared_chunks = StreamCounts(), 0
         self.thirds_ttft_s, self.thirds = np.zeros((2, 3))
@@ -45,7 +46,10 @@ class Evidence:
         self.late_connecting += int((late & rows["waited"]).sum())
         self.counted += int(rows["counted"].sum())
         self.wrong_outputs += int(((rows["output_tokens"] != rows["asked_output_tokens"]) & ~rows["counted"]).sum())
-        asked = rows["asked_prompt_tokens"]
+        later = rows["turn"] > 0  # their length depends on the server's replies, and is judged apart
+        self.history_tokens += int(rows["prompt_tokens"][later].sum(dtype=np.int64))
+        self.asked_history_tokens += int(rows["asked_prompt_tokens"][later].sum(dtype=np.int64))
+        asked = np.where(later, rows["prompt_tokens"], rows["asked_prompt_tokens"])
         self.wrong_prompts += int((abs(rows["prompt_tokens"] - asked) > np.maximum(PROMPT_TOLERANCE * asked, 2)).sum())
         self.asked_prompt_tokens += int(asked.sum(dtype=np.int64))
         self.asked_output_tokens += int(rows["asked_output_tokens"].sum(dtype=np.int64))
@@ -95,7 +99,7 @@ class Evidence:
 
 
 def judge(run: Run, evidence: Evidence) -> list[Notice]:
-    checks = (_failures, _stop, _pauses, _lag, _jitter, _lengths, _saturation, _cache, _server, _method)
+    checks = (_failures, _stop, _pauses, _lag, _jitter, _lengths, _sessions, _saturation, _cache, _server, _method)
     return [notice for check in checks for notice in check(run, evidence)]
 
 
@@ -211,6 +215,21 @@ def _lengths(run: Run, evidence: Evidence) -> Iterator[Notice]:
         )
 
 
+def _sessions(run: Run, evidence: Evidence) -> Iterator[Notice]:
+    setup, counts = evidence.setup, run.requests
+    unsent = counts.scheduled - counts.ok - (counts.failed or 0)
+    if setup.mean_turns and unsent and not setup.stopped:
+        message = f"{unsent:,} later turns were not sent, as a turn before them failed. That lowered the load."
+        yield Notice("turns_not_sent", message, unsent > TAIL_SHARE * counts.scheduled)
+    counted, asked = evidence.history_tokens, evidence.asked_history_tokens
+    if setup.fixed_prompts and setup.fixed_outputs and abs(counted - asked) > PROMPT_TOLERANCE * asked:
+        yield Notice(
+            "history_length",
+            f"The prompts of later turns came to {counted:,} tokens, where their lengths add up to {asked:,}. "
+            "The history holds only the text of replies, without reasoning or special tokens, and is tokenised anew.",
+        )
+
+
 def _saturation(run: Run, evidence: Evidence) -> Iterator[Notice]:
     if run.concurrency is not None or not evidence.last_due_s:
         return
@@ -231,6 +250,7 @@ def _saturation(run: Run, evidence: Evidence) -> Iterator[Notice]:
         )
     elif (
         flight
+        and not evidence.setup.ramp
         and flight.littles_law
         and (run.measured_requests or 0) >= 100
         and abs(flight.mean / flight.littles_law - 1) > LITTLE_TOLERANCE
@@ -245,10 +265,8 @@ def _saturation(run: Run, evidence: Evidence) -> Iterator[Notice]:
 def _cache(run: Run, evidence: Evidence) -> Iterator[Notice]:
     if not run.prompt_tokens:
         return
-    if run.cached_tokens is not None:
-        share, telling = run.cached_tokens / run.prompt_tokens, evidence.cached_beyond_template / run.prompt_tokens
-    else:
-        share = telling = (run.server and run.server.cache_hit_share) or 0.0
+    share = run.cached_share or 0.0
+    telling = share if run.cached_tokens is None else evidence.cached_beyond_template / run.prompt_tokens
     if telling > CACHE_SHARE:
         why = (
             "The workload shares prefixes, so compare it only with runs that do too."
@@ -277,7 +295,7 @@ def _method(run: Run, evidence: Evidence) -> Iterator[Notice]:
         yield Notice(
             "short_run",
             "The run was too short to have a steady window, so throughput includes ramp-up and drain, and reads low. "
-            "Run for several times as long as one request takes.",
+            f"Run for several times as long as one {'session' if run.sessions else 'request'} takes.",
         )
     if run.slo and run.slo.met and not run.slo.proven:
         bound = max(run.slo.bounds, key=lambda bound: (bound.needed or 0) - bound.samples)

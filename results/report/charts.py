@@ -130,7 +130,7 @@ def load_curves(record: Record) -> Iterator[Chart]:
 
 def _runs_along_load(record: Record) -> tuple[Axis, list[tuple[float, Run]]]:
     if any(run.rate for run in record.runs):
-        axis, loads = Axis("Offered load, req/s", log=None), [run.rate for run in record.runs]
+        axis, loads = Axis("Offered load, req/s", log=None), [run.offered_req_s for run in record.runs]
     else:
         axis, loads = Axis("Concurrency", log=None), [run.concurrency for run in record.runs]
     placed = [(load, run) for load, run in zip(loads, record.runs, strict=True) if load]

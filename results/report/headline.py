@@ -116,11 +116,15 @@ def _pass_tiles(record: Record) -> Iterator[Shown]:
 
 
 def _run_tiles(run: Run) -> Iterator[Shown]:
-    yield Shown(metric_label("output_tok_s"), figure(run.output_tok_s), "tok/s")
+    inputs = f"{figure(run.input_tok_s)} input tok/s" if run.input_tok_s else ""
+    yield Shown(metric_label("output_tok_s"), figure(run.output_tok_s), "tok/s", inputs)
     for name, latency in (("TTFT", run.ttft_ms), ("TPOT", run.tpot_ms)):
         if latency and latency.p50 is not None:
             yield Shown(f"Median {name}", figure(latency.p50), "ms", f"p99 {figure(latency.p99)} ms")
     counts = counts_label(run.requests)
     yield Shown(metric_label("req_s"), figure(run.req_s), "req/s", counts)
+    if run.cached_share:
+        yield Shown("Cache hits", percent(run.cached_share), "of prompt tokens")
     if run.usd_per_mtok:
-        yield Shown("Cost", dollars(run.usd_per_mtok), "/M output tokens")
+        each = f"{dollars(1e3 * run.usd_per_request)} per 1,000 requests" if run.usd_per_request else ""
+        yield Shown("Cost", dollars(run.usd_per_mtok), "/M output tokens", each)

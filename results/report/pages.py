@@ -14,6 +14,7 @@ from markupsafe import Markup
 
 from roofcal.results import figures, labels
 from roofcal.results.report import charts, headline, plot
+from roofcal.results.run_tables import run_tables
 from roofcal.results.schema.comparison import Comparison
 from roofcal.results.schema.conditions import Condition
 from roofcal.results.schema.record import Record
@@ -39,6 +40,11 @@ def record_report(record: Record) -> str:
         load_curves=_drawn(charts.load_curves(record)),
         timelines=_drawn(charts.timelines(record)),
         runs=list(zip(labels.run_labels(record), record.runs, strict=True)),
+        breakdowns=[
+            (title, label, columns)
+            for label, run in zip(labels.run_labels(record), record.runs, strict=True)
+            for title, columns in run_tables(run)
+        ],
         factors=_factor_tables(record),
         groups=_condition_groups(record),
         command=shlex.join(record.command),

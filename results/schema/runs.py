@@ -145,9 +145,26 @@ class MaxRate(Struct, frozen=True, kw_only=True):
     failing_rate: float | None
     proven: bool  # by enough requests to claim its percentiles
     limited_by: SearchLimit
+    time_scale: float | None = None  # the speed of a trace at `rate`
 
 
 Stop = Literal["interrupted", "overload", "failures", "objective", "deadline", "silence"]
+
+
+class Ramp(Struct, frozen=True):
+    """An arrival rate that holds until `start_s`, and then changes linearly until `end_s`."""
+
+    from_rate: float
+    to_rate: float
+    start_s: float
+    end_s: float
+
+    @property
+    def arrivals(self) -> float:
+        return self.from_rate * self.start_s + (self.from_rate + self.to_rate) / 2 * (self.end_s - self.start_s)
+
+    def rate_at(self, at_s: float) -> float:
+        return self.from_rate + (self.to_rate - self.from_rate) * (at_s - self.start_s) / (self.end_s - self.start_s)
 
 
 class RunSetup(Struct, frozen=True, kw_only=True):
@@ -167,6 +184,39 @@ class RunSetup(Struct, frozen=True, kw_only=True):
     fixed_outputs: bool = True  # replies were to run to their full length
     fixed_prompts: bool = True  # prompts were made to a length
     stopped: Stop | None = None
+    mean_turns: float | None = None  # with sessions, whose arrivals `rate` then counts
+    ramp: Ramp | None = None  # `rate` is then its mean
+
+
+class RequestGroup(Struct, frozen=True, kw_only=True):
+    """Some of a run's requests after the warm-up. Latencies are those of the ok ones; the rest were not finished."""
+
+    requests: int
+    ok: int
+    failed: int
+    mean_prompt_tokens: float | None
+    cached_share: float | None
+    slo_share: float | None  # of the requests, those within every bound
+    ttft_ms: Latency | None
+    tpot_ms: Latency | None
+    e2e_ms: Latency | None
+
+
+class TurnGroup(RequestGroup, frozen=True, kw_only=True):
+    """The requests of one turn, counted from 1, or of a range of later turns."""
+
+    turn: int
+    last_turn: int
+
+
+class Stage(RequestGroup, frozen=True, kw_only=True):
+    """The requests that fell due in one stretch of a ramp. `rate` was offered in it, and `req_s` completed."""
+
+    start_s: float
+    end_s: float
+    rate: float
+    req_s: float
+    output_tok_s: float
 
 
 class Run(Brief, Struct, kw_only=True):
@@ -194,6 +244,12 @@ class Run(Brief, Struct, kw_only=True):
     saturated: bool = False
     measured_requests: int | None = None  # ok, and after the warm-up
     cached_tokens: int | None = None
+    cached_share: float | None = None  # of prompt tokens: by the replies' usage, or else by the server's metrics
+    input_tok_s: float | None = None
+    usd_per_request: float | None = None
+    sessions: int | None = None  # begun
+    turns: list[TurnGroup] = []
+    stages: list[Stage] = []
     errors: list[ErrorCount] = []
     window: Window | None = None
     in_flight: InFlight | None = None
@@ -202,3 +258,8 @@ class Run(Brief, Struct, kw_only=True):
     server: ServerLoad | None = None
     timeline: list[Moment] = []
     setup: RunSetup | None = None
+
+    @property
+    def offered_req_s(self) -> float | None:
+        """The offered rate with every turn counted. With sessions, `rate` counts only their arrivals."""
+        return self.rate and self.rate * ((self.setup and self.setup.mean_turns) or 1)

@@ -5,6 +5,7 @@ import io
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +17,7 @@ from roofcal.results.metrics.latencies import request_latencies_s
 from roofcal.results.schema.findings import Estimate
 from roofcal.results.schema.record import Record
 from roofcal.results.schema.requests import error_kind
-from roofcal.results.schema.runs import Run
+from roofcal.results.schema.runs import RequestGroup, Run
 from roofcal.results.store.archive import Stored
 from roofcal.results.store.samples import read_samples, require_intact
 from roofcal.results.text import figure
@@ -135,10 +136,18 @@ def _load(record: Record, run: Run) -> Cells:
     load: str | None
     if run.concurrency is not None:
         load = "static" if run.setup and run.setup.lockstep else "closed"
+    elif run.setup and run.setup.ramp:
+        load = "ramp"
     else:
         load = "open" if run.rate else "offline" if run.setup or "offline" in str(stated) else None
     arrivals = run.setup.arrivals if run.setup else condition_value(record, "workload.arrivals")
-    return {"load": load, "concurrency": run.concurrency, "request_rate": run.rate, "arrivals": run.rate and arrivals}
+    cells = {
+        "load": load,
+        "concurrency": run.concurrency,
+        "request_rate": run.offered_req_s,
+        "arrivals": run.rate and arrivals,
+    }
+    return cells | ({"session_rate": run.rate} if run.sessions else {})
 
 
 def _runs(stored: Stored) -> Iterator[Cells]:
@@ -154,11 +163,27 @@ def _runs(stored: Stored) -> Iterator[Cells]:
         row |= {f"requests_{name}": value for name, value in asdict(run.requests).items()}
         row |= {name: getattr(run, name) / count or None for name in ("prompt_tokens", "output_tokens")}
         row |= {name: getattr(run, name) for name in ("req_s", "goodput_req_s", "output_tok_s", "usd_per_mtok")}
-        for name in ("ttft", "tpot", "itl", "e2e", "send_lag"):
-            for statistic in ("mean", "p50", "p90", "p99", "max"):
-                column = f"{name}_ms" if statistic == "mean" else f"{name}_{statistic}_ms"
-                row[column] = getattr(getattr(run, f"{name}_ms"), statistic, None)
+        row |= {name: getattr(run, name) for name in ("input_tok_s", "cached_share", "usd_per_request")}
+        row |= _latencies(run, ("ttft", "tpot", "itl", "e2e", "send_lag"))
         yield row | {"slo_met": run.slo and run.slo.met, "warnings": " ".join(w.code for w in run.warnings) or None}
+
+
+def _latencies(owner: Run | RequestGroup, names: Iterable[str]) -> Cells:
+    return {
+        f"{name}_ms" if statistic == "mean" else f"{name}_{statistic}_ms": getattr(
+            getattr(owner, f"{name}_ms"), statistic, None
+        )
+        for name in names
+        for statistic in ("mean", "p50", "p90", "p99", "max")
+    }
+
+
+def _groups(field: str, stored: Stored) -> Iterator[Cells]:
+    """Yield a row for each of the runs' `turns` or `stages`."""
+    for number, run in enumerate(stored.record.runs, 1):
+        for group in getattr(run, field):
+            head = {"run": number, "valid": run.valid, **_load(stored.record, run)}
+            yield head | asdict(group) | _latencies(group, ("ttft", "tpot", "e2e"))
 
 
 def _requests(stored: Stored) -> Iterator[Cells]:
@@ -170,6 +195,10 @@ def _requests(stored: Stored) -> Iterator[Cells]:
         head = {"run": number, "valid": run.valid, **_load(stored.record, run)}
         columns = {"request": requests["index"], "warmup": requests["scheduled_s"] < run.setup.warmup_s}
         columns |= {name: requests[name] for name in ("scheduled_s", "prompt_tokens", "output_tokens")}
+        if run.sessions:
+            columns |= {"session": requests["index"] - requests["turn"], "turn": requests["turn"].astype(int) + 1}
+        if run.cached_tokens is not None:
+            columns["cached_tokens"] = requests["cached_tokens"].clip(0)
         for name, seconds in request_latencies_s(requests).items():
             columns[f"{name}_ms"] = seconds * (float("nan") if name in run.withheld else 1e3)
         outcomes = [error_kind(*pair) for pair in requests[["error", "status"]].tolist()]
@@ -213,6 +242,8 @@ def _kernels(stored: Stored) -> Iterator[Cells]:
 TABLES: dict[str, Callable[[Stored], Iterator[Cells]]] = {
     "runs": _runs,
     "requests": _requests,
+    "turns": partial(_groups, "turns"),
+    "stages": partial(_groups, "stages"),
     "factors": _factors,
     "gaps": _gaps,
     "kernels": _kernels,

@@ -14,6 +14,7 @@ from roofcal.harness.resolve import resolve_deployment
 from roofcal.harness.workload import read_workload
 from roofcal.loadgen.workload.schedules import open_loop
 from roofcal.results.metrics.latencies import request_latencies_s
+from roofcal.results.schema.requests import Schedule
 from tests.harness.answers import ROOFLINE, ask, refusal, store, text
 
 SMALL = "--rate 200 --prompt-tokens 1k --output-tokens 40"
@@ -118,7 +119,11 @@ def test_a_long_trace_is_cut_to_its_busiest_stretch():
     gaps_s = np.ones(100_000)
     gaps_s[50_000:70_000] = 0.1
     lengths = np.full(100_000, 10, np.int32)
-    schedule = Traffic(1, lengths, lengths, np.cumsum(gaps_s)).excerpt(replicas=1, in_flight=10).schedule
+    schedule = (
+        Traffic(1, Schedule(np.cumsum(gaps_s), lengths, lengths), is_trace=True)
+        .excerpt(replicas=1, in_flight=10)
+        .schedule
+    )
     assert len(schedule) < 20_000
     assert np.diff(schedule.arrival_s) == pytest.approx(0.1)
 

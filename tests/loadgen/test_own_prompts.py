@@ -74,9 +74,6 @@ def test_no_prompt_in_a_csv_is_taken_for_a_comment(read):
 @pytest.mark.parametrize(
     ("rows", "words"),
     [
-        ([[{"conversations": [{"from": "human", "value": "Hi"}]}]], "row 1: .*ShareGPT"),
-        ([{"turns": ["Hi", "And?"]}], "sessions cannot be replayed"),
-        ([{"text": "Hi", "session_id": 0}] * 2, "line 2: this row continues a session"),
         ([{"prompt": "Hi", "n": 4}], "several replies"),
         ([{"prompt": "Hi", "max_tokens": 4, "output_tokens": 5}], "different lengths"),
         ([{"body": {"prompt": "Hi", "max_tokens": "many"}}], "max_tokens is 'many'"),

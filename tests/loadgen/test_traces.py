@@ -3,8 +3,8 @@ import json
 import pytest
 
 from roofcal.loadgen.workload.own_prompts import read_prompts
-from roofcal.loadgen.workload.schedules import first_part
-from roofcal.loadgen.workload.traces import encode_trace, faster, load_trace, read_stored_trace
+from roofcal.loadgen.workload.schedules import faster, first_part
+from roofcal.loadgen.workload.traces import encode_trace, load_trace, read_stored_trace
 from roofcal.results.errors import InputError
 
 REQUESTS = [(0, 100, 10), (1.5, 2000, 20), (62, 300, 30)]
@@ -181,8 +181,7 @@ def test_a_unit_in_doubt_is_asked_about_and_can_be_given(saved, text):
         (csv(["23:59:58", "00:00:01"]), "cross midnight"),
         ("t\tisl\tosl\n0\t3.000\t1\n1\t512\t1\n", "line 2: isl '3.000' could be 3000 or 3"),
         ("t\tisl\tosl\n0\t1\t1\n1,250\t1\t1\n", "could be 1250 or 1.25"),
-        (jsonl([0, 2000], session_id="a"), "sessions of several turns.*remove session_id"),
-        (jsonl([0]) + '\n{"delay": 500, "input_length": 1, "output_length": 1}', "line 2: .*sessions cannot"),
+        (jsonl([0]) + '\n{"delay": 500, "input_length": 1, "output_length": 1}', "line 2: .*Add a session_id"),
     ],
 )
 def test_a_trace_that_would_be_replayed_wrongly_is_refused(saved, text, words):

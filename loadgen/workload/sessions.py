@@ -1,0 +1,77 @@
+"""Build sessions: requests that follow one another's replies, and whose prompts grow by the history."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from roofcal.loadgen.workload.lengths import MOST_TOKENS, Lengths
+from roofcal.loadgen.workload.schedules import MOST_REQUESTS
+from roofcal.results.errors import InputError
+from roofcal.results.schema.requests import Schedule, Sessions
+
+MOST_TURNS = 65_535  # what a sample's `turn` holds
+
+
+@dataclass(frozen=True)
+class Turns:
+    """The shape of a synthetic session."""
+
+    count: Lengths
+    added_tokens: Lengths  # by each later turn, after the reply before it
+    think_ms: Lengths
+
+
+def with_turns(first: Schedule, turns: Turns, output: Lengths, seed: int) -> Schedule:
+    """Make each request the first turn of a session. One seed gives the same sessions at any rate."""
+    counts = turns.count.draw(len(first), np.random.default_rng([seed, 3]))
+    if (total := int(counts.sum(dtype=np.int64))) > MOST_REQUESTS:
+        raise InputError(f"the run would hold over {MOST_REQUESTS:,} requests. Give fewer --turns or --requests.")
+    turn = numbered_turns(counts)
+    later = turn > 0
+    added = np.where(later, turns.added_tokens.draw(total, np.random.default_rng([seed, 4])), 0)
+    added[~later] = first.prompt_tokens
+    outputs = output.draw(total, np.random.default_rng([seed, 2]))
+    return replace(
+        first,
+        arrival_s=np.repeat(first.arrival_s, counts),
+        prompt_tokens=whole_prompts(added, outputs, later),
+        output_tokens=outputs,
+        sessions=Sessions(turn, think_times_s(turns.think_ms, total, seed), np.zeros(total, np.float32), later),
+    )
+
+
+def think_times_s(think_ms: Lengths, count: int, seed: int) -> NDArray[np.float32]:
+    return np.divide(think_ms.draw(count, np.random.default_rng([seed, 5])), 1e3, dtype=np.float32)
+
+
+def numbered_turns(counts: ArrayLike) -> NDArray[np.uint16]:
+    """Number the turns of sessions with these many each: [2, 3] gives 0, 1, 0, 1, 2."""
+    counts = np.asarray(counts)
+    if counts.max() > MOST_TURNS:
+        raise InputError(f"a session has {counts.max():,} turns, and the limit is {MOST_TURNS:,}. Split it.")
+    steps = np.ones(counts.sum(), np.int32)
+    steps[0], steps[np.cumsum(counts)[:-1]] = 0, 1 - counts[:-1]
+    return np.cumsum(steps, out=steps).astype(np.uint16)
+
+
+def whole_prompts(
+    added: NDArray[np.int32], outputs: NDArray[np.int32], carries_history: NDArray[np.bool_]
+) -> NDArray[np.int32]:
+    """Add to each request's new tokens the prompt and the reply before it, where it carries them."""
+    reached = np.cumsum(added + np.roll(outputs, 1) * carries_history, dtype=np.int64)
+    before = reached - added
+    before[carries_history] = 0
+    reached -= np.maximum.accumulate(before, out=before)
+    if reached.max() > MOST_TOKENS:
+        raise InputError(f"a session grows to {reached.max():,} tokens, over the limit of {MOST_TOKENS:,}. Shorten it.")
+    return reached.astype(np.int32)
+
+
+def session_s(schedule: Schedule, ttft_s: float, tpot_s: float) -> float:
+    """Estimate how long a session lasts on average, think times included, on a server with these latencies."""
+    busy_s = (ttft_s + tpot_s * float(schedule.output_tokens[:10_000].mean())) * len(schedule) / schedule.arrivals
+    if not (sessions := schedule.sessions):
+        return busy_s
+    thinking_s = float(sessions.think_s[sessions.turn > 0].sum()) / schedule.arrivals
+    return max(busy_s + thinking_s, float(sessions.not_before_s[np.roll(sessions.turn, -1) == 0].mean()))
