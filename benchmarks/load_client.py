@@ -57,6 +57,10 @@ class Bench:
         self.folder = folder
         *_, self.server_core, self.client_core = sorted(os.sched_getaffinity(0))
         subprocess.run(["gcc", "-O2", "-o", folder / "refserver", RIG / "refserver.c"], check=True)
+        # An installed package has its bytecode compiled. A checkout may not, so a first run compiles it.
+        self.env = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(folder / "bytecode")}
+        with self.server() as server:
+            self.roofcal(server, "--requests 1 --output-tokens 2")
 
     @contextmanager
     def server(self, ttft_ms: float = 50, itl_ms: float = 10, log: bool = True) -> Iterator[Server]:
@@ -71,7 +75,7 @@ class Bench:
     def _spawn(self, core: int, command: list[object]) -> subprocess.Popen[str]:
         with (self.folder / "errors.txt").open("w") as errors:
             pinned = ["taskset", "-c", str(core), *map(str, command)]
-            return subprocess.Popen(pinned, stdout=subprocess.PIPE, stderr=errors, text=True, cwd=self.folder)
+            return subprocess.Popen(pinned, stdout=subprocess.PIPE, stderr=errors, text=True, cwd=self.folder, env=self.env)
 
     def client(self, *command: object) -> Process:
         """The whole process is counted: its start, and what it does with the results."""

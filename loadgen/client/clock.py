@@ -14,9 +14,9 @@ SO_TIMESTAMPNS = 35  # Linux's; the socket module has no name for it
 TIMESPEC = struct.Struct("@ll")
 CONTROL_BYTES = socket.CMSG_SPACE(TIMESPEC.size)
 
-GATHER_S = 0.002
+GATHER_S = 0.003
 UNSTAMPED_GATHER_S = 0.0004  # without timestamps, all of the gathering is error
-GAP_SHARE = 0.2  # of the gap between tokens, so that two seldom share a read
+GAP_SHARE = 0.25  # of the gap between tokens, so that two seldom share a read
 
 _LEAST_READS = 4  # for each wake-up, or gathering saves nothing
 _RECENT_CHUNKS = 8

@@ -64,8 +64,8 @@ def test_a_step_in_the_middle_of_a_batch_of_reads_is_not_believed(host, step_s):
 @pytest.mark.parametrize(
     ("gaps_s", "reads_per_s", "stamped", "gather_s"),
     [
-        pytest.param([0.05], 25_000, True, 0.002, id="at-most-2-ms"),
-        pytest.param([0.05, 0.004], 25_000, True, 0.0008, id="a-fifth-of-the-fastest-gap"),
+        pytest.param([0.05], 25_000, True, 0.003, id="at-most-3-ms"),
+        pytest.param([0.05, 0.004], 25_000, True, 0.001, id="a-quarter-of-the-fastest-gap"),
         pytest.param([0.05], 25_000, False, 0.0004, id="no-timestamps"),
         pytest.param([0.05], 500, True, 0, id="nearly-idle"),
         pytest.param([0.0], 25_000, True, 0, id="bursts"),
