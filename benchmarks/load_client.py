@@ -75,7 +75,9 @@ class Bench:
     def _spawn(self, core: int, command: list[object]) -> subprocess.Popen[str]:
         with (self.folder / "errors.txt").open("w") as errors:
             pinned = ["taskset", "-c", str(core), *map(str, command)]
-            return subprocess.Popen(pinned, stdout=subprocess.PIPE, stderr=errors, text=True, cwd=self.folder, env=self.env)
+            return subprocess.Popen(
+                pinned, stdout=subprocess.PIPE, stderr=errors, text=True, cwd=self.folder, env=self.env
+            )
 
     def client(self, *command: object) -> Process:
         """The whole process is counted: its start, and what it does with the results."""

@@ -12,7 +12,6 @@ from typing import Protocol
 
 _ABSOLUTE = 1  # TFD_TIMER_ABSTIME
 _SET_TIMER_SLACK = 29  # PR_SET_TIMERSLACK
-_MOST_EVENTS = 1024
 
 Ready = Sequence[tuple[int, int]]  # descriptors, with their events
 
@@ -27,7 +26,7 @@ class Poller(Protocol):
         """Stop watching a descriptor that is about to be closed."""
 
     def ready(self) -> Ready:
-        """Return what is ready now."""
+        """Return all that is ready now. A backlog then makes one long batch, which shows as lateness."""
 
     def wait(self, until_s: float) -> Ready:
         """Wait until something is ready, or until this reading of time.monotonic. It may return sooner."""
@@ -60,7 +59,7 @@ class LinuxPoller:
             self._epoll.unregister(fd)
 
     def ready(self) -> Ready:
-        return self._epoll.poll(0, _MOST_EVENTS)
+        return self._epoll.poll(0, len(self.handlers) + 1)
 
     def wait(self, until_s: float) -> Ready:
         if until_s <= time.monotonic():
@@ -69,7 +68,7 @@ class LinuxPoller:
             self._armed_s = until_s
             self._when[2], self._when[3] = divmod(int(until_s * 1e9) + 1, 1_000_000_000)
             self._set_timer(self._timer, _ABSOLUTE, self._when, None)
-        return self._epoll.poll(-1, _MOST_EVENTS)
+        return self._epoll.poll(-1, len(self.handlers) + 1)
 
     def close(self) -> None:
         self.handlers.clear()

@@ -25,7 +25,6 @@ from roofcal.results.schema.requests import REQUEST, STALL, Outcome, Samples, St
 HEARTBEAT_S = 0.004
 STALL_S = 0.002  # a tick this late is recorded
 
-_WAKING_S = 0.0001  # waking takes about this long, so the client wakes early for a send and spins
 _WATCHED = 32  # of the oldest streams and of the newest, whose gaps limit the gathering
 _CHORES_S = 0.05
 _AHEAD_S = 0.1  # connections are kept open for the requests due within this time
@@ -74,7 +73,7 @@ class Client:
 
     def _turn(self) -> None:
         """Wait, send what is due, and read what has come. While reads gather, the wait ignores the sockets."""
-        wake_s = min(self._tick_s, self.due_s - _WAKING_S)
+        wake_s = min(self._tick_s, self.due_s)
         gathering = self._gather_s and not (self._pressing or self._pool.writing)
         ready: Ready = ()
         if not gathering:
@@ -82,10 +81,8 @@ class Client:
         elif (rest_s := wake_s - monotonic()) > 0:
             sleep(rest_s)
         now = monotonic()
-        while not ready and now < self.due_s <= now + _WAKING_S:
-            now = monotonic()
         self._send_due(now)
-        if now >= self._tick_s:
+        if gathering or now >= self._tick_s:
             self._tick(now)
         self._read(self._poller.ready() if gathering else ready)
 

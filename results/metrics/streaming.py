@@ -56,15 +56,18 @@ class Streaming:
     def _is_undercounted(self) -> bool:
         return self._unstreamed > TPOT_TOLERANCE * self._output
 
-    def notices(self, in_slo: bool) -> Iterator[Notice]:
+    def notices(self, in_slo: bool, client_late_share: float) -> Iterator[Notice]:
         """Say why figures were withheld. `in_slo` is whether the SLO bounds one of them."""
         slo = " The SLO cannot be checked." * in_slo
+        client = ""
+        if client_late_share > TPOT_TOLERANCE:
+            client = f" Or it may be the client, which ran late for {client_late_share:.0%} of the run."
         if self._is_buffered:
             yield Notice(
                 "buffered_stream",
                 f"The stream was buffered: {self._held / self._later:.0%} of output tokens arrived together with their "
                 f"reply's first. TPOT and ITL are withheld, and TTFT includes the time in the buffer.{slo} "
-                "Turn off response buffering in the proxy or gateway, or test the server directly.",
+                f"Turn off response buffering in the proxy or gateway, or test the server directly.{client}",
                 in_slo,
             )
         elif self._is_bursty:
@@ -72,7 +75,7 @@ class Streaming:
                 "buffered_stream",
                 f"The stream was partly buffered: {self._in_bursts / self._later:.0%} of output tokens arrived in "
                 f"bursts, so ITL is withheld; the chunk gaps are what a user sees.{slo} A proxy's buffer or "
-                "speculative decoding does this.",
+                f"speculative decoding does this.{client}",
                 in_slo,
             )
         if self._is_undercounted:

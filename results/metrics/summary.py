@@ -84,11 +84,13 @@ def summarize_pieces(
     run.query_ms = _query_latency(pieces, setup.warmup_s) if setup.lockstep else None
     run.client = evidence.client()
     stall = waits.stall(answered_s.get("ttft", 0), answered_s.get("chunk_gap", 0), evidence.longest_pause_s)
-    _withhold(run, streaming.withheld(), stalled=bool(stall and stall.invalidates))
+    evidence.stalled = bool(stall and stall.invalidates)
+    _withhold(run, streaming.withheld(), evidence.stalled)
     run.turns = breakdown.turns(run.withheld)
     run.stages = breakdown.stages(run.withheld, tally.end_s if setup.stopped else math.inf)
     in_slo = any(bound.metric in run.withheld for bound in slo)
-    run.warnings = [*filter(None, [stall]), *waits.notices(), *streaming.notices(in_slo), *judge(run, evidence)]
+    buffering = streaming.notices(in_slo, evidence.share_of_run(evidence.paused_s + evidence.busy_s))
+    run.warnings = [*filter(None, [stall]), *waits.notices(), *buffering, *judge(run, evidence)]
     run.valid = is_valid(run.warnings)
     run.saturated = any(warning.code == "saturated" for warning in run.warnings)
     return run

@@ -16,6 +16,7 @@ LATE_S = 0.010
 STALL_S = 0.020
 STALLED_SHARE = 0.005
 JITTER_SHARE = 0.1
+SHARED_SHARE = 0.001  # of chunks that may share a read, while reading late is taken to have cost nothing
 TTFT_SHARE = 0.1  # a delay below this share of the median TTFT is tolerated, however long
 PROMPT_TOLERANCE = 0.1
 CACHE_SHARE = 0.05
@@ -36,7 +37,8 @@ class Evidence:
         self.asked_output_tokens = self.asked_prompt_tokens = self.cached_beyond_template = self.pauses = 0
         self.history_tokens = self.asked_history_tokens = 0
         self.cpu_s = self.paused_s = self.longest_pause_s = self.busy_s = self.long_paused_s = self.long_busy_s = 0.0
-        self.counts, self.shared_chunks = StreamCounts(), 0
+        self.counts, self.gaps, self.shared_chunks = StreamCounts(), 0, 0
+        self.stalled = False  # the server stopped answering, which is not saturation
         self.thirds_ttft_s, self.thirds = np.zeros((2, 3))
 
     def add(self, samples: Samples) -> None:
@@ -57,6 +59,7 @@ class Evidence:
         self.cached_beyond_template += int(rows["cached_tokens"][beyond].sum(dtype=np.int64))
         if samples.counts:
             self.counts += samples.counts
+            self.gaps += len(samples.gap_s)
             self.shared_chunks += int(np.count_nonzero(samples.gap_s == 0))
         self._add_stalls(samples)
         self._add_trend(samples)
@@ -93,6 +96,12 @@ class Evidence:
             clock_steps=self.counts.clock_steps,
             shared_chunks=self.shared_chunks if self.counts.reads else None,
         )
+
+    @property
+    def late_reads_matter(self) -> bool:
+        """False if every chunk has the kernel's own timestamp, and no request waited for a reply to be read."""
+        exact = self.counts.clock == "kernel" and self.shared_chunks <= SHARED_SHARE * self.gaps
+        return not exact or self.setup.concurrency is not None
 
     def share_of_run(self, seconds: float) -> float:
         return seconds / self.setup.workers / max(self.end_s - self.setup.warmup_s, 1e-9)
@@ -165,7 +174,7 @@ def _lag(run: Run, evidence: Evidence) -> Iterator[Notice]:
             f"(worst: {figure(run.send_lag_ms.max)} ms). {cause}",
             True,
         )
-    elif (share := evidence.share_of_run(evidence.long_busy_s)) > STALLED_SHARE:
+    elif (share := evidence.share_of_run(evidence.long_busy_s)) > STALLED_SHARE and evidence.late_reads_matter:
         yield Notice(
             "client_lag",
             f"The client was over {evidence.stall_s * 1e3:.0f} ms late reading replies for {share:.1%} of the run, "
@@ -176,10 +185,11 @@ def _lag(run: Run, evidence: Evidence) -> Iterator[Notice]:
 
 def _jitter(run: Run, evidence: Evidence) -> Iterator[Notice]:
     """Warn of client delays that are small beside TTFT but large beside ITL."""
-    if evidence.long_paused_s or evidence.long_busy_s or not run.chunk_gap_ms:
+    if evidence.long_paused_s or evidence.long_busy_s or not run.chunk_gap_ms or not evidence.late_reads_matter:
         return
     gap_s, share = (run.chunk_gap_ms.p50 or 0) / 1e3, evidence.share_of_run(evidence.paused_s + evidence.busy_s)
-    if (share > JITTER_SHARE and gap_s < 5 * STALL_S) or evidence.longest_pause_s > max(5 * STALL_S, gap_s):
+    merged = share > TAIL_SHARE and evidence.shared_chunks > TAIL_SHARE * evidence.gaps
+    if merged or (share > JITTER_SHARE and gap_s < 5 * STALL_S) or evidence.longest_pause_s > max(5 * STALL_S, gap_s):
         yield Notice(
             "client_jitter",
             f"The client ran late for {share:.1%} of the run, which inflates tail ITL. "
@@ -231,7 +241,7 @@ def _sessions(run: Run, evidence: Evidence) -> Iterator[Notice]:
 
 
 def _saturation(run: Run, evidence: Evidence) -> Iterator[Notice]:
-    if run.concurrency is not None or not evidence.last_due_s:
+    if run.concurrency is not None or not evidence.last_due_s or evidence.stalled:
         return
     first, middle, last = evidence.thirds_ttft_s / np.maximum(evidence.thirds, 1)
     growing = (

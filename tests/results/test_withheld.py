@@ -35,6 +35,7 @@ def test_requests_that_a_frozen_server_never_answered_have_waited_at_least_that_
     assert (bound.met, bound.misses) == (False, pytest.approx(475, abs=1))
     assert bound.value_ms == run.ttft_ms.p99 == pytest.approx(9770, abs=15)
     assert (run.valid, run.measured_requests, codes(run)["stopped_answering"]) == (False, 650, True)
+    assert not run.saturated
     assert "stopped answering 13.1 s into the run" in run.warnings[0].message
 
 
@@ -132,6 +133,17 @@ def test_tokens_that_were_counted_and_not_streamed():
     samples = made(DUE_S, first_chunk_tokens=45, output_tokens=55, asked_output_tokens=55)
     reasoning = summary(samples, counts=StreamCounts(hidden_reasoning_tokens=200 * 44))
     assert (reasoning.tpot_ms.mean, codes(reasoning)) == (pytest.approx(10), {"unstreamed_tokens": False})
+
+
+@pytest.mark.parametrize(
+    ("unstamped", "second_gap_s", "concurrency", "lagged"),
+    [(0, STEP, None, False), (1000, STEP, None, True), (0, 0.0, None, True), (0, STEP, 2, True)],
+    ids=["every-chunk-stamped", "no-timestamps", "shared-reads", "closed-loop"],
+)
+def test_a_client_that_reads_late_says_so_unless_that_cost_nothing(unstamped, second_gap_s, concurrency, lagged):
+    samples = replace(made(DUE_S, gaps_s=[STEP, second_gap_s] + [STEP] * 8), stalls=np.array([(3, 0.2, 0.19)], STALL))
+    run = summary(samples, counts=StreamCounts(reads=1000, unstamped_reads=unstamped), concurrency=concurrency)
+    assert ("client_lag" in codes(run), run.client.shared_chunks) == (lagged, 0 if second_gap_s else 200)
 
 
 def test_samples_of_an_earlier_release_give_the_summary_that_it_stored():
