@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from roofcal.calibration.model.limits import Limits
+from roofcal.calibration.model.speculation import decode_steps
 from roofcal.calibration.model.step import Factors, Steps, front_end_s
 
 _RARE = 0.01  # counts of prompts rarer than this are timed together, at their mean
@@ -54,17 +55,21 @@ class Outcome(NamedTuple):
 class Replica:
     """One replica serving requests of one shape. `room` is the most that it holds at once.
 
-    All that the closed form knows of an engine's scheduling and of a step's cost is in this class.
+    All that the closed form knows of an engine's scheduling and of a step's cost is in this class. It computes only
+    `prompt` tokens of a prompt, after the `cached` ones. It counts a reply in steps, of which each after the first
+    gains `gained` tokens: `output` is the steps, and `tpot_s` the time between two.
     """
 
-    def __init__(self, steps: Steps, factors: Factors, caps: Limits, room: float, prompt: float, output: float) -> None:
+    def __init__(self, steps: Steps, factors: Factors, caps: Limits, room: float, prompt: float, output: float, cached: float = 0.0, gained: float = 1.0) -> None:
         self.steps, self.caps, self.room = steps, caps, room
         self.front_s, self.wait_steps = front_end_s(factors, prompt), factors.wait_steps
-        self.prompt, self.output, self.context = prompt, output, prompt + output / 2
-        fitting = caps.max_step_tokens / prompt
+        self.cached, self.context, self.final_context = cached, prompt + output / 2, prompt + output
+        self.prompt, self.output = prompt - cached, 1 + decode_steps(output - 1, gained)
+        self.step_tokens = (output - 1) / (self.output - 1) if output > 1 else gained  # that a step really gains
+        fitting = caps.max_step_tokens / self.prompt
         self.step_prompts = fitting if caps.chunked_prefill else max(1.0, fitting)
         self.own_steps = max(1.0, 1 / self.step_prompts)  # that one prompt takes
-        self.life_steps = self.own_steps + output - 1
+        self.life_steps = self.own_steps + self.output - 1
         # Short replies leave the batch as fast as the token budget lets new prompts in, unless those stall it.
         self.largest = max(1.0, min(self.room, self.step_prompts * self.life_steps)) if caps.mixed_steps else self.room
 
@@ -83,7 +88,7 @@ class Replica:
         if not prompts:
             return Cycle(self.steps.mean_s(decoding, self.context), 1.0, 0.0)
         steps, mixed = max(1.0, prompts / self.step_prompts), self.caps.mixed_steps
-        step_s = self.steps.mean_s(decoding if mixed else 0, self.context, prompts / steps, self.prompt)
+        step_s = self.steps.mean_s(decoding if mixed else 0, self.context, prompts / steps, self.prompt, self.cached)
         # Prompts are served in order, and the first tokens come as the steps end.
         earliest = min(steps, self.own_steps)
         return Cycle(steps * step_s, steps if mixed else 0.0, (earliest + steps) / 2 * step_s)
@@ -100,7 +105,7 @@ class Replica:
         spread, decoding = 1 - prompts / self.step_prompts, max(0.0, size - max(prompts, 1.0))
         step_s = sum(
             share
-            * self.steps.mean_s(decoding, self.context, prompts + spread * (count - starts / any_start), self.prompt)
+            * self.steps.mean_s(decoding, self.context, prompts + spread * (count - starts / any_start), self.prompt, self.cached)
             for count, share in (counts if spread else [(prompts, 1.0)])
         )
         decode_s, share = self.steps.mean_s(size, self.context), min(1.0, starts / prompts)

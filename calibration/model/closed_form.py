@@ -13,6 +13,7 @@ from msgspec import Struct
 from roofcal.calibration.model.batch import Batch, Outcome, Replica
 from roofcal.calibration.model.limits import Limits, limits
 from roofcal.calibration.model.memory import held_tokens
+from roofcal.calibration.model.speculation import acceptance_length
 from roofcal.calibration.model.step import Factors, Steps
 from roofcal.calibration.specs.deployment import Deployment, Workload
 
@@ -34,21 +35,27 @@ class Prediction(Struct, frozen=True, kw_only=True):
     saturated: bool
 
 
-def _room(deployment: Deployment, caps: Limits, prompt: float, output: float) -> float:
+def _unshared_tokens(deployment: Deployment, caps: Limits, context: float, own_tokens: float) -> float:
+    """The KV cache less a common prefix, which each attention rank holds once."""
+    return max(1.0, caps.kv_tokens - deployment.attention_dp * (held_tokens(deployment, context) - own_tokens))
+
+
+def _room(deployment: Deployment, caps: Limits, prompt: float, output: float, prefix: float) -> float:
     """The requests that one replica holds at once when they are at all stages of their replies."""
-    mean, whole = (held_tokens(deployment, prompt + reply) for reply in (output / 2, output))
-    room = caps.kv_tokens / (whole if caps.admission == "whole" else mean)
+    own = prompt - prefix * caps.prefix_caching
+    mean, whole = (held_tokens(deployment, own + reply) for reply in (output / 2, output))
+    room = _unshared_tokens(deployment, caps, prompt + output, whole) / (whole if caps.admission == "whole" else mean)
     if caps.admission == "peak":
         room -= math.sqrt(room) * (1 - mean / whole)  # the peak is above the mean by the scatter of their stages
     return min(caps.max_batch, max(1.0, room))
 
 
-def batch_cap(deployment: Deployment, prompt_tokens: float, output_tokens: float) -> int:
+def batch_cap(deployment: Deployment, prompt_tokens: float, output_tokens: float, prefix_tokens: float = 0) -> int:
     """The most requests of these lengths that one replica runs at once. 0 where not even one fits."""
     caps = limits(deployment)
     if caps.kv_tokens < held_tokens(deployment, prompt_tokens + output_tokens):
         return 0
-    return int(_room(deployment, caps, prompt_tokens, output_tokens))
+    return int(_room(deployment, caps, prompt_tokens, output_tokens, prefix_tokens))
 
 
 def _closed_wait(replica: Replica, batch: Batch, bunched: bool) -> tuple[float, float]:
@@ -88,10 +95,11 @@ def _offline(replica: Replica) -> Outcome:
     return Outcome(full.size, full.req_s, ttft_s, replica.tpot_s(full), full.prefill_s, True)
 
 
-def _static(replica: Replica, deployment: Deployment, requests: float) -> Outcome:
+def _static(replica: Replica, deployment: Deployment, prefix: float, requests: float) -> Outcome:
     """Prefill the whole batch, then decode it. One that outgrows the cache runs in waves."""
     caps, steps = replica.caps, replica.steps
-    room = min(caps.max_batch, caps.kv_tokens / held_tokens(deployment, replica.prompt + replica.output))
+    whole = held_tokens(deployment, replica.final_context - prefix * caps.prefix_caching)
+    room = min(caps.max_batch, _unshared_tokens(deployment, caps, replica.final_context, whole) / whole)
     waves = max(1.0, requests / max(1.0, room))
     if caps.admission != "prompt":
         waves = math.ceil(waves)
@@ -121,14 +129,15 @@ class Predictor:
         self.deployment, self.factors, self._smooth = deployment, factors, smooth
         self.steps, self.caps = Steps(deployment, factors), limits(deployment)
 
-    def replica(self, prompt_tokens: float, output_tokens: float) -> Replica:
-        output_tokens = max(1.0, output_tokens)
-        room = _room(self.deployment, self.caps, prompt_tokens, output_tokens)
+    def replica(self, workload: Workload) -> Replica:
+        prompt, output = workload.prompt_tokens, max(1.0, workload.output_tokens)
+        room = _room(self.deployment, self.caps, prompt, output, workload.prefix_tokens)
         room = room if self._smooth else math.floor(room)
-        return Replica(self.steps, self.factors, self.caps, room, prompt_tokens, output_tokens)
+        cached, gained = workload.cached_tokens * self.caps.prefix_caching, acceptance_length(self.deployment, self.factors)
+        return Replica(self.steps, self.factors, self.caps, room, prompt, output, cached, gained)
 
     def predict(self, workload: Workload) -> Prediction:
-        replica = self.replica(workload.prompt_tokens, workload.output_tokens)
+        replica = self.replica(workload)
         clients = max(1.0, workload.concurrency or 1.0)
         used = float(self.deployment.replicas)
         if workload.load == "open":
@@ -141,7 +150,7 @@ class Predictor:
             outcome = _closed(replica, clients / used, workload)
         else:
             used = min(used, clients)
-            outcome = _static(replica, self.deployment, clients / used)
+            outcome = _static(replica, self.deployment, workload.prefix_tokens, clients / used)
         req_s = outcome.req_s * used
         if workload.load == "open" and not outcome.saturated:
             clients = req_s * (outcome.ttft_s + (replica.output - 1) * outcome.tpot_s)
@@ -153,9 +162,9 @@ class Predictor:
         return Prediction(
             concurrency=clients,
             req_s=req_s,
-            output_tok_s=req_s * replica.output,
+            output_tok_s=req_s * max(1.0, workload.output_tokens),
             ttft_s=outcome.ttft_s,
-            tpot_s=outcome.tpot_s,
+            tpot_s=outcome.tpot_s / replica.step_tokens,
             prefill_share=prefill_share,
             bound="capacity" if full else "compute" if compute else "bandwidth",
             saturated=outcome.saturated,

@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from roofcal.calibration.model.memory import kv_capacity_tokens, step_limits
+from roofcal.calibration.model.speculation import draft_tokens
 from roofcal.calibration.specs.deployment import Deployment
 from roofcal.calibration.specs.engines import engine_of
 from roofcal.calibration.specs.engines.engine import Admission
@@ -17,6 +18,13 @@ class Limits(Struct, frozen=True, kw_only=True):
     chunked_prefill: bool
     mixed_steps: bool
     admission: Admission
+    prefix_caching: bool = True
+    draft_tokens: int = 0  # that each decoding sequence adds to a step
+
+
+def caches_prefixes(deployment: Deployment) -> bool:
+    stated = deployment.prefix_caching
+    return engine_of(deployment.engine).caches_prefixes(deployment) if stated is None else stated
 
 
 def limits(deployment: Deployment) -> Limits:
@@ -30,4 +38,6 @@ def limits(deployment: Deployment) -> Limits:
         chunked_prefill=default.chunked_prefill if chunked is None else chunked,
         mixed_steps=default.mixed_steps,
         admission=default.admission,
+        prefix_caching=caches_prefixes(deployment),
+        draft_tokens=draft_tokens(deployment),
     )

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 
 from msgspec import Struct
 
-from roofcal.calibration.model import counts
+from roofcal.calibration.model import counts, speculation
 from roofcal.calibration.specs.deployment import Deployment, ModelShape
 from roofcal.calibration.specs.dtypes import DTYPES, bytes_per_weight, supports, unquantised
 from roofcal.calibration.specs.engines import engine_of
@@ -74,6 +74,7 @@ def _gpu_weight_bytes(deployment: Deployment) -> float:
     if deployment.pp > 1:  # the first stage has the embedding, and the last the output head
         table = ranks * counts.table_bytes(shape, dtype)
         loaded = (loaded - (2 - shape.tied_embeddings) * table) * _stage_share(deployment) + table
+    loaded += speculation.draft_weight_bytes(deployment)
     return loaded / tp + shape.vision_params * bytes_per_weight(unquantised(dtype))
 
 
@@ -118,7 +119,7 @@ def memory(deployment: Deployment) -> Memory:
         # The largest stage fills first, and the others' room goes unused.
         kv = _gpu_kv_bytes(deployment, rule, weights, activations) / (deployment.pp * _stage_share(deployment))
     else:
-        kv = deployment.kv_tokens * _token_bytes(deployment) / gpus
+        kv = deployment.kv_tokens * slot_bytes(deployment) / gpus
     return Memory(
         total_bytes=deployment.gpu.memory_bytes * gpus,
         weight_bytes=weights * gpus,
@@ -132,11 +133,16 @@ def _token_bytes(deployment: Deployment) -> float:
     return counts.kv_bytes_per_token(deployment.model, deployment.kv_dtype, deployment.attention_tp)
 
 
+def slot_bytes(deployment: Deployment) -> float:
+    """The bytes that one token of `kv_capacity_tokens` takes, in the model's layers and in a draft's."""
+    return _token_bytes(deployment) + speculation.draft_kv_bytes_per_token(deployment)
+
+
 def kv_capacity_tokens(deployment: Deployment) -> int:
     """The size of one replica's KV cache, in tokens cached in every layer. A size that was given stands."""
     if deployment.kv_tokens is not None:
         return deployment.kv_tokens
-    return int(memory(deployment).kv_bytes / _token_bytes(deployment))
+    return int(memory(deployment).kv_bytes / slot_bytes(deployment))
 
 
 def _pools(deployment: Deployment, rule: MemoryRule) -> tuple[float, float]:
@@ -157,6 +163,7 @@ def held_tokens(deployment: Deployment, context: float) -> float:
     if not (shape.sliding_layers or shape.kinds):
         return context
     held = counts.kv_bytes(shape, deployment.kv_dtype, context, deployment.attention_tp)
+    held += speculation.draft_tokens(deployment) * counts.state_bytes(shape)  # to go back to, if a draft is rejected
     growing, other_pool = _pools(deployment, _rule(deployment))
     if other_pool:  # whichever pool fills first is the limit
         held = (1 + other_pool) * max(growing * context, (held - growing * context) / other_pool)
@@ -216,8 +223,9 @@ def check_split(shape: ModelShape, tp: int, flag: str = "--tp") -> None:
 
 
 def check_layout(deployment: Deployment, name: Callable[[str], str] = flag_of) -> None:
-    """Refuse a split of the model among GPUs that cannot be made. `name` gives a field's flag or column."""
+    """Refuse a split among GPUs, or a draft, that cannot be made. `name` gives a field's flag or column."""
     shape, tp, ep, ranks = deployment.model, deployment.tp, deployment.ep, deployment.attention_dp
+    speculation.check_draft(deployment, name)
     for field, size in (("ep", ep), ("attention_dp", ranks)):
         if tp % size:
             raise InputError(

@@ -6,7 +6,7 @@ from typing import Literal
 
 from msgspec import structs
 
-from roofcal.calibration.model import closed_form, counts, first_order, memory
+from roofcal.calibration.model import closed_form, counts, first_order, memory, speculation
 from roofcal.calibration.model.bisection import highest
 from roofcal.calibration.model.closed_form import Prediction
 from roofcal.calibration.model.step import Factors, step_timer
@@ -27,6 +27,8 @@ class Scenario:
     prompt_tokens: float
     output_tokens: float
     first_order: bool = False
+    cached_share: float = 0.0
+    prefix_tokens: float = 0.0
 
     @cached_property
     def max_batch(self) -> int:
@@ -35,7 +37,7 @@ class Scenario:
             return first_order.batch_cap(self.deployment, self.prompt_tokens, self.output_tokens)
         if not memory.fits(self.deployment, self.prompt_tokens + self.output_tokens):
             return 0
-        return closed_form.batch_cap(self.deployment, self.prompt_tokens, self.output_tokens)
+        return closed_form.batch_cap(self.deployment, self.prompt_tokens, self.output_tokens, self.prefix_tokens)
 
     @property
     def max_concurrency(self) -> int:
@@ -56,11 +58,15 @@ class Scenario:
         return counts.kv_bytes_per_token(self.deployment.model, self.deployment.kv_dtype, self.deployment.attention_tp)
 
     @property
+    def acceptance_length(self) -> float:
+        return speculation.acceptance_length(self.deployment, self.factors)
+
+    @property
     def stream_tok_s(self) -> float:
         """Decode speed with the server to oneself."""
         if self.first_order:
             return 1 / max(first_order.step_times(self.deployment, self.factors, 1, self.context))
-        return 1 / step_timer(self.deployment, self.factors)(1, self.context, ())
+        return self.acceptance_length / step_timer(self.deployment, self.factors)(1, self.context, ())
 
     @property
     def prefill_tok_s(self) -> float:
@@ -85,6 +91,8 @@ class Scenario:
             load="closed" if rate is None else "open",
             concurrency=concurrency,
             rate=rate,
+            cached_share=self.cached_share,
+            prefix_tokens=self.prefix_tokens,
         )
         if self.first_order:
             return first_order.predict(self.deployment, self.factors, workload)

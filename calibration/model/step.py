@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from roofcal.calibration.model import counts
+from roofcal.calibration.model import counts, speculation
 from roofcal.calibration.model.memory import step_limits
 from roofcal.calibration.model.network import traffic
 from roofcal.calibration.specs.deployment import Deployment
@@ -85,22 +85,25 @@ _NO_PREFILL = _Prefill(0.0, 0.0, 0.0, 0.0)
 class Steps:
     """The cost of each kind of work on one replica, worked out once so that a step takes microseconds to time.
 
-    A step gives each decoding sequence one token. Attention ranks take it together, so the busiest one sets the pace.
+    A step computes `queries` tokens of each decoding sequence: by default one, and any drafts that it verifies.
+    Attention ranks take it together, so the busiest one sets the pace.
     In a pipeline, it is one turn of the micro-batches, and lasts as long as the largest takes to pass every stage.
     """
 
-    def __init__(self, deployment: Deployment, factors: Factors) -> None:
+    def __init__(self, deployment: Deployment, factors: Factors, queries: float | None = None) -> None:
         shape, gpu, dtype, tp = deployment.model, deployment.gpu, deployment.dtype, deployment.tp
         ranks, rank_gpus = deployment.attention_dp, deployment.attention_tp
         self._shape, self._skew, self._exposed = shape, factors.routing_skew, 1 - factors.overlap
         self._ranks, self._stages, self._ep = ranks, deployment.pp, deployment.ep
+        self._queries = queries or 1 + speculation.draft_tokens(deployment)
+        self._draft = _Draft(deployment, factors) if deployment.draft_method else None
         self._rank_tokens = step_limits(deployment)[1] / ranks
 
         weight_byte_s = 1 / (gpu.bandwidth_bytes_per_s * tp * factors.bandwidth_efficiency)
         kv_byte_s = 1 / (gpu.bandwidth_bytes_per_s * rank_gpus * factors.kv_efficiency)
         self._weights_s = counts.streamed_weight_bytes(shape, dtype, 0, tp, ranks) * weight_byte_s
         self._experts_s = counts.expert_bytes(shape, dtype) * weight_byte_s
-        self._state_s = 2 * counts.state_bytes(shape) * kv_byte_s
+        self._state_s = counts.state_bytes(shape) * kv_byte_s
 
         def flop_s(precision: str, gpus: int) -> float:
             return 1 / (peak_flops_per_s(gpu, precision) * gpus * factors.mfu)
@@ -143,19 +146,24 @@ class Steps:
             memory_s += chunk_memory_s
             compute_s += chunk_compute_s + self._head_s * samples
         context = context_tokens / sequences if sequences else 0.0
-        return self._step_s(sequences, context, _Prefill(len(chunks), new_tokens, memory_s, compute_s), 0.0)
+        step_s = self._step_s(sequences, context, _Prefill(len(chunks), new_tokens, memory_s, compute_s), 0.0)
+        return step_s + self._draft.step_s(sequences, context_tokens, chunks) if self._draft else step_s
 
-    def mean_s(self, sequences: float, context: float, prompts: float = 0, prompt_tokens: float = 0) -> float:
-        """A step of sequences at one context and of prompts of one length. A part of a prompt is a mean chunk."""
+    def mean_s(self, sequences: float, context: float, prompts: float = 0, prompt_tokens: float = 0, cached: float = 0) -> float:
+        """A step of sequences at one context, and of prompts that each compute `prompt_tokens` after `cached` ones.
+
+        A part of a prompt is a mean chunk.
+        """
+        draft_s = self._draft.mean_s(sequences, context, prompts, prompt_tokens, cached) if self._draft else 0.0
         if not prompts:
-            return self._step_s(sequences, context, _NO_PREFILL, 0.0)
-        memory_s, compute_s = self._chunk(0, prompt_tokens)
+            return draft_s + self._step_s(sequences, context, _NO_PREFILL, 0.0)
+        memory_s, compute_s = self._chunk(cached, prompt_tokens)
         prefill = _Prefill(prompts, prompts * prompt_tokens, prompts * memory_s, prompts * (compute_s + self._head_s))
-        return self._step_s(sequences, context, prefill, 3 * math.sqrt(sequences))
+        return draft_s + self._step_s(sequences, context, prefill, 3 * math.sqrt(sequences))
 
     def decode_is_compute_bound(self, sequences: float, context: float) -> bool:
         batch = _busiest(sequences, self._stages)
-        memory_s, compute_s = self._roofline(batch, _busiest(batch, self._ranks), context, _NO_PREFILL)
+        memory_s, compute_s = self._roofline(batch * self._queries, _busiest(batch, self._ranks), context, _NO_PREFILL)
         return compute_s > memory_s
 
     def _chunk(self, cached: float, new: float) -> tuple[float, float]:
@@ -163,7 +171,7 @@ class Steps:
 
         Its queries choose different tokens, so even sparse attention reads all that the layer keeps.
         """
-        memory_s, compute_s = self._state_s, 0.0
+        memory_s, compute_s = 2 * self._state_s, 0.0
         for window, reach, token_s, _, pair_s in self._caches:
             memory_s += token_s * ((cached if cached < window else window) + new)
             compute_s += pair_s * counts.attended_pairs(cached, new, reach)
@@ -178,13 +186,13 @@ class Steps:
         if self._ranks > 1:
             rank_sequences = _busiest(sequences, self._ranks)
             rank_prefill = prefill.busiest(self._ranks, self._rank_tokens, divisible=False)
-        rank_tokens = rank_sequences + rank_prefill.tokens
+        decoded, rank_tokens = sequences * self._queries, rank_sequences * self._queries + rank_prefill.tokens
 
-        memory_s, compute_s = self._roofline(sequences + prefill.tokens, rank_sequences, context, rank_prefill)
+        memory_s, compute_s = self._roofline(decoded + prefill.tokens, rank_sequences, context, rank_prefill)
         longer_s, shorter_s = (memory_s, compute_s) if memory_s > compute_s else (compute_s, memory_s)
         total_s = longer_s + self._exposed * shorter_s + self._fixed_s
         total_s += self._sequence_s * (rank_sequences + rank_prefill.prompts) + self._rank_token_s * rank_tokens
-        total_s += self._decode_token_s * sequences + self._prefill_token_s * prefill.tokens
+        total_s += self._decode_token_s * decoded + self._prefill_token_s * prefill.tokens
         # The share of such steps that outgrow the largest CUDA graph.
         eager = 0.5 + (rank_tokens - self._graphed_tokens - 0.5) / (1 + scatter)
         if prefill.prompts and eager > 0 and self._launch_s:
@@ -196,17 +204,46 @@ class Steps:
 
     def _roofline(self, tokens: float, sequences: float, context: float, prefill: _Prefill) -> tuple[float, float]:
         """The memory time and the compute time. `tokens` are those of all ranks, and the rest the busiest rank's."""
-        memory_s = prefill.memory_s + self._weights_s + self._state_s * sequences
-        compute_s = prefill.compute_s + self._split_compute_s * tokens + self._head_s * sequences
-        compute_s += self._rank_compute_s * (sequences + prefill.tokens)
+        queries = sequences * self._queries
+        # A recurrent state is read once, and written after each query.
+        memory_s = prefill.memory_s + self._weights_s + self._state_s * (sequences + queries)
+        compute_s = prefill.compute_s + self._split_compute_s * tokens + self._head_s * queries
+        compute_s += self._rank_compute_s * (queries + prefill.tokens)
         if self._experts_s:
             memory_s += self._experts_s * counts.experts_touched(self._shape, tokens, self._skew)
         if sequences:
             for _, reach, token_s, pair_s, _ in self._caches:
                 read = sequences * (context + 1 if context + 1 < reach else reach)
                 memory_s += token_s * read
-                compute_s += pair_s * (read - sequences / 2)
+                compute_s += pair_s * (read - sequences / 2) * self._queries
         return memory_s, compute_s
+
+
+class _Draft:
+    """The time that drafting adds to a step.
+
+    The draft model's first pass takes in all the tokens of the step, prompts too. Each later one adds a level.
+    """
+
+    def __init__(self, deployment: Deployment, factors: Factors) -> None:
+        tokens, depth = speculation.draft_tokens(deployment), speculation.draft_steps(deployment)
+        model = speculation.draft_deployment(deployment)
+        self._passes = model and (Steps(model, factors, depth + 1), Steps(model, factors, tokens / depth))
+        self._later, self._overhead_s = depth - 1, factors.draft_overhead_s * (depth if model else 1)
+
+    def step_s(self, sequences: float, context_tokens: float, chunks: Sequence[Chunk]) -> float:
+        if not self._passes:
+            return self._overhead_s
+        first, later = self._passes
+        later_s = later.step_s(sequences, context_tokens) if self._later and sequences else 0.0
+        return self._overhead_s + first.step_s(sequences, context_tokens, chunks) + self._later * later_s
+
+    def mean_s(self, sequences: float, context: float, *prompts: float) -> float:
+        if not self._passes:
+            return self._overhead_s
+        first, later = self._passes
+        later_s = later.mean_s(sequences, context) if self._later and sequences else 0.0
+        return self._overhead_s + first.mean_s(sequences, context, *prompts) + self._later * later_s
 
 
 def step_timer(deployment: Deployment, factors: Factors) -> StepTimer:

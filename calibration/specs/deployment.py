@@ -6,6 +6,9 @@ from msgspec import Struct
 
 from roofcal.calibration.specs.layers import Kind, Part
 
+Routing = Literal["round-robin", "session", "prefix"]
+DraftMethod = Literal["mtp", "eagle", "eagle3", "ngram"]
+
 
 class Gpu(Struct, frozen=True, kw_only=True):
     """A GPU's data sheet. Peaks are dense, never sparse."""
@@ -92,6 +95,12 @@ class Deployment(Struct, frozen=True, kw_only=True):
     ep: int = 1
     attention_dp: int = 1
     pp: int = 1
+    prefix_caching: bool | None = None
+    routing: Routing | None = None  # among replicas. None is round-robin.
+    draft_method: DraftMethod | None = None  # None where decoding is not speculative
+    draft_tokens: int | None = None  # verified for each sequence in a step
+    draft_steps: int | None = None  # passes of the draft model. Fewer than its tokens make a tree.
+    acceptance_length: float | None = None  # tokens gained in a step. None leaves it to `Factors.acceptance_rate`.
 
     @property
     def attention_tp(self) -> int:
@@ -121,3 +130,12 @@ class Workload(Struct, frozen=True, kw_only=True):
     # a short test that first burst weighs on the means; None is the steady state.
     equal_lengths: bool = False
     requests_per_client: float | None = None
+    # Of `prompt_tokens`: the share that hits the prefix cache, and a prefix that all requests have in common. The
+    # larger of the two needs no prefill. Only the prefix is known to share memory.
+    cached_share: float = 0.0
+    prefix_tokens: float = 0.0
+
+    @property
+    def cached_tokens(self) -> float:
+        """The hits of a mean prompt, where prefixes are cached. Its last token is always computed."""
+        return max(0.0, min(max(self.cached_share * self.prompt_tokens, self.prefix_tokens), self.prompt_tokens - 1))

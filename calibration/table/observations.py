@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from roofcal.calibration.model import counts
 from roofcal.calibration.model.closed_form import Predictor
-from roofcal.calibration.model.memory import memory
+from roofcal.calibration.model.memory import memory, slot_bytes
 from roofcal.calibration.model.step import Factors, Steps
 from roofcal.calibration.specs.deployment import Deployment, Workload
 from roofcal.calibration.specs.dtypes import peak_flops_per_s
@@ -64,8 +64,7 @@ def assumed_kv_tokens(deployment: Deployment) -> float:
     used = memory(deployment)
     if used.weight_bytes >= used.total_bytes:
         return _NO_LIMIT_TOKENS
-    per_token = counts.kv_bytes_per_token(deployment.model, deployment.kv_dtype, deployment.attention_tp)
-    return max(used.kv_bytes, _LEAST_CACHE_SHARE * used.total_bytes) / per_token
+    return max(used.kv_bytes, _LEAST_CACHE_SHARE * used.total_bytes) / slot_bytes(deployment)
 
 
 def plain_ratios(row: Observation, factors: Factors) -> tuple[float, float]:
@@ -86,8 +85,12 @@ def plain_ratios(row: Observation, factors: Factors) -> tuple[float, float]:
 def relevant(rows: Sequence[Observation]) -> NDArray[np.bool_]:
     """Which of NAMES these rows depend on."""
     loads = {row.workload.load for row in rows}
-    present = {one for row in rows for one in features(tp=row.deployment.tp, experts=row.deployment.model.experts)}
+    deployments = [row.deployment for row in rows]
+    present = {
+        feature for one in deployments for feature in features(tp=one.tp, experts=one.model.experts, draft=one.draft_method)
+    }
     only_if = {
+        "acceptance_rate": any(one.draft_method and not one.acceptance_length for one in deployments),
         "wait_steps": bool(loads & {"open", "closed"}),
         "kv_room": any(row.deployment.kv_tokens is None for row in rows),
         "requests_per_client": "closed" in loads,

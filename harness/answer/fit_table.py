@@ -17,7 +17,7 @@ from roofcal.calibration.table.observations import Observation
 from roofcal.calibration.table.series import MEASURED, TableRow
 from roofcal.harness.flags.groups import DeploymentFlags
 from roofcal.harness.flags.options import Parser, truth
-from roofcal.harness.flags.parsers import Numeric
+from roofcal.harness.flags.parsers import Numeric, share
 from roofcal.harness.resolve import resolve_gpu, resolve_model
 from roofcal.results.errors import InputError, did_you_mean
 from roofcal.results.readers.quantities import parse_count
@@ -41,6 +41,9 @@ _COLUMNS: dict[str, list[str]] = {
     "tp": ["tensor_parallel_size", "tp_size"],
     "max_batch": ["max_num_seqs"],
     "max_step_tokens": ["max_num_batched_tokens"],
+    "prefix_caching": ["prefix_cache", "enable_prefix_caching"],
+    "cached_share": [],
+    "prefix_tokens": [],
     "request_rate": ["rate"],
     "prompt_tokens": ["input_tokens", "isl", "input_len"],
     "output_tokens": ["osl", "output_len"],
@@ -48,7 +51,7 @@ _COLUMNS: dict[str, list[str]] = {
 _LOADS: dict[str, Any] = {name: name for name in ("open", "closed", "static", "offline")}
 _LOADS |= {"openloop": "open", "closedloop": "closed", "trace": "open"}
 _NUMERIC = [name for name, flag in DeploymentFlags.flags.items() if isinstance(flag.parse, Numeric)]
-_NUMERIC += ["concurrency", "request_rate", *_REQUIRED[2:], *MEASURED]
+_NUMERIC += ["concurrency", "request_rate", "cached_share", "prefix_tokens", *_REQUIRED[2:], *MEASURED]
 _PLAIN_NUMBER = re.compile(r"[0-9]+(\.[0-9]*)?([eE][+-]?[0-9]+)?")
 _EXPORTED = re.compile(r"\w+\.[\w.]+|\w+_(p\d\d|max)_ms")  # an export's conditions and percentiles
 _LEAST = 1e-6
@@ -154,6 +157,9 @@ def _workload(row: Row) -> Workload:
         raise row.error("the load is unclear. Give one of concurrency and request_rate, or name it in a load column.")
     load = _LOADS[fold(named or ("open" if has_rate else "closed"))]
     clients = _needed(row, "concurrency", _number(row, "concurrency", 1, 1e7)) if load in ("closed", "static") else None
+    prefix = _number(row, "prefix_tokens", 0, 1e8) or 0.0
+    if prefix >= prompt:
+        raise row.error(f"prefix_tokens {prefix:g} is not below prompt_tokens {prompt:g}, which includes it.")
     return Workload(
         prompt_tokens=prompt,
         output_tokens=output,
@@ -162,6 +168,8 @@ def _workload(row: Row) -> Workload:
         rate=_needed(row, "request_rate", _number(row, "request_rate")) if load == "open" else None,
         arrivals="constant" if fold(row.text("arrivals") or "") in ("constant", "uniform", "even") else "poisson",
         equal_lengths=prompt.is_integer() and output.is_integer(),  # a mean with a fraction shows that lengths varied
+        cached_share=_cell(row, "cached_share", share(least=0)) or 0.0,
+        prefix_tokens=prefix,
     )
 
 

@@ -13,7 +13,9 @@ from msgspec import Struct, defstruct, field, structs
 from roofcal.results.schema.findings import Estimate, exact
 
 Prior = tuple[float, float]  # a value, and the standard deviation of its coordinate
-Feature = Literal["tp", "experts"]
+Feature = Literal["tp", "experts", "draft"]
+
+USUAL_ACCEPTANCE_RATE = 0.7
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,13 @@ class Factors(Struct, frozen=True, kw_only=True):
         float, Factor("per-layer launch time (eager prefill)", "µs", usual=(400e-6, 0.6), wide=(5e-5, 2))
     ] = 0.0
     wait_steps: Annotated[float, Factor("scheduling delay in steps", usual=(0.5, 0.6), wide=(0.2, 1.5))] = 0.0
+    draft_overhead_s: Annotated[
+        float, Factor("per-draft-pass overhead", "µs", usual=(300e-6, 0.8), wide=(1e-4, 2), needs="draft")
+    ] = 0.0
+    # 0 where it was not fitted, which stands for the usual rate.
+    acceptance_rate: Annotated[
+        float, Factor("draft acceptance rate", usual=(USUAL_ACCEPTANCE_RATE, 0.6), kind="fraction", needs="draft")
+    ] = 0.0
     attention_mfu: float = 0.0  # of prefill attention, where kernels were timed. 0: the same as `mfu`.
 
 
@@ -87,9 +96,9 @@ _BARE = Factors(bandwidth_efficiency=1, kv_efficiency=1, mfu=1)
 DEFAULTS: dict[str, float] = {name: getattr(_BARE, name) for name in FACTORS}
 
 
-def features(*, tp: int, experts: object) -> set[Feature]:
+def features(*, tp: int, experts: object, draft: object = None) -> set[Feature]:
     """List what a deployment has that some factors need."""
-    has: dict[Feature, object] = {"tp": tp > 1, "experts": experts}
+    has: dict[Feature, object] = {"tp": tp > 1, "experts": experts, "draft": draft}
     return {feature for feature, present in has.items() if present}
 
 

@@ -101,6 +101,7 @@ class Engine:
     owned_by: str  # as its /v1/models says
     scheduling: Callable[[Gpu], Scheduling]
     graphed_tokens: Callable[[Deployment], int] = lambda _: 0  # the largest step that prefills within a CUDA graph
+    caches_prefixes: Callable[[Deployment], bool] = lambda _: True  # unless it is told otherwise
     memory: Callable[[Deployment], MemoryRule]
     command: CommandLine
     metrics: Metrics

@@ -91,6 +91,7 @@ VLLM = Engine(
     owned_by="vllm",
     scheduling=_scheduling,
     graphed_tokens=_graphed_tokens,
+    caches_prefixes=lambda deployment: _version(deployment) >= (0, 8),  # since V1 became the default engine
     memory=_memory,
     command=CommandLine(
         programs=("vllm serve", "vllm.entrypoints.openai.api_server", "vllm.entrypoints.cli.main serve"),
