@@ -2,6 +2,7 @@
 
 Engines differ in two rules, both in `Limits`: whether a step that prefills also decodes, and how much KV cache must be
 free to admit a request. Planning a step costs the same whatever the batch: decoding requests are counted, not visited.
+So under speculation all of them gain the same tokens in a step, which over the steps average the acceptance length.
 """
 
 from collections import defaultdict, deque
@@ -10,7 +11,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from roofcal.calibration.model.limits import Limits
+from roofcal.calibration.model.prefix_cache import PrefixCache, Sharing
 from roofcal.calibration.model.step import Chunk
+
+_NOTHING = Sharing()
 
 
 class Span(NamedTuple):
@@ -26,6 +30,8 @@ class Request:
     prompt_tokens: int
     output_tokens: int
     computed: int = 0  # tokens in the KV cache while it prefills; a prefix-cache hit starts above 0
+    sharing: Sharing = _NOTHING
+    cached: int = -1  # the tokens of its prompt that needed no prefill; -1 until it is admitted
     generated: int = 0  # as of the last time that it joined or left the decoding batch
     joined_step: int = -1
     first_decode: int = -1
@@ -36,24 +42,32 @@ class Request:
 class Scheduler:
     """Call `plan` and then `finish` for each step, while `busy`.
 
-    `steps` counts all steps, and `decodes` those in which the batch advanced. They differ without mixed steps.
+    `steps` counts all steps, and `decodes` the tokens by which the batch advanced. They differ without mixed steps,
+    and under speculation. Requests that share no blocks need no `cache`.
     """
 
-    def __init__(self, limits: Limits) -> None:
-        self.limits = limits
+    def __init__(self, limits: Limits, cache: PrefixCache | None = None, acceptance_length: float = 1.0) -> None:
+        self.limits, self.acceptance_length = limits, acceptance_length
+        self.cache = cache if limits.prefix_caching else None
         self.waiting: deque[Request] = deque()
         self.prefilling: list[Request] = []
         self.decoding: dict[Request, None] = {}  # oldest first
         self.held_tokens = 0
         self.preemptions = 0
         self.steps = self.decodes = 0
-        self.decoded = True  # in the step last planned
+        self.gained = 1  # by each decoding request, in the step last planned
+        self._decode_steps = self._shared_tokens = 0
         self._reserves = limits.admission == "whole"
         self._full = False  # nobody can be admitted until somebody leaves
         self._context_sum = 0
         self._allocated = 0
         self._joined: list[Request] = []
         self._ending: defaultdict[int, list[Request]] = defaultdict(list)  # by the count of decodes at their end
+
+    @property
+    def decoded(self) -> bool:
+        """Whether the batch advances in the step last planned."""
+        return self.gained > 0
 
     @property
     def busy(self) -> bool:
@@ -66,7 +80,8 @@ class Scheduler:
     @property
     def used_tokens(self) -> int:
         """The KV cache in use, which is less than `held_tokens` where whole replies are set aside."""
-        return self._context_sum - len(self.decoding) + sum(request.computed for request in self.prefilling)
+        computed = self._context_sum - len(self.decoding) + sum(request.computed for request in self.prefilling)
+        return max(0, computed - self._shared_tokens)
 
     def add(self, request: Request) -> None:
         """Queue a request. The caller makes sure that it alone fits the KV cache."""
@@ -80,44 +95,51 @@ class Scheduler:
             self._leave(request)
         elif request in self.prefilling:
             self.prefilling.remove(request)
-            self.held_tokens -= self._holding(request)
+            self._release(request, self._holding(request))
         elif request in self.waiting:
             self.waiting.remove(request)
 
     def plan(self) -> tuple[int, int, list[Chunk]]:
         """Plan the next step: its decoding sequences, the sum of their cached tokens, and its prefill chunks."""
+        self.gained = int((self._decode_steps + 1) * self.acceptance_length) - self.decodes
         if self.limits.mixed_steps:
             preempted = self._grow()
-            budget = self.limits.max_step_tokens - len(self.decoding)
+            budget = self.limits.max_step_tokens - len(self.decoding) * (1 + self.limits.draft_tokens)
             chunks = self._prefill(budget, admit=not preempted) if self.prefilling or self.waiting else []
         else:
             chunks = self._prefill(self.limits.max_step_tokens, admit=True)
-            self.decoded = not chunks
             if chunks:
+                self.gained = 0
                 return 0, 0, chunks
             self._grow()
         return len(self.decoding), self._context_sum - len(self.decoding), chunks
 
     def finish(self) -> list[Request]:
         """End the planned step, and return the requests that it completed."""
-        if self.decoded:
+        done: list[Request] = []
+        for surplus in range(self.gained - 1, -1, -1):
             self._context_sum += len(self.decoding)
             self.decodes += 1
+            if self.decodes in self._ending:
+                done += self._end(surplus)
+        self._decode_steps += bool(self.gained)
         if self.prefilling:
             self._start_decoding()
-        done = self._ending.pop(self.decodes, [])
+            done += self._end(0)
         self.steps += 1
-        for request in done:
-            self._leave(request)
         return done
 
     def sampled(self, done: list[Request]) -> Iterable[Request]:
         """The requests that got a token in the step just finished, given what `finish` returned."""
-        return (*self.decoding, *done) if self.decoded else self._joined
+        return (*self.decoding, *done) if self.gained else self._joined
+
+    def generated(self, request: Request) -> int:
+        """The tokens that a request has been given so far."""
+        return request.generated + (self.decodes - request.first_decode if request in self.decoding else 0)
 
     def quiet_steps(self) -> int:
         """The steps ahead in which the batch only decodes, and nobody ends or is preempted."""
-        if (self.waiting and not self._full) or self.prefilling or not self.decoding:
+        if (self.waiting and not self._full) or self.prefilling or not self.decoding or self.acceptance_length > 1:
             return 0
         steps = min(self._ending) - self.decodes - 1
         return steps if self._reserves else min(steps, (self.limits.kv_tokens - self.held_tokens) // len(self.decoding))
@@ -128,6 +150,7 @@ class Scheduler:
         self._context_sum += tokens
         self.steps += steps
         self.decodes += steps
+        self._decode_steps += steps
         if not self._reserves:
             self.held_tokens += tokens
             self._allocated += tokens
@@ -135,15 +158,61 @@ class Scheduler:
     def _holding(self, request: Request) -> int:
         return request.prompt_tokens + (request.output_tokens if self._reserves else request.generated)
 
+    def _end(self, surplus: int) -> list[Request]:
+        """Remove the requests whose replies are now whole. The step gains `surplus` tokens more than they need."""
+        done = self._ending.pop(self.decodes, [])
+        for request in done:
+            self.held_tokens -= 0 if self._reserves else surplus
+            self._leave(request)
+        return done
+
+    def _new_tokens(self, request: Request) -> int:
+        """The KV cache that admitting a request takes."""
+        return self._holding(request) - (self.cache.shared_tokens(request.sharing.blocks) if self.cache else 0)
+
+    def _hits(self, request: Request) -> int:
+        """The tokens of a waiting request that are in the KV cache. The last of a prompt is always computed."""
+        if not self.limits.prefix_caching:
+            return 0
+        hits = request.computed
+        if request.freed_until:  # it was preempted, and gets back those of its blocks that nobody has reused
+            hits = max(0, min(hits, request.freed_until - self._allocated))
+        if self.cache:
+            self.cache.evict_to(self.limits.kv_tokens - self.held_tokens)
+            hits = max(hits, min(self.cache.hit_tokens(request.sharing.blocks), request.prompt_tokens - 1))
+        return hits
+
+    def _admit(self, hits: int) -> None:
+        request = self.waiting.popleft()
+        self.prefilling.append(request)
+        request.computed = hits
+        request.cached = hits if request.cached < 0 else request.cached
+        new = self._new_tokens(request)
+        self.held_tokens += new
+        self._allocated += new
+        if self.cache:
+            self._shared_tokens += self._holding(request) - new
+            self.cache.acquire(request.sharing.blocks)
+
+    def _release(self, request: Request, holding: int) -> None:
+        if self.cache:
+            blocks, rest_key = request.sharing
+            self.cache.evict_to(self.limits.kv_tokens - self.held_tokens)
+            self.cache.release(blocks, rest_key or object(), request.computed)
+            shared = self.cache.shared_tokens(blocks)
+            self._shared_tokens -= shared
+            holding -= shared
+        self.held_tokens -= holding
+
     def _grow(self) -> bool:
-        """Give every decoding request room for one more token. True if that took a preemption."""
+        """Give every decoding request room for the step's tokens. True if that took a preemption."""
         if self._reserves:
             return False
         before = self.preemptions
-        while self.held_tokens + len(self.decoding) > self.limits.kv_tokens and self.running > 1:
+        while self.held_tokens + self.gained * len(self.decoding) > self.limits.kv_tokens and self.running > 1:
             self._preempt()
-        self.held_tokens += len(self.decoding)
-        self._allocated += len(self.decoding)
+        self.held_tokens += self.gained * len(self.decoding)
+        self._allocated += self.gained * len(self.decoding)
         return self.preemptions > before
 
     def _preempt(self) -> None:
@@ -163,21 +232,17 @@ class Scheduler:
             if not self._has_room(request):
                 self._full = True
                 break
-            if request.freed_until:
-                # The prefix cache gives back those of its blocks that nobody has reused.
-                request.computed = max(0, min(request.computed, request.freed_until - self._allocated))
+            hits = self._hits(request)
             # An unsplit prompt waits for a step with room. One that no step has room for goes first in its step.
-            if not self.limits.chunked_prefill and chunks and _to_compute(request) > budget:
+            if not self.limits.chunked_prefill and chunks and request.prompt_tokens + request.generated - hits > budget:
                 break
-            self.prefilling.append(self.waiting.popleft())
-            self.held_tokens += self._holding(request)
-            self._allocated += self._holding(request)
+            self._admit(hits)
             chunks.append(self._chunk(request, budget))
             budget -= chunks[-1][1]
         return chunks
 
     def _has_room(self, request: Request) -> bool:
-        limits, held = self.limits, self.held_tokens + self._holding(request)
+        limits, held = self.limits, self.held_tokens + self._new_tokens(request)
         if self.running >= limits.max_batch or held > limits.kv_tokens:
             return False
         return limits.admission != "peak" or not self.running or self._peak_fits(request, held)
@@ -197,8 +262,12 @@ class Scheduler:
             if held > self.limits.kv_tokens:
                 return False
             grown, growing = left, growing - len(group)
-            held -= sum(one.prompt_tokens + one.output_tokens - 1 for one in group)
+            held -= sum(one.prompt_tokens + one.output_tokens - 1 - self._common_tokens(one) for one in group)
         return True
+
+    def _common_tokens(self, request: Request) -> int:
+        """The most of a request's KV cache that may outlast it, because others hold it too."""
+        return min(self._shared_tokens, max(0, request.cached))
 
     def _chunk(self, request: Request, budget: float) -> Chunk:
         left = _to_compute(request)
@@ -227,7 +296,7 @@ class Scheduler:
         context = request.prompt_tokens + request.generated
         request.computed = context - 1  # its newest token has no KV entry yet
         self._context_sum -= context
-        self.held_tokens -= self._holding(request) if self._reserves else request.computed
+        self._release(request, self._holding(request) if self._reserves else request.computed)
 
 
 def _to_compute(request: Request) -> int:

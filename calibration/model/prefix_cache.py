@@ -1,0 +1,148 @@
+"""A replica's prefix cache, and the blocks that a schedule's prompts have in common."""
+
+from collections import OrderedDict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from roofcal.results.schema.requests import Schedule
+
+BLOCK_TOKENS = 16  # vLLM's block size
+_MOST_BLOCKS = 64  # that a common text of varying length is cut into
+
+
+class Block(NamedTuple):
+    """A stretch of a prompt. Its key stands for its text and for all the text before it."""
+
+    key: Hashable
+    tokens: int
+
+
+@dataclass(slots=True)
+class _Entry:
+    tokens: int  # that are still cached, from the block's start
+    users: int = 0
+
+
+class PrefixCache:
+    """Running requests share the blocks that they have in common.
+
+    What they release stays in the free part of the KV cache until that is needed. The least recently used block is
+    evicted first, from its end.
+    """
+
+    def __init__(self) -> None:
+        self._used: dict[Hashable, _Entry] = {}
+        self._idle: OrderedDict[Hashable, int] = OrderedDict()  # tokens, oldest first
+        self.idle_tokens = 0
+
+    def hit_tokens(self, blocks: Sequence[Block]) -> int:
+        """The length of the longest cached prefix."""
+        hits = 0
+        for key, tokens in blocks:
+            found = self._used[key].tokens if key in self._used else self._idle.get(key, 0)
+            hits += min(found, tokens)
+            if found < tokens:
+                break
+        return hits
+
+    def shared_tokens(self, blocks: Sequence[Block]) -> int:
+        """The tokens of these blocks that running requests hold."""
+        shared = 0
+        for key, tokens in blocks:
+            if key not in self._used:
+                break
+            shared += tokens
+        return shared
+
+    def acquire(self, blocks: Sequence[Block]) -> None:
+        """Hold these blocks. Engines offer a block to later requests as soon as it is scheduled."""
+        for key, tokens in blocks:
+            self.idle_tokens -= self._idle.pop(key, 0)
+            entry = self._used.setdefault(key, _Entry(tokens))
+            entry.users += 1
+
+    def release(self, blocks: Sequence[Block], rest_key: Hashable, computed: int) -> None:
+        """Free a request's blocks, last first. Of its `computed` tokens, those past the blocks go under `rest_key`."""
+        start = sum(tokens for _, tokens in blocks)
+        self._keep(rest_key, computed - start)
+        for key, tokens in reversed(blocks):
+            start -= tokens
+            entry = self._used[key]
+            entry.users -= 1
+            if not entry.users:
+                del self._used[key]
+                self._keep(key, min(tokens, computed - start))
+
+    def store(self, blocks: Sequence[Block]) -> None:
+        """Cache blocks that were computed before the run."""
+        for key, tokens in reversed(blocks):
+            self._keep(key, tokens)
+
+    def evict_to(self, free_tokens: int) -> None:
+        """Evict until the released blocks fit in the free part of the KV cache."""
+        while self._idle and (excess := self.idle_tokens - free_tokens) > 0:
+            key, tokens = next(iter(self._idle.items()))
+            self.idle_tokens -= min(tokens, excess)
+            if tokens > excess:
+                self._idle[key] = tokens - excess
+            else:
+                del self._idle[key]
+
+    def _keep(self, key: Hashable, tokens: int) -> None:
+        if tokens > 0 and key not in self._used:
+            self.idle_tokens += tokens - self._idle.pop(key, 0)
+            self._idle[key] = tokens
+
+
+def chained(pieces: Iterable[tuple[Hashable, int]]) -> tuple[Block, ...]:
+    """Make blocks of a prompt's pieces, each given as its content and its length."""
+    blocks, key = [], 0
+    for content, tokens in pieces:
+        key = hash((key, content, tokens))
+        blocks.append(Block(key, tokens))
+    return tuple(blocks)
+
+
+class Sharing(NamedTuple):
+    """What one request has in common with others."""
+
+    blocks: tuple[Block, ...] = ()  # that its prompt opens with
+    rest_key: Hashable = None  # by which a later prompt knows the rest of this one, with the reply
+
+
+def _openings(schedule: "Schedule") -> Iterator[tuple[Block, ...]]:
+    """The blocks that each prompt opens with, unless it carries a history."""
+    prompts = schedule.prompt_tokens.tolist()
+    if prefixes := schedule.prefixes:
+        numbers, starts, size = prefixes.blocks.tolist(), prefixes.starts.tolist(), prefixes.block_tokens
+        for row, prompt in enumerate(prompts):
+            own = zip(numbers[starts[row] : starts[row + 1]], range(prompt, 0, -size), strict=False)
+            yield chained((number, min(size, left)) for number, left in own)
+        return
+    lengths = [min(schedule.prefix_tokens or int(schedule.shared_prefix * prompt), prompt - 1) for prompt in prompts]
+    longest = max(lengths, default=0)
+    alike = longest == min(lengths, default=0)
+    size = max(1, longest) if alike else max(BLOCK_TOKENS, longest // _MOST_BLOCKS)
+    text = chained(("common", size) for _ in range(longest // size))
+    yield from (text[: length // size] for length in lengths)
+
+
+def sharing(schedule: "Schedule") -> tuple[list[Sharing], tuple[Block, ...]]:
+    """Return what each request shares, and the blocks that every replica has cached before the run."""
+    if not schedule.shares_prefixes:
+        return [Sharing()] * len(schedule), ()
+    ends = (schedule.prompt_tokens + schedule.output_tokens).tolist()
+    carries = schedule.sessions.carries_history.tolist() if schedule.sessions else [False] * len(schedule)
+    found: list[Sharing] = []
+    warm: tuple[Block, ...] = ()
+    for row, blocks in enumerate(_openings(schedule)):
+        if carries[row]:
+            before = found[-1].blocks
+            history = min(ends[row - 1], int(schedule.prompt_tokens[row])) - sum(tokens for _, tokens in before)
+            blocks = (*before, Block(found[-1].rest_key, history)) if history > 0 else blocks
+        elif schedule.prefix_tokens and not schedule.prefixes:
+            warm = max(warm, blocks, key=len)
+        found.append(Sharing(blocks, ("row", row)))
+    return found, warm
