@@ -32,10 +32,13 @@ class PrefixCache:
     evicted first, from its end.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, warm: Sequence[Block] = ()) -> None:
+        """`warm` are blocks that were computed before."""
         self._used: dict[Hashable, _Entry] = {}
         self._idle: OrderedDict[Hashable, int] = OrderedDict()  # tokens, oldest first
         self.idle_tokens = 0
+        for key, tokens in reversed(warm):
+            self._keep(key, tokens)
 
     def hit_tokens(self, blocks: Sequence[Block]) -> int:
         """The length of the longest cached prefix."""
@@ -74,11 +77,6 @@ class PrefixCache:
             if not entry.users:
                 del self._used[key]
                 self._keep(key, min(tokens, computed - start))
-
-    def store(self, blocks: Sequence[Block]) -> None:
-        """Cache blocks that were computed before the run."""
-        for key, tokens in reversed(blocks):
-            self._keep(key, tokens)
 
     def evict_to(self, free_tokens: int) -> None:
         """Evict until the released blocks fit in the free part of the KV cache."""

@@ -65,11 +65,6 @@ class Scheduler:
         self._ending: defaultdict[int, list[Request]] = defaultdict(list)  # by the count of decodes at their end
 
     @property
-    def decoded(self) -> bool:
-        """Whether the batch advances in the step last planned."""
-        return self.gained > 0
-
-    @property
     def busy(self) -> bool:
         return bool(self.decoding or self.prefilling or self.waiting)
 

@@ -13,7 +13,10 @@ from numpy.typing import NDArray
 from roofcal.calibration.model.arrivals import Arrivals
 from roofcal.calibration.model.limits import Limits, limits
 from roofcal.calibration.model.memory import held_tokens
+from roofcal.calibration.model.prefix_cache import PrefixCache, sharing
+from roofcal.calibration.model.routing import route
 from roofcal.calibration.model.scheduler import Request, Scheduler, Span
+from roofcal.calibration.model.speculation import acceptance_length
 from roofcal.calibration.model.step import Factors, StepTimer, front_end_s, step_timer
 from roofcal.calibration.specs.deployment import Deployment
 from roofcal.results.errors import InputError
@@ -43,7 +46,7 @@ class _Replica:
     requests: list[Request]
     arrivals: Arrivals
     step_ends_s: list[float] = field(default_factory=list)
-    stalls: list[int] = field(default_factory=list)  # steps in which the batch did not decode
+    gains: dict[int, int] = field(default_factory=dict)  # the tokens by which a step advanced the batch, unless 1
     restarts: list[int] = field(default_factory=list)  # steps before which it was idle
     preemptions: int = 0
     peak_batch: int = 0
@@ -63,9 +66,10 @@ def simulate(
     timer: StepTimer | None = None,
     late_tokens: bool = False,
 ) -> Simulation:
-    """Requests, whole sessions and a closed loop's clients are dealt to the replicas in turn.
+    """Requests go to the replicas by the deployment's routing, and a closed loop's clients are dealt out evenly.
 
-    For each request, `cached_tokens` of its prompt need no prefill, and `delay_s` holds it up before the engine.
+    For each request, at least `cached_tokens` of its prompt hit the prefix cache, beside the hits that follow from
+    what the schedule's prompts share. `delay_s` holds it up before the engine.
     `timer` replaces the model's step time. With `late_tokens`, a step's tokens leave when the next step ends, and
     that is the whole of the wait that `wait_steps` otherwise puts before a request.
     """
@@ -84,19 +88,23 @@ def simulate(
         held_up_s += delay_s
     timer = timer or step_timer(deployment, factors)
     used = max(1, min(deployment.replicas, schedule.arrivals, schedule.concurrency or count))
-    owners, replicas = schedule.session_numbers() % used, []
-    for number in range(used):
+    shared, warm = sharing(schedule)
+    (owners, shared), replicas = route(schedule, shared, deployment.routing, used), []
+    for number in np.unique(owners).tolist() or [0]:
         mine = np.flatnonzero(owners == number)
-        lengths = (schedule.prompt_tokens[mine], schedule.output_tokens[mine], cached[mine])
-        requests = [Request(*row) for row in zip(*(column.tolist() for column in lengths), strict=True)]
+        lengths = (schedule.prompt_tokens[mine], schedule.output_tokens[mine], cached[mine], mine)
+        rows = zip(*(column.tolist() for column in lengths), strict=True)
+        requests = [Request(prompt, output, hits, shared[row]) for prompt, output, hits, row in rows]
         clients = len(range(number, schedule.concurrency, used)) if schedule.concurrency else None
         replica = _Replica(mine, requests, Arrivals(schedule.take(mine), requests, held_up_s[mine].tolist(), clients))
-        _run(replica, caps, timer, 0.0 if late_tokens else factors.wait_steps)
+        cache = PrefixCache(warm) if schedule.shares_prefixes else None
+        scheduler = Scheduler(caps, cache, acceptance_length(deployment, factors))
+        _run(replica, scheduler, timer, 0.0 if late_tokens else factors.wait_steps)
         if late_tokens:
             _send_late(replica)
         replicas.append(replica)
     return Simulation(
-        samples=_samples(schedule, cached, replicas),
+        samples=_samples(schedule, replicas),
         preemptions=sum(replica.preemptions for replica in replicas),
         peak_batch=max(replica.peak_batch for replica in replicas),
         peak_waiting=max(replica.peak_waiting for replica in replicas),
@@ -116,9 +124,8 @@ def _limits_for(deployment: Deployment, schedule: Schedule) -> Limits:
     return replace(caps, kv_tokens=int(caps.kv_tokens * sum(contexts) / held))
 
 
-def _run(replica: _Replica, caps: Limits, timer: StepTimer, wait_steps: float) -> None:
+def _run(replica: _Replica, scheduler: Scheduler, timer: StepTimer, wait_steps: float) -> None:
     requests, arriving = replica.requests, replica.arrivals.due
-    scheduler = Scheduler(caps)
     now = planned_s = idle_s = 0.0
     while arriving or scheduler.busy:
         if not scheduler.busy:
@@ -133,8 +140,8 @@ def _run(replica: _Replica, caps: Limits, timer: StepTimer, wait_steps: float) -
         now += step_s
         planned_s = now - wait_steps * step_s  # an engine may plan the next step while this one runs
         replica.step_ends_s.append(now)
-        if not scheduler.decoded:
-            replica.stalls.append(scheduler.steps)
+        if scheduler.gained != 1:
+            replica.gains[scheduler.steps] = scheduler.gained
         if chunks:
             replica.prefill_s += step_s
             replica.peak_batch = max(replica.peak_batch, scheduler.running)
@@ -184,7 +191,7 @@ def _coast(
     return ends_s
 
 
-def _samples(schedule: Schedule, cached: NDArray[np.int32], replicas: list[_Replica]) -> Samples:
+def _samples(schedule: Schedule, replicas: list[_Replica]) -> Samples:
     rows = np.zeros(len(schedule), REQUEST)
     gaps: list[NDArray[np.float64]] = [np.empty(0)] * len(schedule)
     for replica in replicas:
@@ -193,6 +200,7 @@ def _samples(schedule: Schedule, cached: NDArray[np.int32], replicas: list[_Repl
         rows["scheduled_s"][mine] = replica.arrivals.scheduled_s
         rows["first_s"][mine] = tokens.step_ends_s[[stays[0].step for stays in spans]]
         rows["last_s"][mine] = [tokens.last_s(stays[-1]) for stays in spans]
+        rows["cached_tokens"][mine] = [request.cached for request in replica.requests]
         for row, stays in zip(mine.tolist(), spans, strict=True):
             gaps[row] = tokens.gaps_s(stays)
     rows["index"] = np.arange(len(schedule))
@@ -201,10 +209,17 @@ def _samples(schedule: Schedule, cached: NDArray[np.int32], replicas: list[_Repl
     rows["output_tokens"] = rows["asked_output_tokens"] = schedule.output_tokens
     rows["first_chunk_tokens"] = 1
     rows["turn"] = schedule.sessions.turn if schedule.sessions else 0
-    rows["cached_tokens"] = cached
     rows["gaps"] = schedule.output_tokens - 1
     gap_s = np.concatenate([np.empty(0), *gaps], dtype=np.float32)
-    return Samples(rows, gap_s, np.ones(len(gap_s), np.uint16))
+    samples = Samples(rows, gap_s, np.ones(len(gap_s), np.uint16))
+    return _in_chunks(samples) if any(gain > 1 for one in replicas for gain in one.gains.values()) else samples
+
+
+def _in_chunks(samples: Samples) -> Samples:
+    """Join the tokens that one step gave a request into one chunk, as a server sends them."""
+    rows, starts = samples.requests, np.flatnonzero(samples.gap_s)
+    rows["gaps"] = np.diff(np.searchsorted(starts, np.cumsum(rows["gaps"])), prepend=0)
+    return Samples(rows, samples.gap_s[starts], np.diff(starts, append=len(samples.gap_s)).astype(np.uint16))
 
 
 class _TokenTimes:
@@ -212,8 +227,10 @@ class _TokenTimes:
 
     def __init__(self, replica: _Replica) -> None:
         self.step_ends_s = np.array(replica.step_ends_s)
-        self._decode_ends_s = np.delete(self.step_ends_s, replica.stalls)
-        self._steps_s = None if replica.stalls else np.diff(self.step_ends_s)
+        gains = np.ones(len(self.step_ends_s), np.intp)
+        gains[list(replica.gains)] = list(replica.gains.values())
+        self._decode_ends_s = np.repeat(self.step_ends_s, gains)
+        self._steps_s = None if replica.gains else np.diff(self.step_ends_s)
 
     def last_s(self, span: Span) -> float:
         step, first, stop = span

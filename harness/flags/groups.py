@@ -45,6 +45,20 @@ class DeploymentFlags(Options):
     )
     kv_tokens: int | None = flag("N", "Tokens that a replica's KV cache holds.", count(10**12))
     chunked_prefill: bool | None = switch("Whether long prompts are split across steps.", None)
+    prefix_caching: bool | None = switch("Whether the engine caches prefixes. Default: the engine's, usually on.", None)
+    routing: str | None = flag(
+        "RULE",
+        "How replicas are chosen: round-robin (the default), session (sticky) or prefix (cache-aware).",
+        parsers.one_of("round-robin", "session", "prefix"),
+    )
+    draft_method: str | None = flag(
+        "NAME", "Speculative decoding: mtp, eagle, eagle3 or ngram.", parsers.one_of("mtp", "eagle", "eagle3", "ngram")
+    )
+    draft_tokens: int | None = flag("N", "Drafted tokens verified per sequence and step. Default: 3.", count(256))
+    draft_steps: int | None = flag("N", "Draft passes per step, where the draft is a tree.", count(64))
+    acceptance_length: float | None = flag(
+        "TOKENS", "Mean tokens gained per step, with the bonus token. Default: fitted, or typical.", number(65, least=1)
+    )
 
 
 class PriceFlags(Options):
@@ -85,7 +99,15 @@ class SeedFlags(Options):
     seed: int = flag("N", "Fixes arrivals, lengths and random data.", count(2**63 - 1, 0), 0, stored_as="value")
 
 
-class WorkloadFlags(SeedFlags):
+class PrefixFlags(Options):
+    prefix_tokens: int = flag("N", "A system prompt of this length, counted in --prompt-tokens.", count(10**7, 0), 0)
+
+
+class HitRateFlags(Options):
+    cached_share: float | None = flag("SHARE", "Share of the prompt tokens that hit the prefix cache.", share(least=0))
+
+
+class WorkloadFlags(PrefixFlags, SeedFlags):
     """What is sent."""
 
     prompt_tokens: Lengths | None = flag(
@@ -94,7 +116,6 @@ class WorkloadFlags(SeedFlags):
         parsers.lengths,
     )
     output_tokens: Lengths | None = flag("LENGTHS", "As for --prompt-tokens.", parsers.lengths)
-    prefix_tokens: int = flag("N", "A system prompt of this length, counted in --prompt-tokens.", count(10**7, 0), 0)
     shared_prefix: float = flag("SHARE", "Share of each prompt that is common to all.", share(least=0), 0.0)
     turns: Lengths | None = flag(
         "N", "Turns in a session, such as 5 or 2..10. Each carries the history, replies included.", parsers.lengths

@@ -90,7 +90,7 @@ class RerunOptions(CredentialFlags, LabelFlags, ArchiveFlags):
     ray: str | None = flag("ADDRESS", "Send the load from this Ray cluster.")
 
 
-class ServeOptions(DeploymentFlags, without=["replicas"]):
+class ServeOptions(DeploymentFlags, without=["replicas", "routing"]):
     port: int = flag("PORT", "On 127.0.0.1. 0 takes a free one.", count(65535, least=0), 8000)
     bandwidth_efficiency: float = flag("SHARE", "The true share of peak memory bandwidth.", share(), 0.7)
     mfu: float = flag("SHARE", "The true share of peak FLOP/s.", share(), 0.5)
