@@ -60,7 +60,17 @@ class Replica:
     gains `gained` tokens: `output` is the steps, and `tpot_s` the time between two.
     """
 
-    def __init__(self, steps: Steps, factors: Factors, caps: Limits, room: float, prompt: float, output: float, cached: float = 0.0, gained: float = 1.0) -> None:
+    def __init__(
+        self,
+        steps: Steps,
+        factors: Factors,
+        caps: Limits,
+        room: float,
+        prompt: float,
+        output: float,
+        cached: float = 0.0,
+        gained: float = 1.0,
+    ) -> None:
         self.steps, self.caps, self.room = steps, caps, room
         self.front_s, self.wait_steps = front_end_s(factors, prompt), factors.wait_steps
         self.cached, self.context, self.final_context = cached, prompt + output / 2, prompt + output
@@ -105,7 +115,9 @@ class Replica:
         spread, decoding = 1 - prompts / self.step_prompts, max(0.0, size - max(prompts, 1.0))
         step_s = sum(
             share
-            * self.steps.mean_s(decoding, self.context, prompts + spread * (count - starts / any_start), self.prompt, self.cached)
+            * self.steps.mean_s(
+                decoding, self.context, prompts + spread * (count - starts / any_start), self.prompt, self.cached
+            )
             for count, share in (counts if spread else [(prompts, 1.0)])
         )
         decode_s, share = self.steps.mean_s(size, self.context), min(1.0, starts / prompts)

@@ -133,7 +133,10 @@ class Predictor:
         prompt, output = workload.prompt_tokens, max(1.0, workload.output_tokens)
         room = _room(self.deployment, self.caps, prompt, output, workload.prefix_tokens)
         room = room if self._smooth else math.floor(room)
-        cached, gained = workload.cached_tokens * self.caps.prefix_caching, acceptance_length(self.deployment, self.factors)
+        cached, gained = (
+            workload.cached_tokens * self.caps.prefix_caching,
+            acceptance_length(self.deployment, self.factors),
+        )
         return Replica(self.steps, self.factors, self.caps, room, prompt, output, cached, gained)
 
     def predict(self, workload: Workload) -> Prediction:

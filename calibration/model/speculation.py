@@ -78,14 +78,18 @@ def draft_deployment(deployment: Deployment) -> Deployment | None:
         return None
     own = method == "mtp"
     dtype, ep = (deployment.dtype, deployment.ep) if own else (unquantised(deployment.dtype), 1)
-    return replace(deployment, model=_draft_shape(deployment.model, method), dtype=dtype, ep=ep, pp=1, draft_method=None)
+    return replace(
+        deployment, model=_draft_shape(deployment.model, method), dtype=dtype, ep=ep, pp=1, draft_method=None
+    )
 
 
 def draft_weight_bytes(deployment: Deployment) -> float:
     """The draft's weights, over one stage's GPUs. Only EAGLE-3 has an output head of its own."""
     if not (draft := draft_deployment(deployment)):
         return 0.0
-    layer = sum(weights.bytes for weights in counts.layer_weights(draft.model, draft.dtype, draft.tp, draft.attention_dp))
+    layer = sum(
+        weights.bytes for weights in counts.layer_weights(draft.model, draft.dtype, draft.tp, draft.attention_dp)
+    )
     head = counts.table_bytes(draft.model, draft.dtype) * draft.attention_dp
     return layer + head * (deployment.draft_method == "eagle3")
 

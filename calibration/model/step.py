@@ -149,7 +149,9 @@ class Steps:
         step_s = self._step_s(sequences, context, _Prefill(len(chunks), new_tokens, memory_s, compute_s), 0.0)
         return step_s + self._draft.step_s(sequences, context_tokens, chunks) if self._draft else step_s
 
-    def mean_s(self, sequences: float, context: float, prompts: float = 0, prompt_tokens: float = 0, cached: float = 0) -> float:
+    def mean_s(
+        self, sequences: float, context: float, prompts: float = 0, prompt_tokens: float = 0, cached: float = 0
+    ) -> float:
         """A step of sequences at one context, and of prompts that each compute `prompt_tokens` after `cached` ones.
 
         A part of a prompt is a mean chunk.

@@ -87,7 +87,9 @@ def relevant(rows: Sequence[Observation]) -> NDArray[np.bool_]:
     loads = {row.workload.load for row in rows}
     deployments = [row.deployment for row in rows]
     present = {
-        feature for one in deployments for feature in features(tp=one.tp, experts=one.model.experts, draft=one.draft_method)
+        feature
+        for one in deployments
+        for feature in features(tp=one.tp, experts=one.model.experts, draft=one.draft_method)
     }
     only_if = {
         "acceptance_rate": any(one.draft_method and not one.acceptance_length for one in deployments),

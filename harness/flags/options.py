@@ -48,7 +48,9 @@ def _verbatim(text: str, name: str) -> str:
 
 
 def truth(text: str, name: str) -> bool:
-    answers = dict.fromkeys(("true", "yes", "y", "on", "1"), True) | dict.fromkeys(("false", "no", "n", "off", "0"), False)
+    answers = dict.fromkeys(("true", "yes", "y", "on", "1"), True) | dict.fromkeys(
+        ("false", "no", "n", "off", "0"), False
+    )
     if text.lower() not in answers:
         raise InputError(f"{name} cannot be {text[:40]!r}. Give true or false.")
     return answers[text.lower()]
