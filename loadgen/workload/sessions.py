@@ -12,6 +12,8 @@ from roofcal.results.schema.requests import Schedule, Sessions
 
 MOST_TURNS = 65_535  # what a sample's `turn` holds
 
+_PIECE = 4096  # sessions
+
 
 @dataclass(frozen=True)
 class Turns:
@@ -27,21 +29,25 @@ def with_turns(first: Schedule, turns: Turns, output: Lengths, seed: int) -> Sch
     counts = turns.count.draw(len(first), np.random.default_rng([seed, 3]))
     if (total := int(counts.sum(dtype=np.int64))) > MOST_REQUESTS:
         raise InputError(f"the run would hold over {MOST_REQUESTS:,} requests. Give fewer --turns or --requests.")
-    turn = numbered_turns(counts)
-    later = turn > 0
-    added = np.where(later, turns.added_tokens.draw(total, np.random.default_rng([seed, 4])), 0)
-    added[~later] = first.prompt_tokens
     outputs = output.draw(total, np.random.default_rng([seed, 2]))
-    return replace(
-        first,
-        arrival_s=np.repeat(first.arrival_s, counts),
-        prompt_tokens=whole_prompts(added, outputs, later),
-        output_tokens=outputs,
-        sessions=Sessions(turn, think_times_s(turns.think_ms, total, seed), np.zeros(total, np.float32), later),
-    )
+    prompts, turn, added_draws = np.empty(total, np.int32), np.empty(total, np.uint16), np.random.default_rng([seed, 4])
+    rows = slice(0, 0)
+    for start in range(0, len(first), _PIECE):  # so that a long run needs no more memory than it keeps
+        piece = slice(start, start + _PIECE)
+        rows = slice(rows.stop, rows.stop + int(counts[piece].sum()))
+        turn[rows] = numbered_turns(counts[piece])
+        added = turns.added_tokens.draw(rows.stop - rows.start, added_draws).copy()
+        added[turn[rows] == 0] = first.prompt_tokens[piece]
+        prompts[rows] = whole_prompts(added, outputs[rows], turn[rows] > 0)
+    at_once = np.broadcast_to(np.float32(0), (total,))
+    sessions = Sessions(turn, think_times_s(turns.think_ms, total, seed), at_once, turn > 0)
+    arrival_s = np.repeat(first.arrival_s, counts)
+    return replace(first, arrival_s=arrival_s, prompt_tokens=prompts, output_tokens=outputs, sessions=sessions)
 
 
 def think_times_s(think_ms: Lengths, count: int, seed: int) -> NDArray[np.float32]:
+    if think_ms.kind == "fixed":
+        return np.broadcast_to(np.float32(think_ms.values[0] / 1e3), (count,))  # takes no memory
     return np.divide(think_ms.draw(count, np.random.default_rng([seed, 5])), 1e3, dtype=np.float32)
 
 
