@@ -27,7 +27,7 @@ from roofcal.results.store.samples import read_samples
 RIG = Path(__file__).resolve().parents[2] / "shared" / "rigs" / "refserver"
 RATE, HIGH_RATE, TOKENS = 200, 300, 128
 CPU_RATIO, MEDIAN_ERROR_MS, P99_ERROR_MS = 0.7, 0.15, 0.6
-# A run is left out of the timing figures if it found its host paused for more than this share of it.
+# A run is left out of the timing figures if it found its host paused for more than this share of it, unless all did.
 PAUSED_SHARE = 0.002
 
 Row = tuple[str, str, str, str, bool]  # figure, ours, the Rust client's, target, whether it holds
@@ -142,13 +142,14 @@ def _median(runs: list[dict[str, float]], key: str) -> float:
 
 
 def _timing(ours: list[dict[str, float]], peers: list[dict[str, float]], at: str) -> Iterator[Row]:
-    quiet = [run for run in ours if run["paused"] <= PAUSED_SHARE]
+    paused = [run for run in ours if run["paused"] > PAUSED_SHARE]
+    quiet = [run for run in ours if run not in paused] or ours
     for name, key, target in (("median", "p50", MEDIAN_ERROR_MS), ("p99", "p99", P99_ERROR_MS)):
         error_ms, theirs = _median(quiet, key), f"{_median(peers, key):.2f}" if peers else "-"
         yield f"TTFT error{at}, {name}, ms", f"{error_ms:.2f}", theirs, f"at most {target}", error_ms <= target
     yield f"Send lag{at}, p99, ms", f"{_median(quiet, 'lag'):.2f}", "-", "", True
     yield f"Share of the core used{at}", f"{_median(ours, 'core'):.0%}", "-", "", True
-    yield f"Runs left out for host pauses{at}", f"{len(ours) - len(quiet)} of {len(ours)}", "-", "", True
+    yield f"Runs with host pauses{at}", f"{len(paused)} of {len(ours)}", "-", "", True
 
 
 def cpu(bench: Bench, args: argparse.Namespace) -> Iterator[Row]:
