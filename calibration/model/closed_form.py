@@ -79,7 +79,9 @@ def _closed(replica: Replica, clients: float, workload: Workload) -> Outcome:
     batch = replica.batch(min(clients, replica.largest))
     wait_s, waited_prefill_s = _closed_wait(replica, batch, workload.equal_lengths) if clients > 1 else (0.0, 0.0)
     first_round = 1 / max(1.0, workload.requests_per_client or math.inf)
-    burst_s = first_round * (batch.size - 1) / 2 * batch.prefill_s
+    # Where prefill stalls decode, requests that are all alike also end together, so every round is such a burst.
+    in_waves = workload.equal_lengths and not replica.caps.mixed_steps
+    burst_s = (1.0 if in_waves else first_round) * (batch.size - 1) / 2 * batch.prefill_s
     queue_s = (clients - batch.size) / batch.req_s
     missed_s = max(0.0, waited_prefill_s - queue_s)
     tpot_s = replica.tpot_s(batch, burst_s + missed_s)

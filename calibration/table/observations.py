@@ -14,6 +14,7 @@ from roofcal.calibration.model.memory import memory, slot_bytes
 from roofcal.calibration.model.step import Factors, Steps
 from roofcal.calibration.specs.deployment import Deployment, Workload
 from roofcal.calibration.specs.dtypes import peak_flops_per_s
+from roofcal.calibration.specs.engines import engine_of
 from roofcal.calibration.table.parameters import NAMES, PARAMETERS, factors_at, to_value
 from roofcal.results.schema.factors import features
 
@@ -61,6 +62,8 @@ def log_measured(rows: Sequence[Observation]) -> Floats:
 
 def assumed_kv_tokens(deployment: Deployment) -> float:
     """The cache of a deployment that someone ran, or means to. It did so whatever our estimate of its memory says."""
+    if deployment.gpu_memory_utilization is None and engine_of(deployment.engine).memory(deployment).of == "static":
+        deployment = replace(deployment, max_step_tokens=None)  # whoever raises that also sets the share by hand
     used = memory(deployment)
     if used.weight_bytes >= used.total_bytes:
         return _NO_LIMIT_TOKENS
@@ -92,10 +95,13 @@ def relevant(rows: Sequence[Observation]) -> NDArray[np.bool_]:
         for feature in features(tp=one.tp, experts=one.model.experts, draft=one.draft_method)
     }
     only_if = {
+        "prefill_balance": any(one.attention_dp > 1 for one in deployments),
         "acceptance_rate": any(one.draft_method and not one.acceptance_length for one in deployments),
         "wait_steps": bool(loads & {"open", "closed"}),
         "kv_room": any(row.deployment.kv_tokens is None for row in rows),
-        "requests_per_client": "closed" in loads,
+        "requests_per_client": any(
+            row.workload.load == "closed" and not row.workload.requests_per_client for row in rows
+        ),
     }
     return np.array([only_if.get(name, factor.applies(present)) for name, factor in PARAMETERS.items()])
 
@@ -129,7 +135,9 @@ class RowModel:
         rounds = to_value("requests_per_client", x[NAMES.index("requests_per_client")])
         values = []
         for row, predictor in zip(self.rows, self.predictors(x), strict=True):
-            point = predictor.predict(replace(row.workload, requests_per_client=rounds))
+            point = predictor.predict(
+                replace(row.workload, requests_per_client=row.workload.requests_per_client or rounds)
+            )
             ttft_s = point.ttft_s
             if math.isinf(ttft_s):
                 ttft_s = predictor.predict(replace(row.workload, rate=_BRINK * point.req_s)).ttft_s

@@ -4,7 +4,7 @@ import csv
 import io
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -39,19 +39,32 @@ _COLUMNS: dict[str, list[str]] = {
     "dtype": ["weight_dtype", "precision", "quantization"],
     "kv_dtype": ["kv_cache_dtype"],
     "tp": ["tensor_parallel_size", "tp_size"],
+    "ep": ["expert_parallel_size", "ep_size"],
+    "pp": ["pipeline_parallel_size", "pp_size"],
     "max_batch": ["max_num_seqs"],
     "max_step_tokens": ["max_num_batched_tokens"],
     "prefix_caching": ["prefix_cache", "enable_prefix_caching"],
     "cached_share": [],
     "prefix_tokens": [],
     "request_rate": ["rate"],
+    "requests": ["num_prompts"],
+    "gpus": ["num_gpus"],
     "prompt_tokens": ["input_tokens", "isl", "input_len"],
     "output_tokens": ["osl", "output_len"],
 }
 _LOADS: dict[str, Any] = {name: name for name in ("open", "closed", "static", "offline")}
 _LOADS |= {"openloop": "open", "closedloop": "closed", "trace": "open"}
 _NUMERIC = [name for name, flag in DeploymentFlags.flags.items() if isinstance(flag.parse, Numeric)]
-_NUMERIC += ["concurrency", "request_rate", "cached_share", "prefix_tokens", *_REQUIRED[2:], *MEASURED]
+_NUMERIC += [
+    "concurrency",
+    "request_rate",
+    "requests",
+    "gpus",
+    "cached_share",
+    "prefix_tokens",
+    *_REQUIRED[2:],
+    *MEASURED,
+]
 _PLAIN_NUMBER = re.compile(r"[0-9]+(\.[0-9]*)?([eE][+-]?[0-9]+)?")
 _EXPORTED = re.compile(r"\w+\.[\w.]+|\w+_(p\d\d|max)_ms")  # an export's conditions and percentiles
 _LEAST = 1e-6
@@ -157,6 +170,7 @@ def _workload(row: Row) -> Workload:
         raise row.error("the load is unclear. Give one of concurrency and request_rate, or name it in a load column.")
     load = _LOADS[fold(named or ("open" if has_rate else "closed"))]
     clients = _needed(row, "concurrency", _number(row, "concurrency", 1, 1e7)) if load in ("closed", "static") else None
+    requests = _number(row, "requests", 1)
     prefix = _number(row, "prefix_tokens", 0, 1e8) or 0.0
     if prefix >= prompt:
         raise row.error(f"prefix_tokens {prefix:g} is not below prompt_tokens {prompt:g}, which includes it.")
@@ -168,6 +182,7 @@ def _workload(row: Row) -> Workload:
         rate=_needed(row, "request_rate", _number(row, "request_rate")) if load == "open" else None,
         arrivals="constant" if fold(row.text("arrivals") or "") in ("constant", "uniform", "even") else "poisson",
         equal_lengths=prompt.is_integer() and output.is_integer(),  # a mean with a fraction shows that lengths varied
+        requests_per_client=requests / clients if requests and clients and load == "closed" else None,
         cached_share=_cell(row, "cached_share", share(least=0)) or 0.0,
         prefix_tokens=prefix,
     )
@@ -193,10 +208,11 @@ def _entry(row: Row, subjects: Subjects) -> TableRow:
     values = {name: value * MEASURED[name] for name in names if (value := _number(row, name, most=1e12))}
     version, engine = deployment.engine_version, deployment.engine or row.text("engine")
     parts = (deployment.gpu.id, deployment.model.name, engine, version, deployment.dtype, f"kv-{deployment.kv_dtype}")
+    layout = [f"{name}{size}" for name in ("ep", "attention_dp", "pp") if (size := getattr(deployment, name)) > 1]
     return TableRow(
         line=row.line,
         cells=_cells(row),
-        series=row.text("series") or "_".join(filter(None, (*parts, f"tp{deployment.tp}"))),
+        series=row.text("series") or "_".join(filter(None, (*parts, f"tp{deployment.tp}", *layout))),
         observation=Observation(
             deployment=deployment,
             workload=workload,
@@ -215,10 +231,25 @@ def read_measurements(path: Path, subjects: Subjects | None = None) -> Measureme
     if not any(name in table for name in ("load", "concurrency", "request_rate")):
         raise InputError(f"{path} has no column named load, concurrency or request_rate. Add one.")
     subjects = subjects or Subjects()
-    entries = [_entry(row, subjects) for row in table]
+    rows = list(table)
+    entries = [_entry(row, subjects) for row in rows]
     if not entries:
         raise InputError(f"{path} has a header and no rows. Add a row for each measurement or question.")
-    return Measurements(list(table.header), dict(table.places), entries, subjects, _unused(table))
+    notices = [*_unused(table), *_cell_notices(rows, entries)]
+    return Measurements(list(table.header), dict(table.places), entries, subjects, notices)
+
+
+def _cell_notices(rows: Sequence[Row], entries: Sequence[TableRow]) -> Iterator[Notice]:
+    """Warn of cells that were read and have no effect."""
+    pairs = [(row, entry.observation) for row, entry in zip(rows, entries, strict=True)]
+    if lines := [str(row.line) for row, one in pairs if _number(row, "gpus", 1) not in (None, one.deployment.gpus)]:
+        message = f"The gpus column is not the count that the layout gives (lines {listed(lines)})."
+        yield Notice("declared_differs", f"{message} The layout is used: check tp, pp and replicas.")
+    if lines := [str(row.line) for row, one in pairs if row.text("requests") and one.workload.load != "closed"]:
+        message = f"The requests column is used only for closed loops (lines {listed(lines)})."
+        yield Notice(
+            "unused_columns", f"{message} Other runs are taken for a steady state, which a short one is below."
+        )
 
 
 def _unused(table: Table) -> list[Notice]:

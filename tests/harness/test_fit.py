@@ -248,12 +248,12 @@ def test_a_formula_stays_text_and_reads_back(cli, fit):
 
 def test_the_fields_own_column_names_are_read_and_the_rest_are_named(fit):
     header = (
-        "gpu,model,quantization,concurrency,prompt_tokens,output_tokens,mean_ttft_ms,mean_tpot_ms,p99_ttft_ms,ep_size"
+        "gpu,model,quantization,concurrency,prompt_tokens,output_tokens,mean_ttft_ms,mean_tpot_ms,p99_ttft_ms,cp_size"
     )
     answer, _ = fit(f"{header}\nh100,llama-3.1-8b,fp8,8,1000,200,60,6,90,1\n")
     assert (answer["series"][0]["dtype"], answer["series"][0]["measured_rows"]) == ("fp8", 1)
     (named,) = (warning["message"] for warning in answer["warnings"] if warning["code"] == "unused_columns")
-    assert named == "These columns of table.csv are not used: p99_ttft_ms, ep_size."
+    assert named == "These columns of table.csv are not used: p99_ttft_ms, cp_size."
 
 
 def test_a_fit_of_nothing_is_no_calibration(cli, fit):
