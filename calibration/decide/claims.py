@@ -25,6 +25,7 @@ def claim_of(
     prompt_tokens: float | None,
     output_tokens: float | None,
     speculative: float | None,
+    cached_share: float = 0.0,
 ) -> Claim:
     return Claim(
         tok_s=tok_s,
@@ -37,6 +38,7 @@ def claim_of(
         prompt_tokens=prompt_tokens,
         output_tokens=output_tokens,
         speculative=speculative,
+        cached_share=cached_share,
     )
 
 
@@ -57,6 +59,7 @@ def setting_of(claim: Claim, gpu: Gpu, model: ModelShape, *, any_concurrency: bo
         prompt_tokens=claim.prompt_tokens,
         output_tokens=claim.output_tokens,
         tokens_per_step=claim.speculative or 1.0,
+        cached_share=claim.cached_share,
     )
 
 
@@ -79,7 +82,7 @@ def judge(claim: Claim, setting: Setting, typical_tok_s: float = 0.0) -> CheckOu
 
 def above_prediction(claim: Claim, scenario: Scenario, expected_tok_s: float) -> Iterator[str]:
     """Say how far a claim is above what the engine is predicted to do, and whether its KV cache is why."""
-    if claim.speculative or claim.tok_s <= _NOTABLE * expected_tok_s:
+    if (claim.speculative and not scenario.deployment.draft_method) or claim.tok_s <= _NOTABLE * expected_tok_s:
         return
     ratio = figure(claim.tok_s / expected_tok_s, 2)
     yield f"The claim is {ratio} times the {figure(expected_tok_s)} tok/s predicted for a typical engine."
@@ -116,7 +119,7 @@ def _assumptions(setting: Setting, limit: Ceiling) -> Iterator[str]:
     if not limit.tok_s:
         return
     yield "no speculative decoding" if setting.tokens_per_step == 1 else "drafting costs nothing"
-    yield "no cached prompts"
+    yield "all requests share their cached tokens" if setting.cached_share else "no cached prompts"
     if setting.kv_dtype is None:
         yield "an 8-bit KV cache"
     if setting.model.experts and limit.batch > 1:

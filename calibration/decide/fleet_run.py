@@ -45,7 +45,7 @@ class FleetRun:
 def run_trial(replica: Scenario, replicas: int, traffic: Traffic, slo: Slo, most_work: float) -> FleetRun:
     in_flight = min(replica.at(rate=traffic.rate / replicas).concurrency, replica.max_batch)
     prefill_steps = traffic.mean_prompt / limits(replica.deployment).max_step_tokens
-    excerpt = traffic.excerpt(replicas, in_flight, prefill_steps)
+    excerpt = traffic.excerpt(replicas, in_flight, prefill_steps, replica.deployment.routing)
     deployment = structs.replace(replica.deployment, replicas=excerpt.replicas)
     timed = any(bound.metric == "itl" for bound in slo)
     tokens = float(excerpt.schedule.output_tokens.sum())
@@ -59,7 +59,19 @@ def run_trial(replica: Scenario, replicas: int, traffic: Traffic, slo: Slo, most
             raise OutOfWork
         return step_s(sequences, context_tokens, chunks)
 
-    samples = simulate(deployment, replica.factors, excerpt.schedule, timer=counted).samples
+    schedule, stated = excerpt.schedule, traffic.cached_share
+    hits = (
+        None if stated is None else np.maximum(stated * schedule.prompt_tokens, schedule.prefix_tokens).astype(np.int32)
+    )
+    samples = simulate(
+        deployment,
+        replica.factors,
+        schedule,
+        cached_tokens=hits,
+        timer=counted,
+        fleet=replicas,
+        pause_share=excerpt.pause_share,
+    ).samples
     run = summarize(
         samples if timed else _without_gaps(samples),
         rate=traffic.rate * excerpt.replicas / replicas,

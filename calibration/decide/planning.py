@@ -70,7 +70,11 @@ class Fleet:
         return replace(self, blocks=blocks)
 
     def load(self, rate: float) -> float:
-        return rate / self.replicas / objectives.capacity_req_s(self.layout.replica)
+        """The share of its capacity in use, with the cache hits that its trial had."""
+        replica = self.layout.replica
+        if self.trial and replica.cached_share:
+            replica = replace(replica, cached_share=self.trial.run.cached_share or 0.0)
+        return rate / self.replicas / objectives.capacity_req_s(replica)
 
 
 @dataclass(frozen=True)
@@ -229,7 +233,8 @@ def confirm(finalist: Candidate, goal: Goal, rival_usd: float, most_work: float)
         if blocks not in trials:
             replicas = fleet.sized(blocks).replicas
             trials[blocks] = run_trial(fleet.layout.replica, replicas, goal.traffic, goal.slo, most_work - spent())
-        return trials[blocks].passed
+        tried = replace(fleet, blocks=blocks, trial=trials[blocks])
+        return trials[blocks].passed and round(tried.load(goal.traffic.rate), 9) <= goal.max_load
 
     lonely = math.ceil(goal.traffic.rate / objectives.lone_req_s(fleet.layout.replica) / fleet.sized(1).replicas)
     most = max(_LONELY_MARGIN * lonely, fleet.blocks)  # more replicas than this would change nothing

@@ -28,6 +28,7 @@ class Claim(Struct, frozen=True, kw_only=True):
     ep: int = 1
     attention_dp: int = 1
     pp: int = 1
+    cached_share: float = 0.0  # of the prompt tokens, a fixed prefix included
 
     @property
     def gpus(self) -> int:
@@ -63,6 +64,7 @@ class CheckOutput(Tabular, Struct, kw_only=True):
     assumptions: list[str] = []
     explanations: list[str] = []
     expected_tok_s: float | None = None
+    expected_speculates: bool = False  # that takes --draft-method: --speculative alone names no draft to time
     factors: FactorsUsed | None = None
     usd_per_mtok: float | None = None
     utilization: float = 1.0

@@ -20,7 +20,7 @@ from roofcal.calibration.model.step import FACTOR_NAMES, Factors, central, draws
 from roofcal.calibration.specs.deployment import Deployment
 from roofcal.calibration.specs.facts import Facts
 from roofcal.results.schema.device import KernelFactors
-from roofcal.results.schema.factors import EFFICIENCIES, EngineFactors
+from roofcal.results.schema.factors import EFFICIENCIES, FACTORS, EngineFactors
 from roofcal.results.schema.findings import Estimate, Notice, exact
 from roofcal.results.schema.record import Record
 
@@ -77,6 +77,11 @@ class FactorSource:
         fitted, extrapolation = _builtin(deployment)
         return self._choice(central(fitted), [], FactorsUsed(source="builtin", extrapolation=extrapolation, values={}))
 
+    def knows_acceptance(self, deployment: Deployment) -> bool:
+        """Whether the record measured or fitted how well this deployment's drafts are accepted."""
+        on = closest(self.calibrated, Facts.of(deployment)).on if self.record else Facts()
+        return bool(on["draft_method"])
+
     def _from_record(self, deployment: Deployment, record: Record) -> Choice:
         asked = Facts.of(deployment)
         match = closest(self.calibrated, asked)
@@ -94,6 +99,8 @@ class FactorSource:
             factors, spread = _over_builtin(match.factors, deployment)
         else:
             factors, spread = central(match.factors), draws(match.factors) or _independent_draws(match.factors)
+            if deployment.draft_method and not factors.acceptance_rate:
+                factors, spread = _with_builtin_draft(factors, spread, deployment)
         if match.on["gpu"] != deployment.gpu.id:
             factors, *spread = map(_within_peaks, [factors, *spread[:MOST_DRAWS]])
         return self._choice(factors, spread[:MOST_DRAWS], used)
@@ -114,6 +121,16 @@ class FactorSource:
 
 def _builtin(deployment: Deployment) -> tuple[EngineFactors, str | None]:
     return builtin_factors(deployment.gpu, deployment.engine, deployment.dtype, deployment.model, deployment.tp)
+
+
+def _with_builtin_draft(
+    factors: Factors, spread: list[Factors], deployment: Deployment
+) -> tuple[Factors, list[Factors]]:
+    """Fill in the factors of speculation, which a calibration without it cannot show, with their uncertainty."""
+    builtin, names = _builtin(deployment)[0], [name for name, factor in FACTORS.items() if factor.needs == "draft"]
+    pairs = zip([factors, *spread], [central(builtin), *_independent_draws(builtin)], strict=False)
+    factors, *spread = (structs.replace(own, **{name: getattr(it, name) for name in names}) for own, it in pairs)
+    return factors, spread
 
 
 def _within_peaks(factors: Factors) -> Factors:

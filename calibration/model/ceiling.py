@@ -42,6 +42,7 @@ class Setting(Struct, frozen=True, kw_only=True):
     prompt_tokens: float | None = None
     output_tokens: float | None = None
     tokens_per_step: float = 1.0  # above 1 with speculative decoding
+    cached_share: float = 0.0  # of the prompt: a prefix of all requests, which is held and read once
 
 
 class Ceiling(Struct, frozen=True, kw_only=True):
@@ -126,19 +127,24 @@ def _ceiling(setting: Setting, prompt: float, output: float, even_routing: bool,
     first_bytes, last_bytes = (counts.kv_bytes(shape, kv_dtype, context) for context in ends)
     cache_bytes = (first_bytes + last_bytes) / 2
     read_bytes = sum(counts.kv_traffic_bytes(shape, kv_dtype, context) for context in ends) / 2
+    cached = min(setting.cached_share * prompt, prompt - 1)
+    own = [context - cached for context in ends]
+    common_bytes = cache_bytes - sum(counts.kv_bytes(shape, kv_dtype, context) for context in own) / 2
+    common_read_bytes = read_bytes - sum(counts.kv_traffic_bytes(shape, kv_dtype, context) for context in own) / 2
 
     clients = setting.concurrency or math.inf
     busy = min(setting.replicas, max(1.0, clients))
-    room = max(1.0, (memory_bytes - weight_bytes) / cache_bytes)
+    room = max(1.0, (memory_bytes - weight_bytes - common_bytes) / (cache_bytes - common_bytes))
     batch = min(clients / busy, room)
     # Each micro-batch of a pipeline reads the weights. With fewer requests than stages, the idle ones count as reading.
     micro_batch = max(1.0, batch / setting.pp)
     touched = counts.experts_touched(shape, micro_batch if even_routing else 1)
     streamed = counts.common_params(shape) + counts.vocab_params(shape) + counts.expert_params(shape) * touched
     decoded = (output - 1) / output if prefill else 1.0  # the first token comes out of the prefill
-    step_bytes = setting.pp * ((streamed + copied) * nominal_bytes(dtype) + micro_batch * read_bytes * decoded)
+    kv_read_bytes = common_read_bytes + micro_batch * (read_bytes - common_read_bytes)
+    step_bytes = setting.pp * ((streamed + copied) * nominal_bytes(dtype) + kv_read_bytes * decoded)
     token_flops = decoded * sum(counts.decode_flops(shape, context) for context in ends) / 2
-    token_flops += counts.prefill_flops(shape, prompt) / output if prefill else 0.0
+    token_flops += counts.prefill_flops(shape, prompt - cached, cached) / output if prefill else 0.0
 
     flops_per_s = _fastest_flops_per_s(gpu, dtype) * gpus
     running = busy if weight_bytes + last_bytes <= memory_bytes else 0

@@ -1,8 +1,11 @@
 """A replica's prefix cache, and the blocks that a schedule's prompts have in common."""
 
+from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise, takewhile
+from operator import eq
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
@@ -32,8 +35,9 @@ class PrefixCache:
     evicted first, from its end.
     """
 
-    def __init__(self, warm: Sequence[Block] = ()) -> None:
-        """`warm` are blocks that were computed before."""
+    def __init__(self, warm: Sequence[Block] = (), room_share: float = 1.0) -> None:
+        """`warm` are blocks that were computed before. Released blocks get only `room_share` of the free tokens."""
+        self._room_share = room_share
         self._used: dict[Hashable, _Entry] = {}
         self._idle: OrderedDict[Hashable, int] = OrderedDict()  # tokens, oldest first
         self.idle_tokens = 0
@@ -80,7 +84,7 @@ class PrefixCache:
 
     def evict_to(self, free_tokens: int) -> None:
         """Evict until the released blocks fit in the free part of the KV cache."""
-        while self._idle and (excess := self.idle_tokens - free_tokens) > 0:
+        while self._idle and (excess := self.idle_tokens - int(self._room_share * free_tokens)) > 0:
             key, tokens = next(iter(self._idle.items()))
             self.idle_tokens -= min(tokens, excess)
             if tokens > excess:
@@ -110,14 +114,32 @@ class Sharing(NamedTuple):
     rest_key: Hashable = None  # by which a later prompt knows the rest of this one, with the reply
 
 
+def _forks(texts: list[list[int]]) -> list[list[int]]:
+    """For each text, the lengths at which another parts from it, as in a radix tree. Between them it is one block.
+
+    In sorted order, what two texts have in common is the least that any neighbours between them have.
+    """
+    order = sorted(range(len(texts)), key=texts.__getitem__)
+    common = [sum(takewhile(bool, map(eq, texts[one], texts[other]))) for one, other in pairwise(order)]
+    forks: list[set[int]] = [set() for _ in texts]
+    for rows, lengths in ((order[1:], common), (order[-2::-1], common[::-1])):
+        depths: list[int] = []
+        for row, length in zip(rows, lengths, strict=True):
+            depths[bisect_left(depths, length) :] = [length]
+            forks[row].update(depths)
+    return [sorted(found - {0}) for found in forks]
+
+
 def _openings(schedule: "Schedule") -> Iterator[tuple[Block, ...]]:
     """The blocks that each prompt opens with, unless it carries a history."""
     prompts = schedule.prompt_tokens.tolist()
     if prefixes := schedule.prefixes:
         numbers, starts, size = prefixes.blocks.tolist(), prefixes.starts.tolist(), prefixes.block_tokens
-        for row, prompt in enumerate(prompts):
-            own = zip(numbers[starts[row] : starts[row + 1]], range(prompt, 0, -size), strict=False)
-            yield chained((number, min(size, left)) for number, left in own)
+        spans = zip(starts, starts[1:], prompts, strict=False)
+        texts = [numbers[start : min(stop, start - (-prompt // size))] for start, stop, prompt in spans]
+        for text, prompt, ends in zip(texts, prompts, _forks(texts), strict=True):
+            runs = pairwise([0, *ends])
+            yield chained((tuple(text[start:stop]), min(stop * size, prompt) - start * size) for start, stop in runs)
         return
     lengths = [min(schedule.prefix_tokens or int(schedule.shared_prefix * prompt), prompt - 1) for prompt in prompts]
     longest = max(lengths, default=0)
@@ -144,3 +166,12 @@ def sharing(schedule: "Schedule") -> tuple[list[Sharing], tuple[Block, ...]]:
             warm = max(warm, blocks, key=len)
         found.append(Sharing(blocks, ("row", row)))
     return found, warm
+
+
+def ideal_hit_tokens(schedule: "Schedule", shared: list[Sharing], warm: Sequence[Block]) -> int:
+    """The hits of all requests in one cache that evicts nothing."""
+    seen, hits = {key for key, _ in warm}, 0
+    for (blocks, rest_key), prompt in zip(shared, schedule.prompt_tokens.tolist(), strict=True):
+        hits += min(sum(tokens for key, tokens in blocks if key in seen), prompt - 1)
+        seen.update((rest_key, *(key for key, _ in blocks)))
+    return hits

@@ -16,16 +16,19 @@ _MOST_EXCESS, _MEMORY = 4.0, 16
 
 
 def route(
-    schedule: Schedule, sharing: list[Sharing], routing: Routing | None, replicas: int
+    schedule: Schedule, sharing: list[Sharing], routing: Routing | None, replicas: int, fleet: int = 0
 ) -> tuple[NDArray[np.intp], list[Sharing]]:
-    """Return each request's replica, and what it shares there. A session's turns all get the same replica."""
+    """Return each request's replica, and what it shares there. A session's turns all get the same replica.
+
+    `fleet` is the number of replicas that these stand for, where it is larger.
+    """
     sessions = schedule.session_numbers()
-    if replicas == 1 or not schedule.shares_prefixes or routing == "session":
+    if (fleet or replicas) == 1 or not schedule.shares_prefixes or routing == "session":
         return sessions % replicas, sharing
     if routing == "prefix":
         firsts = np.flatnonzero(np.diff(sessions, prepend=-1)).tolist()
         return np.array(_by_prefix([sharing[row].blocks for row in firsts], replicas), np.intp)[sessions], sharing
-    return sessions % replicas, _scattered(schedule, sharing, replicas)
+    return sessions % replicas, _scattered(schedule, sharing, fleet or replicas)
 
 
 def _by_prefix(openings: Sequence[Sequence[Block]], replicas: int) -> list[int]:

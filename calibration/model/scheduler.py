@@ -31,7 +31,7 @@ class Request:
     output_tokens: int
     computed: int = 0  # tokens in the KV cache while it prefills; a prefix-cache hit starts above 0
     sharing: Sharing = _NOTHING
-    cached: int = -1  # the tokens of its prompt that needed no prefill; -1 until it is admitted
+    cached: int = -1  # its prefix-cache hits. Unless they are stated, as `computed` too, they are found at admission.
     generated: int = 0  # as of the last time that it joined or left the decoding batch
     joined_step: int = -1
     first_decode: int = -1
@@ -172,7 +172,7 @@ class Scheduler:
         hits = request.computed
         if request.freed_until:  # it was preempted, and gets back those of its blocks that nobody has reused
             hits = max(0, min(hits, request.freed_until - self._allocated))
-        if self.cache:
+        if self.cache and (request.cached < 0 or request.freed_until):
             self.cache.evict_to(self.limits.kv_tokens - self.held_tokens)
             hits = max(hits, min(self.cache.hit_tokens(request.sharing.blocks), request.prompt_tokens - 1))
         return hits
@@ -181,7 +181,7 @@ class Scheduler:
         request = self.waiting.popleft()
         self.prefilling.append(request)
         request.computed = hits
-        request.cached = hits if request.cached < 0 else request.cached
+        request.cached = request.cached if request.freed_until else hits
         new = self._new_tokens(request)
         self.held_tokens += new
         self._allocated += new

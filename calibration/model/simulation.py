@@ -65,13 +65,18 @@ def simulate(
     delay_s: NDArray[np.float64] | None = None,
     timer: StepTimer | None = None,
     late_tokens: bool = False,
+    fleet: int = 0,
+    pause_share: float = 1.0,
 ) -> Simulation:
     """Requests go to the replicas by the deployment's routing, and a closed loop's clients are dealt out evenly.
 
-    For each request, at least `cached_tokens` of its prompt hit the prefix cache, beside the hits that follow from
-    what the schedule's prompts share. `delay_s` holds it up before the engine.
+    For each request, `cached_tokens` of its prompt hit the prefix cache; by default, hits follow from what the
+    schedule's prompts share. `delay_s` holds it up before the engine.
     `timer` replaces the model's step time. With `late_tokens`, a step's tokens leave when the next step ends, and
     that is the whole of the wait that `wait_steps` otherwise puts before a request.
+
+    An excerpt of a larger run gives the `fleet` of replicas that these stand for, and the `pause_share` to which it
+    has shortened sessions' pauses. Idle prefixes then get that share of their room, and are evicted as often.
     """
     caps = _limits_for(deployment, schedule)
     count = len(schedule)
@@ -81,23 +86,22 @@ def simulate(
             f"a request of {longest:,} tokens does not fit a KV cache of {caps.kv_tokens:,}. "
             "Use shorter requests, more GPUs (--tp) or a smaller precision."
         )
-    cached = np.zeros(count, np.int32) if cached_tokens is None else cached_tokens
-    cached = np.clip(cached, 0, schedule.prompt_tokens - 1)
+    cached = np.full(count, -1) if cached_tokens is None else np.clip(cached_tokens, 0, schedule.prompt_tokens - 1)
     held_up_s = np.array([front_end_s(factors, tokens) for tokens in schedule.prompt_tokens.tolist()])
     if delay_s is not None:
         held_up_s += delay_s
     timer = timer or step_timer(deployment, factors)
     used = max(1, min(deployment.replicas, schedule.arrivals, schedule.concurrency or count))
     shared, warm = sharing(schedule)
-    (owners, shared), replicas = route(schedule, shared, deployment.routing, used), []
+    (owners, shared), replicas = route(schedule, shared, deployment.routing, used, fleet), []
     for number in np.unique(owners).tolist() or [0]:
         mine = np.flatnonzero(owners == number)
         lengths = (schedule.prompt_tokens[mine], schedule.output_tokens[mine], cached[mine], mine)
         rows = zip(*(column.tolist() for column in lengths), strict=True)
-        requests = [Request(prompt, output, hits, shared[row]) for prompt, output, hits, row in rows]
+        requests = [Request(prompt, output, max(hits, 0), shared[row], hits) for prompt, output, hits, row in rows]
         clients = len(range(number, schedule.concurrency, used)) if schedule.concurrency else None
         replica = _Replica(mine, requests, Arrivals(schedule.take(mine), requests, held_up_s[mine].tolist(), clients))
-        cache = PrefixCache(warm) if schedule.shares_prefixes else None
+        cache = PrefixCache(warm, pause_share) if schedule.shares_prefixes else None
         scheduler = Scheduler(caps, cache, acceptance_length(deployment, factors))
         _run(replica, scheduler, timer, 0.0 if late_tokens else factors.wait_steps)
         if late_tokens:

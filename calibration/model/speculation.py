@@ -14,6 +14,8 @@ from roofcal.calibration.specs.models import kinds_of, shape_from_kinds
 from roofcal.results.errors import InputError
 from roofcal.results.schema.factors import USUAL_ACCEPTANCE_RATE, Factors
 
+DRAFT_FIELDS = ("draft_method", "draft_tokens", "draft_steps", "acceptance_length")
+
 _DEFAULT_DRAFT_TOKENS = 3
 _EAGLE3_VOCAB = 32_000  # its published heads draft from the commonest tokens only
 _EAGLE_HEAD_DIM, _EAGLE_KV_HEADS = 128, 8
@@ -101,7 +103,7 @@ def draft_kv_bytes_per_token(deployment: Deployment) -> float:
 
 def check_draft(deployment: Deployment, name: Callable[[str], str]) -> None:
     """Refuse settings of speculation that contradict each other. `name` gives a field's flag or column."""
-    given = [field for field in ("draft_tokens", "draft_steps", "acceptance_length") if getattr(deployment, field)]
+    given = [field for field in DRAFT_FIELDS if getattr(deployment, field)]
     if given and not deployment.draft_method:
         raise InputError(f"{name(given[0])} needs {name('draft_method')}: mtp, eagle, eagle3 or ngram.")
     tokens, steps = draft_tokens(deployment), deployment.draft_steps or 0

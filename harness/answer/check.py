@@ -1,5 +1,7 @@
 """`roofcal check`: a quoted figure against the hardware's limits."""
 
+from dataclasses import replace
+
 from roofcal.calibration.decide.claims import above_prediction, claim_of, judge, setting_of
 from roofcal.calibration.decide.verdict import CheckOutput
 from roofcal.calibration.factors.builtin import builtin_factors
@@ -7,8 +9,10 @@ from roofcal.calibration.factors.choice import FactorSource
 from roofcal.calibration.model.ceiling import Setting
 from roofcal.calibration.model.memory import context_warnings
 from roofcal.calibration.model.scenario import Scenario
+from roofcal.calibration.model.speculation import DRAFT_FIELDS, check_draft, draft_steps
 from roofcal.calibration.model.step import central
-from roofcal.calibration.specs.facts import Facts
+from roofcal.calibration.specs.facts import Facts, flag_of
+from roofcal.harness.answer.hits import cached_share, check_prefix
 from roofcal.harness.answer.mlperf import check_mlperf
 from roofcal.harness.answer.question import read_question
 from roofcal.harness.flags.answer import CheckOptions
@@ -24,7 +28,11 @@ def run_check(options: CheckOptions) -> CheckOutput:
         raise InputError("check takes one figure. Give it with --tok-s, or give an MLPerf summary with --mlperf.")
     price, utilization = options.price, options.utilization or 1.0
     asked, source = read_question(options)
+    if options.draft_method and options.speculative:
+        asked |= Facts.declared(acceptance_length=options.speculative)
     if options.mlperf:
+        if flag := options.first_given(["cached_share", "prefix_tokens", *DRAFT_FIELDS]):
+            raise InputError(f"{flag} does not apply to --mlperf. Leave it out, or use roofcal predict.")
         answer = check_mlperf(options, options.mlperf, asked, source)
     else:
         answer = _check_claim(options, options.tok_s or 0, asked, source)
@@ -42,43 +50,61 @@ def _check_claim(options: CheckOptions, tok_s: float, asked: Facts, source: Fact
     if len(options.concurrency) > 1:
         raise InputError("a figure has one --concurrency. Check each figure on its own.")
     gpu, model = asked.gpu, asked.shape
+    share, prefix = cached_share(options.cached_share, options.archive) or 0.0, options.prefix_tokens
+    if prefix and not options.prompt_tokens:
+        raise InputError("--prefix-tokens is a part of the prompt. Give the whole with --prompt-tokens.")
+    check_prefix(prefix, options.prompt_tokens or 1)
     claim = claim_of(
         tok_s,
         asked,
         concurrency=next(iter(options.concurrency), None),
         prompt_tokens=options.prompt_tokens,
         output_tokens=options.output_tokens,
-        speculative=options.speculative,
+        speculative=_tokens_per_step(options, asked),
+        cached_share=max(share, prefix / (options.prompt_tokens or 1)) * (options.prefix_caching is not False),
     )
     if gpu is None or model is None:
         missing = [name for name in _CONDITIONS if getattr(claim, name) is None]
         reason = "there is no ceiling without a GPU and a model."
         return CheckOutput(verdict="underspecified", missing=missing, reason=reason, claim=claim)
     setting = setting_of(claim, gpu, model)
-    scenario = _scenario(setting, asked, source)
+    scenario = _scenario(setting, asked, source, prefix)
     answer = judge(claim, setting, _typical_tok_s(scenario, setting) if scenario else 0.0)
     answer.warnings += context_warnings(model, (setting.prompt_tokens or 0) + (setting.output_tokens or 0))
     if scenario:
         answer.expected_tok_s = scenario.at(concurrency=setting.concurrency).output_tok_s
+        answer.expected_speculates = bool(scenario.deployment.draft_method)
         answer.factors = source.choose(scenario.deployment).used
         if answer.verdict == "plausible":
             answer.explanations += above_prediction(claim, scenario, answer.expected_tok_s)
     return answer
 
 
+def _tokens_per_step(options: CheckOptions, asked: Facts) -> float | None:
+    """The stated tokens per step, or else the most that the draft could gain."""
+    if options.speculative and options.acceptance_length:
+        raise InputError("--speculative and --acceptance-length both give the tokens per step. Leave one out.")
+    if not (asked.gpu and asked.shape and options.first_given(DRAFT_FIELDS)):
+        return options.speculative or options.acceptance_length
+    deployment = asked.deployment(dtype="bf16")
+    check_draft(deployment, flag_of)
+    return options.speculative or options.acceptance_length or draft_steps(deployment) + 1
+
+
 def _typical_tok_s(scenario: Scenario, setting: Setting) -> float:
     """The prediction of the built-in factors, as the user's own must not change a verdict."""
     one = scenario.deployment
     factors = central(builtin_factors(one.gpu, one.engine, one.dtype, one.model)[0])
-    typical = Scenario(one, factors, scenario.prompt_tokens, scenario.output_tokens)
+    typical = replace(scenario, factors=factors, first_order=False)
     return typical.at(concurrency=setting.concurrency).output_tok_s if typical.max_batch else 0.0
 
 
-def _scenario(setting: Setting, asked: Facts, source: FactorSource) -> Scenario | None:
+def _scenario(setting: Setting, asked: Facts, source: FactorSource, prefix_tokens: int) -> Scenario | None:
     """The claim's conditions under a usual engine, where they are all known and it has room for them."""
     if not (setting.dtype and setting.concurrency and setting.prompt_tokens and setting.output_tokens):
         return None
     deployment = (Facts.declared(max_batch=int(setting.concurrency)) | asked).deployment()
     factors = source.choose(deployment).factors
-    scenario = Scenario(deployment, factors, setting.prompt_tokens, setting.output_tokens, source.first_order)
+    lengths = setting.prompt_tokens, setting.output_tokens
+    scenario = Scenario(deployment, factors, *lengths, source.first_order, setting.cached_share, prefix_tokens)
     return scenario if scenario.max_batch else None

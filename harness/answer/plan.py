@@ -11,8 +11,10 @@ from roofcal.calibration.factors.recorded import from_record, with_settings
 from roofcal.calibration.model.memory import check_split, context_warnings
 from roofcal.calibration.model.notices import hardware_notices
 from roofcal.calibration.model.scenario import Scenario
+from roofcal.calibration.model.speculation import check_draft
 from roofcal.calibration.specs.dtypes import bytes_per_weight
-from roofcal.calibration.specs.facts import CHECKPOINT, Facts
+from roofcal.calibration.specs.facts import CHECKPOINT, Facts, flag_of
+from roofcal.harness.answer.hits import hit_notices
 from roofcal.harness.answer.plan_goal import read_goal, verify_command
 from roofcal.harness.answer.plan_output import ApiComparison, PlannedFleet, PlanOutput, Price, RuledOut
 from roofcal.harness.answer.prices import SAMPLE_PRICES_NOTED, Offer, offers
@@ -51,11 +53,18 @@ def run_plan(options: PlanOptions, progress: Progress = silent) -> PlanOutput:
         max_load=goal.max_load,
         node_gpus=goal.node_gpus,
         utilization=utilization,
+        routing=shown.routing or "round-robin",
+        draft_method=shown.draft_method,
+        acceptance_length=(best.layout if best else layouts[0]).replica.acceptance_length
+        if shown.draft_method
+        else None,
         prices={offer.gpu.id: Price(offer.price, SAMPLE_PRICES_NOTED if offer.sample else None) for offer in offered},
         factors=source.choose(shown).used,
         warnings=[*source.warnings(source.choose(shown).used), *notices, *_notices(outcome, goal)],
     )
     answer.warnings += context_warnings(shown.model, goal.traffic.longest)
+    hits_asked = goal.traffic.cached_share is not None or goal.traffic.requests.shares_prefixes
+    answer.warnings += hit_notices(shown, hits_asked, source.record)
     if best:
         gpu = next(offer.name for offer in offered if offer.gpu is shown.gpu)
         answer.verify_command = verify_command(best, gpu, options.model or shown.model.name, goal, options)
@@ -86,10 +95,12 @@ def _layouts(
         for dtype, tp in product(_dtypes(options, on_gpu), dict.fromkeys(options.tp_sizes or _TP_SIZES)):
             facts = on_gpu | Facts.declared(dtype=dtype, tp=tp)
             deployment = (with_settings(facts, source.calibrated) if source.record else facts).deployment()
+            check_draft(deployment, flag_of)
             if options.tp_sizes:
                 check_split(deployment.model, tp)  # the user's own size is refused, where one of ours is ruled out
             lengths = goal.traffic.mean_prompt, goal.traffic.mean_output
-            yield Layout(Scenario(deployment, source.choose(deployment).factors, *lengths), offer.price)
+            hits = {"cached_share": goal.traffic.best_cached_share, "prefix_tokens": goal.traffic.common_tokens}
+            yield Layout(Scenario(deployment, source.choose(deployment).factors, *lengths, False, **hits), offer.price)
 
 
 def _planned(fleet: Fleet, goal: Goal, source: FactorSource, utilization: float) -> PlannedFleet:
@@ -104,6 +115,7 @@ def _planned(fleet: Fleet, goal: Goal, source: FactorSource, utilization: float)
         ttft_ms=run.ttft_ms if run else None,
         tpot_ms=run.tpot_ms if run else None,
         bounds=run.slo.bounds if run and run.slo else [],
+        cached_share=(run and run.cached_share) or 0.0,
         simulated_requests=(run.measured_requests or 0) if run else 0,
         factors=source.choose(deployment).used,
     )

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from roofcal.calibration.decide.planning import Fleet, Goal
 from roofcal.calibration.decide.traffic import Traffic
+from roofcal.harness.answer.hits import cached_share
 from roofcal.harness.answer.question import DEFAULT_OUTPUT_TOKENS, DEFAULT_PROMPT_TOKENS
 from roofcal.harness.flags.answer import PlanOptions
 from roofcal.harness.flags.groups import WorkloadFlags
@@ -15,7 +16,6 @@ from roofcal.loadgen.workload.description import WorkloadSpec
 from roofcal.results.errors import InputError
 from roofcal.results.metrics.slo import Bound, Slo, slo_text
 from roofcal.results.schema.findings import Notice
-from roofcal.results.schema.requests import Schedule
 
 _MOST_MEAN_OUTPUT = 300_000
 _DEFAULT_LENGTHS = DEFAULT_PROMPT_TOKENS, DEFAULT_OUTPUT_TOKENS
@@ -56,18 +56,16 @@ def _traffic(options: PlanOptions) -> tuple[Traffic, list[Notice]]:
     rate = sample.rate if workload.trace else max(options.ramp or options.rate)
     if rate is None:
         raise InputError(f"the requests of {options.trace} all arrive at once, so it has no rate. Use --rate.")
-    traffic = Traffic(rate * len(sample) / sample.arrivals, sample, bool(workload.trace), workload.seed)
-    return traffic, [*workload.notices, *_assumptions(workload, sample)]
+    stated = cached_share(options.cached_share, options.archive)
+    traffic = Traffic(rate * len(sample) / sample.arrivals, sample, bool(workload.trace), workload.seed, stated)
+    return traffic, [*workload.notices, *_assumptions(workload)]
 
 
 def _load_flags(options: PlanOptions) -> dict[str, str]:
     return {key: text for key, text in options.typed.items() if key in (*WorkloadFlags.flags, "rate")}
 
 
-def _assumptions(workload: WorkloadSpec, sample: Schedule) -> Iterator[Notice]:
-    if sample.shares_prefixes:
-        message = "The prompts share prefixes, but the plan assumes no cache hits. A prefix cache will need fewer GPUs."
-        yield Notice("prefixes_ignored", message)
+def _assumptions(workload: WorkloadSpec) -> Iterator[Notice]:
     if workload.own:
         message = (
             f"Prompt lengths were estimated at {1 / workload.own.tokens_a_byte:g} bytes a token, which suits English."
@@ -88,6 +86,8 @@ def verify_command(fleet: Fleet, gpu: str, model: str, goal: Goal, options: Plan
         if not options.prompts:
             flags["prompt-tokens"] = options.prompt_tokens or options.prefix_tokens + DEFAULT_PROMPT_TOKENS
             flags["output-tokens"] = options.output_tokens or DEFAULT_OUTPUT_TOKENS
+        if traffic.cached_share and not traffic.requests.shares_prefixes:
+            flags["shared-prefix"] = f"{traffic.cached_share:.3g}"
         flags |= {"duration": math.ceil((warmup_s + measured_s) / 10) * 10, "warmup": warmup_s}
     flags |= {"slo": slo_text(goal.slo), "gpu": gpu, "model": model, "dtype": deployment.dtype}
     flags |= {"kv-dtype": options.kv_dtype and deployment.kv_dtype, "tp": deployment.tp, "replicas": fleet.replicas}

@@ -29,6 +29,7 @@ class PlannedFleet(Struct, frozen=True, kw_only=True):
     tpot_ms: Latency | None
     bounds: list[BoundResult]
     simulated_requests: int
+    cached_share: float = 0.0  # of the prompt tokens, in the simulation
     factors: FactorsUsed
 
 
@@ -65,6 +66,9 @@ class PlanOutput(Tabular, Struct, kw_only=True):
     max_load: float
     node_gpus: int
     utilization: float
+    routing: str = "round-robin"
+    draft_method: str | None = None
+    acceptance_length: float | None = None
     prices: dict[str, Price]
     factors: FactorsUsed
     api: ApiComparison | None = None

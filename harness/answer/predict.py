@@ -7,14 +7,16 @@ from dataclasses import replace
 from msgspec import structs
 
 from roofcal.calibration.decide import advice, training
+from roofcal.calibration.decide.speculation_gain import Basis, speculation_gain, without_speculation
 from roofcal.calibration.factors.choice import Choice, FactorSource
 from roofcal.calibration.model import counts, memory
 from roofcal.calibration.model.closed_form import Prediction
-from roofcal.calibration.model.limits import limits
+from roofcal.calibration.model.limits import caches_prefixes, limits
 from roofcal.calibration.model.notices import hardware_notices
 from roofcal.calibration.model.scenario import Scenario
 from roofcal.calibration.specs.deployment import Deployment
 from roofcal.calibration.specs.facts import SETTINGS
+from roofcal.harness.answer.hits import cached_share, check_prefix, hit_notices
 from roofcal.harness.answer.predict_output import (
     Interval,
     Parameters,
@@ -46,7 +48,9 @@ def run_predict(options: PredictOptions) -> PredictOutput:
 def _refuse_unused(options: PredictOptions) -> None:
     if options.training:
         serving = ["concurrency", "rate", "output_tokens", *SETTINGS, "kv_dtype", "engine", "engine_version"]
-        if flag := options.first_given([*serving, "utilization", "bandwidth_efficiency"]):
+        if flag := options.first_given(
+            [*serving, "cached_share", "prefix_tokens", "utilization", "bandwidth_efficiency"]
+        ):
             raise InputError(f"{flag} is about serving, and does nothing with --training. Leave one of them out.")
     elif flag := options.first_given(["train_tokens", "goodput", "gpus"]):
         raise InputError(f"{flag} is about training. Add --training, or count serving GPUs with --tp and --replicas.")
@@ -57,11 +61,14 @@ def _refuse_unused(options: PredictOptions) -> None:
 
 
 def _serving(options: PredictOptions, source: FactorSource, deployment: Deployment) -> PredictOutput:
-    prompt, output = options.prompt_tokens or DEFAULT_PROMPT_TOKENS, options.output_tokens or DEFAULT_OUTPUT_TOKENS
+    prefix, share = options.prefix_tokens, cached_share(options.cached_share, options.archive)
+    prompt = options.prompt_tokens or prefix + DEFAULT_PROMPT_TOKENS
+    output = options.output_tokens or DEFAULT_OUTPUT_TOKENS
+    check_prefix(prefix, prompt)
     loads: list[Load] = [(clients, None) for clients in options.concurrency]
     loads += [(None, rate) for rate in options.rate]
     choice = source.choose(deployment)
-    scenario = Scenario(deployment, choice.factors, prompt, output, options.first_order)
+    scenario = Scenario(deployment, choice.factors, prompt, output, options.first_order, share or 0.0, prefix)
     answer = PredictOutput(
         fits=scenario.max_batch > 0,
         max_batch=scenario.max_batch,
@@ -69,18 +76,30 @@ def _serving(options: PredictOptions, source: FactorSource, deployment: Deployme
         factors=choice.used,
         prompt_tokens=prompt,
         output_tokens=output,
+        cached_share=min(max(share or 0.0, prefix / prompt), 1 - 1 / prompt) * caches_prefixes(deployment),
+        prefix_tokens=prefix,
         memory=scenario.memory,
         kv_bytes_per_token=scenario.kv_bytes_per_token,
-        kv_tokens=deployment.kv_tokens or int(scenario.memory.kv_bytes / scenario.kv_bytes_per_token),
+        kv_tokens=_kv_tokens(scenario),
         usd_per_hour=options.price and options.price * deployment.gpus,
         utilization=options.utilization or 1.0,
     )
     if answer.fits:
         answer.rows = [_row(scenario, choice, load, answer) for load in loads or _default_loads(scenario)]
         _add_figures(answer, scenario)
+        if deployment.draft_method and not options.first_order:
+            basis: Basis = "calibration" if source.knows_acceptance(deployment) else "typical"
+            answer.speculation = speculation_gain(scenario, "given" if options.acceptance_length else basis)
     answer.what_if += _upgrades(scenario, source, answer.focus_concurrency)
     answer.warnings = [*source.warnings(choice.used), *_notices(scenario, source, answer.rows)]
+    answer.warnings += hit_notices(deployment, share is not None or prefix > 0, source.record)
     return answer
+
+
+def _kv_tokens(scenario: Scenario) -> int:
+    if not scenario.first_order:
+        return memory.kv_capacity_tokens(scenario.deployment)
+    return scenario.deployment.kv_tokens or int(scenario.memory.kv_bytes / scenario.kv_bytes_per_token)
 
 
 def _default_loads(scenario: Scenario) -> list[Load]:
@@ -111,6 +130,8 @@ def _row(scenario: Scenario, choice: Choice, load: Load, answer: PredictOutput) 
     drawn = [
         _figures(replace(scenario, factors=draw).at(concurrency=clients, rate=rate), answer) for draw in choice.draws
     ]
+    speculates = scenario.deployment.draft_method and not scenario.first_order
+    plain = without_speculation(scenario) if speculates else None
     steady = math.isfinite(point.ttft_s)
     # The first order's concurrency is the decoding batch, which leaves out the requests in prefill.
     in_flight = point.concurrency + (point.prefill_share * scenario.deployment.replicas if scenario.first_order else 0)
@@ -127,6 +148,7 @@ def _row(scenario: Scenario, choice: Choice, load: Load, answer: PredictOutput) 
         usd_per_mtok=figures.get("usd_per_mtok"),
         bound=scenario.bound(point),
         saturated=point.saturated,
+        speculation_speedup=plain.at(concurrency=clients, rate=rate).tpot_s / point.tpot_s if plain else None,
         intervals={
             name: _interval(value, [draw[name] for draw in drawn])
             for name, value in figures.items()

@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from roofcal.calibration.decide.advice import Regime
+from roofcal.calibration.decide.speculation_gain import Speculation
 from roofcal.calibration.decide.training import Training
 from roofcal.calibration.factors.choice import FactorsUsed
 from roofcal.calibration.model.memory import Memory
@@ -36,6 +37,7 @@ class PredictedRow(Struct, frozen=True, kw_only=True):
     usd_per_mtok: float | None
     bound: Bound
     saturated: bool
+    speculation_speedup: float | None = None  # TPOT without speculation, over `tpot_ms`
     intervals: dict[str, Interval] = {}
 
 
@@ -83,6 +85,9 @@ class PredictOutput(Tabular, Struct, kw_only=True):
     parameters: Parameters | None = None
     prompt_tokens: int | None = None
     output_tokens: int | None = None
+    cached_share: float = 0.0  # of the prompt tokens, a fixed prefix included
+    prefix_tokens: int = 0
+    speculation: Speculation | None = None
     memory: Memory | None = None
     kv_bytes_per_token: float | None = None
     kv_tokens: int | None = None

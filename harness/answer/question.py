@@ -4,6 +4,7 @@ from msgspec import Struct, convert
 
 from roofcal.calibration.factors.choice import FactorSource
 from roofcal.calibration.factors.recorded import calibrations, recorded_gpu
+from roofcal.calibration.model.speculation import DRAFT_FIELDS
 from roofcal.calibration.specs.deployment import Deployment
 from roofcal.calibration.specs.facts import Facts
 from roofcal.harness.flags.answer import Question
@@ -43,6 +44,8 @@ def setup_of(deployment: Deployment) -> Setup:
 
 def read_question(question: Question) -> tuple[Facts, FactorSource]:
     """What the flags say of the deployment, and where its factors come from."""
+    if question.first_order and (flag := question.first_given(["cached_share", "prefix_tokens", *DRAFT_FIELDS])):
+        raise InputError(f"the first-order model has no cache hits or speculation. Leave out --first-order or {flag}.")
     shares = {"bandwidth_efficiency": question.bandwidth_efficiency, "mfu": question.mfu}
     overrides = {name: share for name, share in shares.items() if share is not None}
     if question.calibration is None:

@@ -11,8 +11,10 @@ from roofcal.harness.flags.groups import (
     CostFlags,
     DeploymentFlags,
     FactorFlags,
+    HitRateFlags,
     LabelFlags,
     MeanLengthFlags,
+    PrefixFlags,
     RateFlags,
     SeedFlags,
     SloFlags,
@@ -22,7 +24,7 @@ from roofcal.harness.flags.options import Options, argument, flag, switch
 from roofcal.harness.flags.parsers import count, listed, number, path, share
 
 
-class Question(DeploymentFlags, FactorFlags, ArchiveFlags):
+class Question(DeploymentFlags, HitRateFlags, FactorFlags, ArchiveFlags):
     """What `predict`, `plan` and `check` are all asked with."""
 
 
@@ -33,7 +35,7 @@ class TrainingFlags(Options):
     gpus: int | None = flag("N", "GPUs that train. Default: TP x replicas.", count(10**7))
 
 
-class PredictOptions(Question, MeanLengthFlags, RateFlags, CostFlags, TrainingFlags):
+class PredictOptions(Question, MeanLengthFlags, PrefixFlags, RateFlags, CostFlags, TrainingFlags):
     pass
 
 
@@ -65,7 +67,7 @@ class PlanOptions(
     api_prompt_price: float | None = flag("USD", "Its price in $/M prompt tokens.", number(1e4, least=0))
 
 
-class CheckOptions(Question, MeanLengthFlags, SloFlags, CostFlags):
+class CheckOptions(Question, MeanLengthFlags, PrefixFlags, SloFlags, CostFlags):
     tok_s: float | None = flag("N", "The claim: output tok/s, summed over all requests and GPUs.", number())
     concurrency: tuple[int, ...] = flag("N", "Concurrent requests behind the figure.", listed(count(MOST_CLIENTS)), ())
     speculative: float | None = flag("TOKENS", "Tokens per step with speculative decoding.", number(64, least=1))

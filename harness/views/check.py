@@ -62,7 +62,7 @@ def _grounds(answer: CheckOutput) -> Iterator[tuple[str, str]]:
     if answer.mlperf and answer.mlperf.discounts:
         return  # the rest is about the user's conditions, and follows the discounts
     if answer.expected_tok_s:
-        plainly = " without speculative decoding" if claim.speculative else ""
+        plainly = " without speculative decoding" if claim.speculative and not answer.expected_speculates else ""
         yield "Predicted", f"{figure(answer.expected_tok_s)} tok/s{plainly}"
     if answer.usd_per_mtok:
         yield "Cost", f"{_cost(answer)}, if the claim holds"
@@ -83,6 +83,7 @@ def _claim(claim: Claim, counted_gpus: bool) -> str:
         "{:,} input tokens": claim.prompt_tokens,
         "{:,} output tokens": claim.output_tokens,
         "{:g} tokens per step": claim.speculative,
+        "{:.0%} cache hits": claim.cached_share,
     }
     first, rest = ([form.format(value) for form, value in part.items() if value] for part in (subject, load))
     return ", ".join([" ".join(first), *rest])

@@ -101,9 +101,13 @@ def _basis(answer: PlanOutput) -> Iterator[tuple[str, str]]:
         yield "Prices", f"{prices} per GPU-hour ({whose})"
     terms = [f"whole nodes of {answer.node_gpus}"] if answer.node_gpus > 1 else []
     terms += [f"traffic averages {answer.utilization * 100:.3g}% of this rate"] if answer.utilization < 1 else []
+    if answer.draft_method:
+        terms.append(f"{answer.draft_method} with an acceptance length of {figure(answer.acceptance_length)}")
+    if answer.plans and (share := answer.plans[0].cached_share):
+        yield "Cache hits", f"{share:.0%} of prompt tokens, in the cheapest layout"
     yield (
         "Assumed",
-        ", ".join([*terms, f"load at most {answer.max_load * 100:.3g}% of capacity", "round-robin routing"]),
+        ", ".join([*terms, f"load at most {answer.max_load * 100:.3g}% of capacity", f"{answer.routing} routing"]),
     )
     engine = engine_name(answer.engine)
     yield (

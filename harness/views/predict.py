@@ -1,5 +1,6 @@
 """`roofcal predict` on one screen."""
 
+from roofcal.calibration.decide.speculation_gain import Speculation
 from roofcal.calibration.decide.training import Training
 from roofcal.calibration.model.memory import Memory
 from roofcal.calibration.model.scenario import IMPROVEMENT
@@ -34,7 +35,7 @@ def _show_heading(answer: PredictOutput) -> None:
     setup = answer.deployment
     cache = "" if setup.kv_dtype == setup.dtype else f" ({setup.kv_dtype} KV cache)"
     engine = "" if answer.factors.first_order else f" under {engine_name(setup.engine)}"
-    routing = ", round-robin routing" if setup.replicas > 1 else ""
+    routing = ", round-robin routing" if setup.replicas > 1 and not answer.cached_share else ""
     say(
         f"{setup.model} in {setup.dtype}{cache} on {setup.hardware}{engine}, "
         f"{token_lengths(answer.prompt_tokens, answer.output_tokens)}{routing}",
@@ -91,6 +92,11 @@ def _show_serving(answer: PredictOutput, used: Memory, stream: SingleStream) -> 
             f"prefill {figure(stream.prefill_tok_s)} tok/s",
         ),
     ]
+    if answer.cached_share:
+        held = f"; a prefix of {answer.prefix_tokens:,} is held once" if answer.prefix_tokens else ""
+        lines.append(("Cache hits", f"{answer.cached_share:.0%} of prompt tokens need no prefill{held}"))
+    if answer.speculation:
+        lines.append(("Speculation", _draft(answer.speculation)))
     if hourly := answer.usd_per_hour:
         busy = "" if answer.utilization == 1 else f"; $/M tokens assumes {answer.utilization * 100:.3g}% utilisation"
         lines.append(("Cost", f"{dollars(hourly)}/hour, {dollars(hourly * HOURS_A_MONTH)}/month{busy}"))
@@ -99,6 +105,22 @@ def _show_serving(answer: PredictOutput, used: Memory, stream: SingleStream) -> 
     _show_curve(answer)
     say()
     _show_what_if(answer, stream)
+
+
+def _draft(gain: Speculation) -> str:
+    source = {"given": "", "calibration": " (calibrated)", "typical": " (typical; give --acceptance-length)"}
+    drafts = f"{gain.method}, {counted(gain.draft_tokens, 'draft token')}"
+    return f"{drafts}, acceptance length {figure(gain.acceptance_length)}{source[gain.acceptance_source]}"
+
+
+def _draft_verdict(gain: Speculation) -> str:
+    speeds = f"{gain.stream_speedup:.2f}x at batch 1, and {gain.peak_speedup:.2f}x the peak throughput"
+    if gain.pays_up_to is None:
+        return f"Speculation still pays at a full batch: {speeds}."
+    if gain.pays_up_to:
+        return f"Speculation stops paying above {counted(gain.pays_up_to, 'concurrent request')}: {speeds}."
+    needed = f"Batch 1 needs an acceptance length of {figure(gain.break_even_acceptance)}"
+    return f"Speculation pays at no load: {speeds}. {needed}."
 
 
 def _cell(row: PredictedRow, name: str, digits: int) -> str:
@@ -130,12 +152,16 @@ def _show_curve(answer: PredictOutput) -> None:
         "TPOT ms": [_cell(row, "tpot_ms", digits) for row in rows],
         "prefill share": [f"{row.prefill_share:.1%}" for row in rows],
     }
+    if answer.speculation:
+        cells["speed-up"] = [f"{row.speculation_speedup:.2f}x" for row in rows]
     if answer.usd_per_hour:
         cells["$/M out"] = [figure(row.usd_per_mtok) for row in rows]
     cells["bound"] = [row.bound for row in rows]
     columns(cells, "r" * (len(cells) - 1) + "l")
     say()
     say(_regimes(answer))
+    if answer.speculation:
+        say(_draft_verdict(answer.speculation))
     if any(row.ttft_ms is None for row in rows):
         most = next(row.req_s for row in rows if row.ttft_ms is None)
         say(f"Above {figure(most)} req/s the server is saturated: the queue and TTFT grow without limit.", "yellow")
