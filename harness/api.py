@@ -24,6 +24,7 @@ from roofcal.harness.archive.rerun import RerunOutput, run_rerun
 from roofcal.harness.archive.verify import read_stored
 from roofcal.harness.flags import answer, archive, measure
 from roofcal.harness.flags.keywords import with_keywords
+from roofcal.harness.flags.watch import WatchOptions
 from roofcal.harness.terminal import Progress, silent
 from roofcal.results.errors import GateError, InputError, RoofcalError
 from roofcal.results.schema import record as schema
@@ -62,6 +63,7 @@ __all__ = [
     "rerun",
     "serve",
     "verify",
+    "watch",
 ]
 
 _Path = str | os.PathLike[str]
@@ -109,6 +111,15 @@ def load(url: str | None = None, *, options: measure.LoadOptions, progress: Prog
     if options.gate:
         enforce_objectives(record)
     return record
+
+
+@with_keywords
+def watch(options: WatchOptions, *, progress: Progress | None = None) -> Record:
+    """Calibrate a server from its metrics, live or past, sending it no request. The findings are in `watch`."""
+    from roofcal.harness.measure.watch import run_watch
+
+    record = run_watch(options, progress or silent)
+    return _record(record, options.archive / record.id)
 
 
 @with_keywords

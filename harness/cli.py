@@ -19,6 +19,7 @@ from roofcal.harness.commands.plan import plan
 from roofcal.harness.commands.predict import predict
 from roofcal.harness.commands.rerun import rerun
 from roofcal.harness.commands.serve import serve
+from roofcal.harness.commands.watch import watch
 from roofcal.results.errors import RoofcalError
 
 # Plain help: drawing it with rich would double the start-up time.
@@ -49,7 +50,7 @@ def roofcal(
 
 
 _results = typer.Typer(no_args_is_help=True, help="List, show, compare, export, import and verify records.")
-for command in (calibrate, load, fit, predict, plan, check, serve, rerun):
+for command in (calibrate, watch, load, fit, predict, plan, check, serve, rerun):
     app.command()(with_flags(command))
 for listing in (specs.gpus, specs.models):
     app.command()(listing)

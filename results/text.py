@@ -45,3 +45,9 @@ def dollars(usd: float | None) -> str:
 
 def counted(count: float, noun: str) -> str:
     return f"{count:,.0f} {noun}{'' if round(count) == 1 else 's'}"
+
+
+def clock(seconds: float) -> str:
+    """Format a time since the start as `4:05` or `13:04:05`."""
+    minutes, second = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{second:02}" if minutes >= 60 else f"{minutes}:{second:02}"

@@ -34,6 +34,7 @@ ROOFCAL = [sys.executable, "-m", "roofcal.harness"]
 OUTPUTS = {
     "record": "results.schema.record.Record",
     "calibrate": "harness.measure.outputs.CalibrateOutput",
+    "watch": "harness.measure.watch_output.WatchOutput",
     "load": "harness.measure.outputs.LoadOutput",
     "fit": "harness.answer.fit.FitOutput",
     "predict": "harness.answer.predict_output.PredictOutput",

@@ -15,6 +15,7 @@ from roofcal.calibration.specs.facts import CHECKPOINT, SETTINGS, Facts
 from roofcal.calibration.specs.gpus import GPUS
 from roofcal.calibration.specs.models import find_preset, shape_from_conditions
 from roofcal.results.errors import InputError, did_you_mean
+from roofcal.results.labels import factor_of
 from roofcal.results.schema.conditions import declared
 from roofcal.results.schema.device import KernelFactors
 from roofcal.results.schema.factors import EngineFactors
@@ -57,11 +58,13 @@ def calibrations(record: Record, series: str | None) -> list[Calibrated]:
         if fit.measured_rows
     ]
     # A fit with no measured row holds only the built-in factors.
-    if not record.fits and (factors := record.factors.engine or record.factors.kernel):
-        source: Literal["engine", "kernel"] = "engine" if record.factors.engine else "kernel"
+    if not record.fits and (factors := _engine_factors(record) or record.factors.kernel):
+        source: Literal["engine", "kernel"] = "engine" if _engine_factors(record) else "kernel"
         found = [Calibrated(source=source, on=_measured_on(record), factors=factors)]
     if not found:
-        raise InputError(f"record {record.id} holds no fitted factors. Give a finished `calibrate` or `fit` record.")
+        raise InputError(
+            f"record {record.id} holds no fitted factors. Give a finished `calibrate`, `watch` or `fit` record."
+        )
     if series is not None:
         names = [entry.series for entry in found if entry.series]
         if series not in names:
@@ -72,10 +75,15 @@ def calibrations(record: Record, series: str | None) -> list[Calibrated]:
     return found
 
 
+def _engine_factors(record: Record) -> EngineFactors | None:
+    """A watch keeps a whole set for predictions, even where its traffic measured only some of them."""
+    return record.watch.model if record.watch else record.factors.engine
+
+
 def _measured_on(record: Record) -> Facts:
     """A server that did not tell its TP size or KV precision was fitted with the defaults."""
     facts = Facts.recorded(record.id, {name: condition.value for name, condition in record.conditions.items()})
-    if not record.factors.engine:
+    if not _engine_factors(record):
         facts = facts.without("engine", "engine_version", *SETTINGS)
     return _UNSPLIT | (facts.with_defaults() if facts["dtype"] in DTYPES else facts.without("dtype"))
 
@@ -96,7 +104,11 @@ def record_notices(record: Record) -> list[Notice]:
         notices.append(Notice("invalid_calibration", f"Record {record.id} is invalid{reason}"))
     elif record.status != "complete":
         notices.append(Notice("interrupted_calibration", f"Record {record.id} was interrupted before its checks."))
-    stage = "engine" if record.factors.engine else "kernel"
+    if record.watch and (names := record.watch.built_in):
+        listed = ", ".join(factor_of(name).label for name in names)
+        message = f"The traffic of record {record.id} did not measure these factors, which rest on built-in values"
+        notices.append(Notice("built_in_factors", f"{message}: {listed}."))
+    stage = "engine" if _engine_factors(record) else "kernel"
     if gaps := [gap for gap in record.gaps if gap.conclusive and gap.stage == stage]:
         worst = max(gaps, key=lambda gap: abs(gap.gap))
         message = (

@@ -57,6 +57,8 @@ def check_rerun(record: Record, options: RerunOptions) -> None:
         raise InputError(
             f"{record.id} was made by {condition_value(record, 'source.tool')}. For a similar load: {_like(record)}"
         )
+    if record.kind == "watch":
+        raise InputError(f"{record.id} watched traffic that it did not send. Watch again, and compare the two records.")
     command, url = launch_command(record), endpoint_url(record, options)
     if options.launch and command is None:
         raise InputError(f"{record.id} holds no launch command. Leave out --launch.")

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +14,7 @@ from roofcal.results.schema.device import SAMPLES_FILE, SETUP_FILE
 from roofcal.results.schema.findings import Notice
 from roofcal.results.schema.record import Record
 from roofcal.results.schema.server import SERVER_METHOD
+from roofcal.results.schema.watch import WATCH_METHOD, WINDOWS_FILE
 from roofcal.results.store.archive import Stored, open_record, sample_files
 from roofcal.results.store.manifest import (
     MANIFEST,
@@ -148,6 +150,7 @@ def _sections(record: Record, notes: list[str]) -> Iterator[Callable[[Stored], I
         (record.runs, {"load": LOAD_METHOD}, _runs),
         (record.device, device_methods, _device),
         (record.server, {"server": SERVER_METHOD}, _server),
+        (record.watch, {"watch": WATCH_METHOD}, _watch),
     )
     for held, methods, derive in sections:
         if other := [
@@ -197,6 +200,25 @@ def _server(stored: Stored) -> Iterator[Summary]:
                 metrics_of(read_samples(folder, run.setup.name), run.setup.warmup_s),
                 _TOLERANCE,
             )
+
+
+def _watch(stored: Stored) -> Iterator[Summary]:
+    """What was observed. The fit also rests on the built-in factors, which change between releases."""
+    from roofcal.calibration.watch import observed
+    from roofcal.calibration.watch.windows import read_windows
+
+    if (report := stored.record.watch) is None:
+        return
+    try:
+        with (stored.folder / WINDOWS_FILE).open(encoding="utf-8") as lines:  # a killed watch has more than it reports
+            windows = list(read_windows(islice(lines, report.windows + 1)))
+        traffic = observed.observed_traffic(windows, report.replicas_per_source)
+    except (ValueError, TypeError, ZeroDivisionError):
+        raise InputError(f"{WINDOWS_FILE} is damaged, so the traffic cannot be derived again") from None
+    yield "watch.traffic", report.traffic, traffic, _TOLERANCE
+    timeline = [observed.point(stretch, report.replicas_per_source) for stretch in observed.stretches(windows)]
+    kept = [msgspec.structs.replace(point, step_ms=None, predicted_step_ms=None) for point in report.timeline]
+    yield "watch.timeline", kept, timeline, _TOLERANCE
 
 
 def _plain(value: object) -> Any:

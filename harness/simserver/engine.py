@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from roofcal.calibration.model.limits import Limits
 from roofcal.calibration.model.scheduler import Request, Scheduler
 from roofcal.calibration.model.step import StepTimer
+from roofcal.harness.simserver.counters import Counters
 
 # The loop's own sleep rounds to a millisecond, so the last stretch is slept by the operating system.
 _COARSE_S = 0.0015
@@ -37,6 +38,7 @@ class PacedEngine:
         sleep: Callable[[float], Awaitable[None]] = sleep_until,
     ) -> None:
         self.scheduler = Scheduler(limits)
+        self.counters = Counters(self.scheduler)
         self._timer, self._clock, self._sleep_until = timer, clock, sleep
         self._streams: dict[Request, _Stream] = {}
         self._abandoned: list[Request] = []
@@ -47,6 +49,7 @@ class PacedEngine:
         request = Request(prompt_tokens, output_tokens)
         stream = self._streams[request] = _Stream(on_token, asyncio.Event())
         self.scheduler.add(request)
+        self.counters.arrive(request, self._clock())
         self._work.set()
         try:
             await stream.done.wait()
@@ -58,7 +61,8 @@ class PacedEngine:
         due_s = self._clock()
         while True:
             while self._abandoned:
-                self.scheduler.cancel(self._abandoned.pop())
+                self.scheduler.cancel(self._abandoned[-1])
+                self.counters.drop(self._abandoned.pop())
             if not self.scheduler.busy:
                 self._work.clear()
                 await self._work.wait()
@@ -66,7 +70,9 @@ class PacedEngine:
                 continue
             due_s = max(due_s, self._clock() - _MOST_CATCH_UP_S) + self._timer(*self.scheduler.plan())
             await self._sleep_until(due_s)
-            self._deliver(self.scheduler.finish())
+            done = self.scheduler.finish()
+            self.counters.step(done, due_s)
+            self._deliver(done)
 
     def _deliver(self, done: list[Request]) -> None:
         for request in self.scheduler.sampled(done):

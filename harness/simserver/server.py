@@ -165,15 +165,7 @@ class SimulatedServer:
         return web.json_response({"object": "list", "data": [entry]})
 
     async def _metrics(self, request: web.Request) -> web.Response:
-        scheduler = self.engine.scheduler
-        load = {
-            "running": scheduler.running,
-            "waiting": len(scheduler.waiting),
-            "kv_usage": scheduler.used_tokens / self.limits.kv_tokens,
-            "preemptions": scheduler.preemptions,
-        }
-        gauges = {names[0]: load[field] for field, names in self.metrics.values.items() if field in load}
-        gauges |= self.dialect.setting_gauges(self.served)
+        gauges = self.engine.counters.series(self.metrics) | self.dialect.setting_gauges(self.served)
         return web.Response(text="".join(f"{name} {value}\n" for name, value in gauges.items()))
 
     def _objection(self, fields: dict[str, Any], body: _Body, prompt_tokens: int, output_tokens: int) -> str | None:

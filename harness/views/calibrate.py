@@ -29,7 +29,7 @@ def show_calibration(record: Record) -> None:
     _show_factors(record, server)
     if gaps := [gap for gap in record.gaps if gap.stage == "engine"]:
         _show_gaps(record, gaps)
-        _show_causes(gaps, record.threshold)
+        show_causes(gaps, record.threshold)
     if record.ladder:
         _show_breakdown(record.ladder)
     say()
@@ -71,7 +71,7 @@ def _show_gaps(record: Record, gaps: list[Gap]) -> None:
     table(["load", "metric", "predicted", "simulated" if record.simulated else "measured", "gap", ""], rows, "llrrrl")
 
 
-def _show_causes(gaps: list[Gap], threshold: float) -> None:
+def show_causes(gaps: list[Gap], threshold: float) -> None:
     """List the gaps above the threshold with their causes, and explain each cause once."""
     flagged = [gap for gap in gaps if gap.flagged]
     say(f"{len(flagged) or 'None'} of {len(gaps)} gaps above {threshold:.0%}{':' if flagged else '.'}")

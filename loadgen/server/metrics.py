@@ -15,9 +15,7 @@ from roofcal.loadgen.server.info import ServerInfo
 from roofcal.results.schema.runs import ServerSample
 
 _TIMEOUT_S = 2.0
-
-
-_RANKS = ("tp_rank", "pp_rank", "moe_ep_rank")
+RANK_LABELS = ("tp_rank", "pp_rank", "moe_ep_rank")
 
 
 def _names_by_field(metrics: Metrics) -> dict[str, tuple[str, ...]]:
@@ -55,7 +53,7 @@ def _once_per_scheduler(samples: list[Sample]) -> list[Sample]:
     for sample in samples:
         if sample.labels.get("priority"):  # a part of the total, whose label is empty
             continue
-        scheduler = frozenset(item for item in sample.labels.items() if item[0] not in _RANKS)
+        scheduler = frozenset(item for item in sample.labels.items() if item[0] not in RANK_LABELS)
         kept[scheduler] = max(kept.get(scheduler, sample), sample, key=lambda one: one.value)
     return list(kept.values())
 

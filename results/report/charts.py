@@ -11,6 +11,7 @@ from roofcal.results.schema.device import CaseSummary, DeviceReport
 from roofcal.results.schema.record import Record
 from roofcal.results.schema.runs import Moment, Run
 from roofcal.results.schema.server import ServerReport
+from roofcal.results.schema.watch import WatchReport
 from roofcal.results.text import dollars, figure
 
 _FLOPS = {"GFLOP/s": 1e9, "TFLOP/s": 1e12}
@@ -219,6 +220,25 @@ def timelines(record: Record) -> Iterator[Chart]:
     yield Chart("KV cache in use", time, Axis("%"), [line("", "purple", "kv_usage", 100)], marks)
     if record.device:
         yield from _clocks(record.device.cases)
+    if record.watch:
+        yield from _watched(record.watch)
+
+
+def _watched(report: WatchReport) -> Iterator[Chart]:
+    def line(name: str, colour: Any, key: str, scale: float = 1) -> Series:
+        values = ((point.at_s / 60, getattr(point, key)) for point in report.timeline)
+        return Series(name, "line", colour, [Point(at, value * scale) for at, value in values if value is not None])
+
+    time, marks = Axis("Minutes"), [(report.change.start_s / 60, "speed changed")] if report.change else []
+    steps = [line("Measured", "blue", "step_ms"), line("Fitted", "grey", "predicted_step_ms")]
+    yield Chart("Mean step time, prefill included", time, Axis("ms"), steps, marks)
+    load = [line("Served", "blue", "req_s", report.replicas)]
+    if report.capacity_req_s:
+        load.append(Series("Capacity for the mean request", "level", "red", [Point(0, report.capacity_req_s.value)]))
+    yield Chart("Load", time, Axis("req/s"), load)
+    yield Chart("Throughput", time, Axis("Output tok/s"), [line("", "blue", "output_tok_s", report.replicas)])
+    queue = [line("Running", "green", "running"), line("Waiting", "red", "waiting")]
+    yield Chart("Running and waiting requests", time, Axis("Requests on a replica"), queue)
 
 
 def _clocks(cases: Sequence[CaseSummary]) -> Iterator[Chart]:

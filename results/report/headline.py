@@ -11,6 +11,7 @@ from roofcal.results.schema.findings import Notice
 from roofcal.results.schema.record import Record
 from roofcal.results.schema.runs import Run
 from roofcal.results.text import dollars, figure, percent
+from roofcal.results.watch_figures import watch_factors, watch_figures
 
 Tone = Literal["good", "warn", "bad", "plain"]
 
@@ -41,6 +42,8 @@ def headline(record: Record) -> Headline:
         rows = sum(fit.measured_rows for fit in record.fits)
         detail = "Use the factors with --calibration. Errors here are on the fitted rows, and will be larger on others."
         return Headline("plain", f"{len(record.fits):,} series fitted on {rows:,} measured rows", detail)
+    if slowed := next((notice for notice in record.warnings if notice.code == "server_slowed"), None):
+        return Headline("bad", "The server slowed down", slowed.message)
     if record.gaps:
         return _gaps(record)
     if runs:
@@ -91,6 +94,9 @@ def _load(record: Record, runs: list[Run]) -> Headline:
 def tiles(record: Record) -> list[Shown]:
     if any(notice.invalidates for notice in record.warnings):
         return []
+    if record.watch:
+        measured = {name: shown for name, shown in watch_factors(record.watch).items() if name in record.watch.measured}
+        return [*_efficiencies("engine ", measured), *watch_figures(record)]
     if record.fits:
         alone = figures.series_factors(record.fits[0]) if len(record.fits) == 1 else {}
         return [*_efficiencies("", alone), *figures.fit_figures(record)]

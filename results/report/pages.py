@@ -19,6 +19,7 @@ from roofcal.results.schema.comparison import Comparison
 from roofcal.results.schema.conditions import Condition
 from roofcal.results.schema.record import Record
 from roofcal.results.text import figure, percent
+from roofcal.results.watch_figures import watch_factors
 
 # These keep a report under 2 MB, whatever the record holds.
 MOST_ROWS = 150
@@ -114,6 +115,7 @@ def _drawn(found: Iterable[plot.Chart]) -> list[plot.Drawing]:
 
 def _factor_tables(record: Record) -> dict[str, dict[str, figures.Shown]]:
     engine = figures.series_factors(record.fits[0]) if len(record.fits) == 1 else figures.server_factors(record)
+    engine = watch_factors(record.watch) if record.watch else engine
     tables = {"Kernels": figures.kernel_factors(record), "Engine": engine}
     return {stage: rows for stage, rows in tables.items() if rows}
 

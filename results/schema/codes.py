@@ -50,6 +50,18 @@ WARNINGS = {
         "one_gpu_assumed": "The TP size is unknown, so the cost counts one GPU per replica.",
         "declared_differs": "A flag contradicts what the server reports. The flag is used.",
     },
+    "Watching a server": {
+        "too_little_traffic": "The server was idle, or the watch too short, so nothing was fitted.",
+        "factor_not_measured": "The traffic did not vary enough to measure a factor or the capacity, so no figure is "
+        "given for it.",
+        "built_in_factors": "Some factors of a `watch` record were not measured, and rest on the built-in values.",
+        "server_slowed": "For a period, or on one replica, the same work took over 10% more time, beyond noise.",
+        "batch_limit_assumed": "The server does not tell its batch limit, so capacity assumes the engine's default.",
+        "server_restarted": "A server's counters started again. The interval around that is left out.",
+        "mixed_counters": "Counters keep falling, as when one address leads to several replicas. Invalid.",
+        "scrapes_skipped": "Scrapes failed, or saved files held no metrics of an engine.",
+        "scrape_times_assumed": "Saved pages had no time, so the modification times of their files were used.",
+    },
     "Calibrating a server": {
         "factor_above_one": "A fitted efficiency is above 1. Invalid if it beats the data sheet beyond its interval.",
         "not_separable": "The probes cannot tell two factors apart. Their sum is reliable.",

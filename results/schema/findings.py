@@ -50,6 +50,16 @@ class Gap(Struct, frozen=True, kw_only=True):
     measured_high: float
 
 
+class SettingAdvice(Struct, frozen=True, kw_only=True):
+    """A change to one of the engine's own flags, and its predicted gain in a metric. A gain of 0.5 is +50%."""
+
+    setting: str
+    current: str | int | float | bool | None
+    proposed: str | int | float | bool
+    metric: str
+    gain: Estimate
+
+
 def exact(value: float) -> Estimate:
     """A value that was given rather than estimated."""
     return Estimate(value, value, value)

@@ -8,13 +8,14 @@ from roofcal.results.frames import Brief
 from roofcal.results.schema.conditions import Conditions
 from roofcal.results.schema.device import DeviceReport, KernelFactors
 from roofcal.results.schema.factors import EngineFactors, SeriesFit
-from roofcal.results.schema.findings import DEFAULT_THRESHOLD, Gap, Notice
+from roofcal.results.schema.findings import DEFAULT_THRESHOLD, Gap, Notice, SettingAdvice
 from roofcal.results.schema.runs import MaxRate, Run
 from roofcal.results.schema.server import ServerReport
+from roofcal.results.schema.watch import WatchReport
 
 FORMAT_VERSION = 1
 
-Kind = Literal["calibrate", "load", "fit", "import"]
+Kind = Literal["calibrate", "load", "fit", "import", "watch"]
 
 
 class FactorSet(Struct):
@@ -62,6 +63,8 @@ class Record(Brief, Struct, kw_only=True):
     gaps: list[Gap] = []
     device: DeviceReport | None = None
     server: ServerReport | None = None
+    watch: WatchReport | None = None
+    advice: list[SettingAdvice] = []
     runs: list[Run] = []
     max_rate: MaxRate | None = None
     fits: list[SeriesFit] = []

@@ -209,12 +209,14 @@ def _requests(stored: Stored) -> Iterator[Cells]:
 def _factors(stored: Stored) -> Iterator[Cells]:
     record = stored.record
     sets: list[tuple[Cells, Any]] = [({"stage": "kernel"}, record.factors.kernel)]
-    sets += [({"stage": "engine"}, None if record.fits else record.factors.engine)]
+    sets += [({"stage": "engine"}, None if record.fits or record.watch else record.factors.engine)]
     for fit in record.fits:
         own = {
             _RENAMED.get(key, key): getattr(fit, key) for key in ("gpu", "model", "dtype", "kv_dtype", "tp", "engine")
         }
         sets.append(({"series": fit.series, "stage": "engine", **own}, fit.factors))
+    for name, estimate in record.watch.measured.items() if record.watch else ():
+        yield {"stage": "engine", "factor": name, **asdict(estimate)}
     for head, factors in sets:
         for name, value in asdict(factors).items() if factors else ():
             if isinstance(value, Estimate):

@@ -128,6 +128,25 @@ SGLANG = Engine(
             "cache_hits": ("sglang:cached_tokens_total",),
             "cache_queries": ("sglang:prompt_tokens_total",),
         },
+        counters={
+            # The scheduler counts these at each step. Older releases have only the second names, counted at the end.
+            "steps": ("sglang:cuda_graph_passes_total{mode=decode}",),
+            "decodes": ("sglang:realtime_spec_verify_calls_total",),
+            "decode_tokens": ("sglang:realtime_tokens_total{mode=decode}",),
+            "computed_tokens": ("sglang:realtime_tokens_total{mode=prefill_compute}",),
+            "cached_tokens": ("sglang:realtime_tokens_total{mode=prefill_cache}", "sglang:cached_tokens_total"),
+            "prompts": ("sglang:queue_time_seconds_count", "sglang:num_requests_total"),
+            "prompt_tokens": ("sglang:prompt_tokens_total",),
+            "output_tokens": ("sglang:generation_tokens_total",),
+            "itl_s": ("sglang:inter_token_latency_seconds_sum",),
+            "itl_tokens": ("sglang:inter_token_latency_seconds_count",),
+            # A reply that is not streamed has its first output only after many tokens.
+            "ttft_s": ("sglang:time_to_first_token_seconds_sum{is_streaming=true}",),
+            "ttft_count": ("sglang:time_to_first_token_seconds_count{is_streaming=true}",),
+            "prompt_lengths": ("sglang:prompt_tokens_histogram_bucket",),
+            "context_tokens": ("sglang:decode_sum_seq_lens",),  # a gauge, set every 40 decode steps
+            "kv_usage": ("sglang:full_token_usage", "sglang:token_usage"),  # the second is rounded to 1%
+        },
         histograms={"ttft": "sglang:time_to_first_token_seconds", "queue": "sglang:queue_time_seconds"},
     ),
     read_settings=_read_settings,

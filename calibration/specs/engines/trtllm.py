@@ -92,6 +92,15 @@ TRTLLM = Engine(
             "cache_queries": ("trtllm_prompt_tokens_total",),
             "draft_tokens": ("trtllm_spec_decode_num_draft_tokens_total",),
         },
+        counters={  # nothing counts its iterations
+            "itl_s": ("trtllm_request_decode_time_seconds_sum",),
+            "output_tokens": ("trtllm_generation_tokens_total",),
+            "prompts": ("trtllm_time_to_first_token_seconds_count",),
+            "prompt_tokens": ("trtllm_prompt_tokens_total",),
+            "cached_tokens": ("trtllm_prompt_cached_tokens_total",),
+            "ttft_s": ("trtllm_time_to_first_token_seconds_sum",),
+            "ttft_count": ("trtllm_time_to_first_token_seconds_count",),
+        },
         histograms={
             "ttft": "trtllm_time_to_first_token_seconds",
             "queue": "trtllm_request_queue_time_seconds",

@@ -129,6 +129,23 @@ VLLM = Engine(
             "cache_queries": ("vllm:prefix_cache_queries_total",),
             "draft_tokens": ("vllm:spec_decode_num_draft_tokens_total",),
         },
+        counters={
+            "steps": ("vllm:iteration_tokens_total_count",),  # those that sampled a token
+            # The next two are observed once for each request in a step, however many tokens that gives it.
+            "decodes": ("vllm:inter_token_latency_seconds_count", "vllm:time_per_output_token_seconds_count"),
+            "itl_s": ("vllm:inter_token_latency_seconds_sum", "vllm:time_per_output_token_seconds_sum"),
+            "output_tokens": ("vllm:generation_tokens_total",),
+            # A prompt is counted with its first token.
+            "prompts": ("vllm:time_to_first_token_seconds_count",),
+            "prompt_tokens": ("vllm:prompt_tokens_total",),
+            "cached_tokens": ("vllm:prompt_tokens_cached_total", "vllm:prefix_cache_hits_total"),
+            "ttft_s": ("vllm:time_to_first_token_seconds_sum",),
+            "ttft_count": ("vllm:time_to_first_token_seconds_count",),
+            "finished": ("vllm:request_prompt_tokens_count",),
+            "finished_prompt_tokens": ("vllm:request_prompt_tokens_sum",),
+            "finished_output_tokens": ("vllm:request_generation_tokens_sum",),
+            "prompt_lengths": ("vllm:request_prompt_tokens_bucket",),
+        },
         histograms={
             "ttft": "vllm:time_to_first_token_seconds",
             "queue": "vllm:request_queue_time_seconds",

@@ -1,0 +1,66 @@
+"""What the server could do with more of the traffic that was seen: its capacity, and the rate that meets an SLO."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from roofcal.calibration.model.closed_form import batch_cap
+from roofcal.calibration.model.limits import limits
+from roofcal.calibration.model.step import Factors, step_timer
+from roofcal.calibration.server.forecast import Simulator
+from roofcal.calibration.specs.deployment import Deployment
+from roofcal.calibration.watch.windows import Window
+from roofcal.calibration.watch.work import MeanStep, mean_prompts, mean_step
+from roofcal.results.metrics.slo import Slo, meets
+from roofcal.results.metrics.summary import summarize
+from roofcal.results.schema.requests import Schedule
+from roofcal.results.schema.watch import ObservedTraffic
+
+_TRIAL_REQUESTS, _TRIAL_TOKENS = 2000, 600_000
+_HALVINGS = 7
+
+
+class Saturation(NamedTuple):
+    """A replica whose queue never empties."""
+
+    step: MeanStep
+    starts: float  # requests for each decode step
+
+    def req_s(self, deployment: Deployment, factors: Factors) -> float:
+        return self.starts / self.step.time_s(step_timer(deployment, factors), limits(deployment))
+
+
+def saturation(deployment: Deployment, whole: Window, context: float, room: float | None) -> Saturation:
+    """Fill the batch with the requests of `whole`. `room` is how many the KV cache holds, by its usage gauge."""
+    caps, prompts = limits(deployment), mean_prompts(whole)
+    decodes = max(1.0, whole.decodes / whole.replies)
+    if room is None or caps.admission == "whole":  # the gauge does not show what is set aside
+        room = min(room or math.inf, batch_cap(deployment, max(1.0, context - decodes / 2), decodes))
+    batch = min(caps.max_batch, room)
+    if caps.mixed_steps and caps.chunked_prefill:  # the token budget lets requests in no faster than this
+        batch = min(batch, caps.max_step_tokens / (1 + prompts.computed / decodes))
+    starts = max(batch, 1e-3) / decodes
+    return Saturation(mean_step(max(1.0, batch), context, starts, prompts, caps), starts)
+
+
+def slo_req_s(simulator: Simulator, traffic: ObservedTraffic, slo: Slo, capacity_req_s: float) -> float:
+    """Find the highest Poisson rate at which one simulated replica meets the SLO, to 1% of its capacity.
+
+    Prompts are lognormal, with the observed mean and spread. Replies all have the mean length.
+    """
+    rng, output = np.random.default_rng(0), max(1, round(traffic.output_tokens or 1))
+    count = max(200, min(_TRIAL_REQUESTS, _TRIAL_TOKENS // output))
+    lengths = rng.lognormal(0, math.sqrt(math.log1p((traffic.prompt_cv or 0) ** 2)), count)
+    longest = max(1, limits(simulator.deployment).kv_tokens - output)
+    prompts = (lengths / lengths.mean() * (traffic.prompt_tokens or 1)).clip(1, longest).astype(np.int32)
+    cached = (prompts * (traffic.cached_share or 0)).astype(np.int32).clip(0, prompts - 1)
+    simulator = Simulator(simulator.deployment, simulator.factors, slowdown=simulator.slowdown, cached_tokens=cached)
+    arrivals, outputs = rng.exponential(1, count).cumsum(), np.full(count, output, np.int32)
+    low, high = 0.0, capacity_req_s
+    for _ in range(_HALVINGS):
+        rate = (low + high) / 2
+        samples = simulator.run(Schedule(arrivals / rate, prompts, outputs)).samples
+        run = summarize(samples, rate=rate, concurrency=None, warmup_s=count / rate / 10, slo=slo)
+        low, high = (rate, high) if meets(run) and not run.saturated else (low, rate)
+    return low

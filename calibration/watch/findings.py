@@ -1,0 +1,200 @@
+"""From a watch's windows to its findings: factors, held-out gaps, capacity, and the rate that meets an SLO."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import groupby
+from operator import attrgetter
+
+import numpy as np
+from msgspec.structs import replace
+
+from roofcal.calibration.factors.builtin import builtin_factors
+from roofcal.calibration.gaps import take_gap
+from roofcal.calibration.model.limits import limits
+from roofcal.calibration.model.step import FACTOR_NAMES, Factors, central, step_timer
+from roofcal.calibration.server.forecast import Simulator
+from roofcal.calibration.specs.deployment import Deployment
+from roofcal.calibration.watch import observed
+from roofcal.calibration.watch.capacity import saturation, slo_req_s
+from roofcal.calibration.watch.fit import LEAST_WINDOWS, ROOFLINE, Fit, fit_windows, with_builtin
+from roofcal.calibration.watch.windows import Window, total, widened
+from roofcal.calibration.watch.work import MeanStep, Timing, timing
+from roofcal.results.metrics.quantiles import spanning
+from roofcal.results.metrics.slo import Slo
+from roofcal.results.schema.factors import FACTORS, EngineFactors, features
+from roofcal.results.schema.findings import Cause, Estimate, Gap
+from roofcal.results.schema.watch import SpeedChange, WatchReport
+from roofcal.results.text import clock
+
+_MOST_TIMINGS, _NEWEST = 320, 60
+_HELD_OUT = 4  # one window in so many
+_CASES = 6
+_WIDEST_CAPACITY, _WIDEST_STEP = 1.8, 1.25  # the ratio of an interval's ends, beyond which no figure is given
+_REFERENCE_STEPS = {
+    f"decode, batch {batch} at {context:,} tokens": MeanStep(batch, context, 0.0, [])
+    for batch in (1, 4, 16, 64, 256)
+    for context in (512, 2048, 8192)
+} | {f"prefill, {tokens:,} tokens": MeanStep(0, 0, 1.0, [(0, tokens, True)]) for tokens in (1024, 4096)}
+
+
+@dataclass
+class Analysis:
+    """Fills in a report that already holds the traffic."""
+
+    deployment: Deployment
+    windows: Sequence[Window]
+    report: WatchReport
+    threshold: float
+    slo: Slo = ()
+    gaps: list[Gap] = field(default_factory=list)
+
+    def run(self) -> None:
+        deployment, report = self.deployment, self.report
+        self._caps = limits(deployment)
+        builtin = builtin_factors(deployment.gpu, deployment.engine, deployment.dtype, deployment.model)[0]
+        timings = self._timings()
+        if timings:
+            report.roofline_share, report.typical_share = (
+                self._mean_s(timings, factors) / _measured_s(timings) for factors in (ROOFLINE, central(builtin))
+            )
+        # Counted by source, so that each has its share of held-out windows.
+        places = np.argsort(np.argsort([one.window.source for one in timings], kind="stable")).tolist()
+        unseen = [one for one, place in zip(timings, places, strict=True) if place % _HELD_OUT == _HELD_OUT - 1]
+        seen = [one for one, place in zip(timings, places, strict=True) if place % _HELD_OUT < _HELD_OUT - 1]
+        if len(seen) < LEAST_WINDOWS:
+            return
+        fit = fit_windows(deployment, seen, builtin)
+        self._factors(fit, with_builtin(fit, deployment, seen, builtin))
+        self._steps(fit, timings)
+        self.gaps = list(self._gaps(fit, unseen))
+        self._capacity(fit)
+
+    def _timings(self) -> list[Timing]:
+        """Choose a width for the windows, and keep an even sample of them with the newest."""
+        whole = total(self.windows)
+        width_s = min(max(self.report.duration_s / 40, 4.0), 16.0)
+        if not whole.steps and whole.prompts:  # such an engine counts a request's tokens only when it ends
+            width_s = max(width_s, min(3 * (whole.itl_s + whole.ttft_s) / whole.prompts, 120.0))
+        found = (timing(wide, self.report.replicas_per_source, self._caps) for wide in widened(self.windows, width_s))
+        timings = [one for one in found if one]
+        if len(timings) <= _MOST_TIMINGS:
+            return timings
+        older = np.random.default_rng(0).choice(len(timings) - _NEWEST, _MOST_TIMINGS - _NEWEST, replace=False)
+        return [timings[at] for at in sorted(older)] + timings[-_NEWEST:]
+
+    def _mean_s(self, timings: Sequence[Timing], factors: Factors, scale: float = 1.0) -> float:
+        timer = step_timer(self.deployment, factors)
+        return scale * _over_steps(timings, [one.step.time_s(timer, self._caps) for one in timings])
+
+    def _factors(self, fit: Fit, filled: Fit) -> None:
+        report, deployment = self.report, self.deployment
+        report.measured = {name: _estimate(fit, attrgetter(name)) for name in fit.measured}
+        columns = {name: [getattr(factors, name) for factors in filled.draws] for name in FACTOR_NAMES}
+        estimates = {name: spanning(getattr(filled.factors, name), values) for name, values in columns.items()}
+        kept = {name: [float(f"{v:.5g}") for v in values] for name, values in columns.items() if len(set(values)) > 1}
+        report.model = EngineFactors(**estimates, draws=kept)  # type: ignore[arg-type]
+        present = features(tp=deployment.tp, experts=deployment.model.experts)
+        report.built_in = [
+            name
+            for name, factor in FACTORS.items()
+            if name not in fit.measured and factor.applies(present) and name != "activation_traffic" and factor.usual
+        ]
+
+    def _steps(self, fit: Fit, timings: Sequence[Timing]) -> None:
+        report = self.report
+        timers = [step_timer(self.deployment, factors) for factors in (fit.factors, *fit.draws)]
+
+        def known_s(step: MeanStep) -> Estimate | None:
+            best, *drawn = (timer(step.batch, step.batch * step.context, step.chunks) for timer in timers)
+            return _if_narrow(spanning(best, drawn), _WIDEST_STEP)
+
+        batch = _over_steps(timings, [one.step.batch for one in timings])
+        context = _over_steps(timings, [one.step.batch * one.step.context for one in timings]) / batch
+        report.step_s = known_s(MeanStep(batch, context, 0.0, []))
+        largest = max(one.step.batch for one in timings)
+        steps = {name: known_s(step) for name, step in _REFERENCE_STEPS.items() if step.batch <= 2 * largest}
+        report.reference_steps_s = {name: time_s for name, time_s in steps.items() if time_s}
+        ends = np.array([one.at_s for one in report.timeline])
+        nearest = groupby(timings, lambda one: int(abs(ends - (one.window.start_s + one.window.end_s) / 2).argmin()))
+        for at, group in nearest:
+            own = list(group)
+            times = {"step_ms": 1e3 * _measured_s(own), "predicted_step_ms": 1e3 * self._mean_s(own, fit.factors)}
+            report.timeline[at] = replace(report.timeline[at], **times)
+        if period := fit.changed:
+            report.change = SpeedChange(
+                slowdown=fit.slowdown,
+                start_s=period.start_s,
+                end_s=period.end_s if math.isfinite(period.end_s) else None,
+                source=None if period.source is None else report.sources[int(period.source)],
+            )
+
+    def _gaps(self, fit: Fit, unseen: Sequence[Timing]) -> Iterator[Gap]:
+        """Predict the held-out windows, a stretch of the watch at a time, as if the speed had never changed."""
+        cases: dict[tuple[int, bool], list[Timing]] = {}
+        for one in unseen:
+            stretch = int(_CASES * one.window.start_s / self.report.duration_s)
+            cases.setdefault((stretch, bool(fit.changed and fit.changed.holds(one.window))), []).append(one)
+        for (_, changed), own in cases.items():
+            whole, measured_ms = total(one.window for one in own), 1e3 * _measured_s(own)
+            predicted = _estimate(fit, partial(self._mean_s, own, scale=1e3))
+            timer = step_timer(self.deployment, fit.factors)
+            noise = math.hypot(*(math.hypot(fit.scatter, one.noise(timer, self._caps)) for one in own)) / len(own)
+            change = self.report.change if changed else None
+            case = f"{clock(whole.start_s)} to {clock(whole.end_s)}" + (
+                f", {change.source}" if change and change.source else ""
+            )
+            measured = Estimate(measured_ms, measured_ms * math.exp(-2 * noise), measured_ms * math.exp(2 * noise))
+            gap = take_gap("engine", case, "step_ms", predicted=predicted, measured=measured, threshold=self.threshold)
+            yield replace(gap, causes=_causes(whole, change)) if gap.flagged else gap
+
+    def _capacity(self, fit: Fit) -> None:
+        report, deployment, traffic = self.report, self.deployment, self.report.traffic
+        whole = total(self.windows)
+        if not (whole.prompts and traffic.context_tokens):
+            return
+        room = observed.cache_room(self.windows, report.replicas_per_source)
+        full = saturation(deployment, whole, traffic.context_tokens, room)
+        # Capacity is for now, so a change that has lasted counts.
+        speed = 1.0
+        if fit.changed and math.isinf(fit.changed.end_s):
+            share = 1.0 if fit.changed.source is None else 1 / len(report.sources)
+            speed += share * (1 / (1 + fit.slowdown.value) - 1)
+        capacity = _estimate(fit, lambda factors: speed * report.replicas * full.req_s(deployment, factors))
+        if not _if_narrow(capacity, _WIDEST_CAPACITY):
+            return
+        report.capacity_req_s, report.capacity_batch = capacity, full.step.batch
+        report.load_share = traffic.req_s * report.replicas / capacity.value
+        if self.slo:
+            replica = Simulator(replace(deployment, replicas=1), fit.factors, slowdown=1 / speed)
+            report.slo_req_s = report.replicas * slo_req_s(replica, traffic, self.slo, capacity.value / report.replicas)
+
+
+def _over_steps(timings: Sequence[Timing], values: Sequence[float]) -> float:
+    """Average a figure of each window over all their steps."""
+    return float(np.average(values, weights=[one.window.decodes / one.step.batch for one in timings]))
+
+
+def _measured_s(timings: Sequence[Timing]) -> float:
+    return _over_steps(timings, [one.step_s for one in timings])
+
+
+def _estimate(fit: Fit, figure: Callable[[Factors], float]) -> Estimate:
+    return spanning(figure(fit.factors), [figure(factors) for factors in fit.draws])
+
+
+def _if_narrow(estimate: Estimate, widest: float) -> Estimate | None:
+    return estimate if estimate.high < widest * estimate.low else None
+
+
+def _causes(whole: Window, change: SpeedChange | None) -> list[Cause]:
+    if change:
+        return [Cause("drift", f"The same work took {change.slowdown.value:+.0%} in this part of the watch.")]
+    if whole.preemptions:
+        return [
+            Cause("preemption", f"{whole.preemptions:,.0f} requests were preempted, and their work was done again.")
+        ]
+    return [
+        Cause("unexplained", "The metrics show no cause. Look at the GPU's clocks and the host's CPU at that time.")
+    ]

@@ -1,0 +1,277 @@
+"""Fit the engine's factors to windows of traffic that nobody chose.
+
+As in a calibration, the weights' efficiency is tied to the KV cache's, since every step reads the same weights.
+The priors are as wide as the times that they hide in, so a narrow interval can only come from the traffic. Efficiencies
+are fitted as their inverses: a step's time is nearly linear in those, and the intervals come from linear refits.
+"""
+
+import math
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+from numpy.typing import NDArray
+from scipy.optimize import least_squares, lsq_linear
+
+from roofcal.calibration.model.limits import limits
+from roofcal.calibration.model.step import Factors, central, step_timer
+from roofcal.calibration.server.causes import DRIFT
+from roofcal.calibration.server.fit import DRAWS, LOOSE_TIE_SIGMA, TIE_SIGMA
+from roofcal.calibration.specs.deployment import Deployment
+from roofcal.calibration.specs.dtypes import bytes_per_weight
+from roofcal.calibration.watch.windows import Window
+from roofcal.calibration.watch.work import Timing
+from roofcal.results.metrics.quantiles import spanning
+from roofcal.results.schema.factors import EFFICIENCIES, EngineFactors
+from roofcal.results.schema.findings import Estimate
+
+LEAST_WINDOWS = 6
+ROOFLINE = Factors(bandwidth_efficiency=1, kv_efficiency=1, mfu=1)
+
+_WIDEST_RATIO = 1.6  # of the ends of an efficiency's interval, for it to count as measured
+_NARROWING = 3  # an overhead counts as measured when the traffic makes it this much surer than its prior
+_LEAST_STEP_SCATTER, _LEAST_TTFT_SCATTER = 0.015, 0.1
+_MEAN_STEP_ERROR = 0.02  # of taking each window's steps to be alike, which no number of windows averages away
+_CHANGE_SIGMAS = 5.0
+_SLOWDOWN = "slowdown"
+
+_Floats = NDArray[np.float64]
+
+
+class Period(NamedTuple):
+    """Part of a watch: of one source, or of all."""
+
+    start_s: float
+    end_s: float
+    source: float | None = None
+
+    def holds(self, window: Window) -> bool:
+        return self.start_s <= window.start_s < self.end_s and self.source in (None, window.source)
+
+
+@dataclass(frozen=True)
+class Fit:
+    """The factors describe the server outside the `changed` period, in which steps were longer by `slowdown`."""
+
+    factors: Factors
+    draws: list[Factors]
+    measured: tuple[str, ...]
+    scatter: float  # of a window about the model, relative
+    changed: Period | None
+    slowdown: Estimate
+
+
+class _Parameter(NamedTuple):
+    centre: float
+    width: float
+    least: float = 0.0
+    most: float = math.inf
+
+
+class _Problem:
+    """The least-squares problem. Each parameter is counted in the widths of its prior."""
+
+    def __init__(
+        self,
+        deployment: Deployment,
+        timings: Sequence[Timing],
+        builtin: EngineFactors,
+        changed: Period | None,
+        unmeasured: Collection[str],
+    ) -> None:
+        self.deployment, self.timings, self.caps = deployment, timings, limits(deployment)
+        self.light = [timing for timing in timings if timing.ttft_s]
+        # A server's timing cannot separate the small operations from the arithmetic, so MFU holds both.
+        self.start = replace(central(builtin), activation_traffic=0.0)
+        self.measured_s = np.array([one.step_s for one in timings] + [one.ttft_s for one in self.light])
+        self.is_step = np.arange(len(self.measured_s)) < len(timings)
+        self.in_change = self.rows_of(changed) if changed else np.zeros(len(self.measured_s))
+        self.scatter = 0.05
+        self.sigmas = np.where(self.is_step, self.scatter, 3 * _LEAST_TTFT_SCATTER)
+        slowness = float(np.median((self.measured_s / self.times_s(ROOFLINE))[self.is_step]))
+        priors = self._priors(slowness) | ({_SLOWDOWN: _Parameter(0.0, 3.0, -0.9)} if changed else {})
+        for name in set(unmeasured) & {"kv_efficiency", "mfu"}:
+            known = getattr(builtin, name)
+            priors[name] = _Parameter(1 / known.value, (1 / known.low - 1 / known.high) / 3.92, 1.0)
+        self.names = tuple(priors)
+        centres, self.widths, least, most = np.array(list(priors.values())).T
+        self.centres, self.bounds = centres / self.widths, (least / self.widths, most / self.widths)
+        plain = bytes_per_weight(deployment.dtype) >= 2 and not deployment.model.experts
+        self.tie_sigma = TIE_SIGMA if plain else LOOSE_TIE_SIGMA
+        self.tie = np.zeros(len(priors))
+        self.x = np.clip(self.centres, self.bounds[0] + 1e-3, self.bounds[1] - 1e-3)
+
+    def _priors(self, slowness: float) -> dict[str, _Parameter]:
+        start, step_s = self.start, min(timing.step_s for timing in self.timings)
+        layers = self.deployment.model.layers
+        priors = {name: _Parameter(slowness, 3 * slowness, slowness / 20) for name in EFFICIENCIES} | {
+            "overlap": _Parameter(start.overlap, 0.5, 0.0, 1.0),
+            "layer_overhead_s": _Parameter(min(start.layer_overhead_s, step_s / layers / 2), step_s / layers / 2),
+            "sequence_overhead_s": _Parameter(start.sequence_overhead_s, step_s / 100),
+        }
+        if self.deployment.model.experts:
+            priors["routing_skew"] = _Parameter(start.routing_skew, 4.0)
+        if self.light:
+            ttft_s = float(self.measured_s[~self.is_step].min())
+            priors |= {
+                "request_overhead_s": _Parameter(min(start.request_overhead_s, ttft_s), ttft_s),
+                "prompt_token_overhead_s": _Parameter(start.prompt_token_overhead_s, start.prompt_token_overhead_s),
+                "wait_steps": _Parameter(start.wait_steps, 1.0),
+            }
+        return priors
+
+    def rows_of(self, period: Period) -> _Floats:
+        return np.array([period.holds(one.window) for one in (*self.timings, *self.light)], dtype=np.float64)
+
+    def values(self, x: _Floats) -> dict[str, float]:
+        return dict(zip(self.names, (x * self.widths).tolist(), strict=True))
+
+    def factors(self, x: _Floats) -> Factors:
+        values = {name: 1 / value if name in EFFICIENCIES else value for name, value in self.values(x).items()}
+        values.pop(_SLOWDOWN, None)
+        latency_s = self.start.allreduce_latency_s
+        if self.deployment.tp > 1:  # a layer's two all-reduces are part of its fixed cost
+            latency_s = min(latency_s, values["layer_overhead_s"] / 2)
+            values["layer_overhead_s"] -= 2 * latency_s
+        return replace(self.start, allreduce_latency_s=latency_s, **values)
+
+    def times_s(self, factors: Factors) -> _Floats:
+        timer = step_timer(self.deployment, factors)
+        steps_s = [timing.step.time_s(timer, self.caps) for timing in self.timings]
+        return np.array(steps_s + [timing.predicted_ttft_s(timer, factors) for timing in self.light])
+
+    def errors(self, x: _Floats) -> _Floats:
+        slowed = 1 + self.values(x).get(_SLOWDOWN, 0.0) * self.in_change
+        errors: _Floats = np.log(self.times_s(self.factors(x)) * slowed / self.measured_s)
+        return errors
+
+    def residuals(self, x: _Floats) -> _Floats:
+        return np.concatenate([self.errors(x) / self.sigmas, x - self.centres, [self.tie @ x]])
+
+    def solve(self) -> None:
+        """Fit, and estimate the scatter, in turn."""
+        weights, cache = (self.names.index(name) for name in ("bandwidth_efficiency", "kv_efficiency"))
+        for _ in range(3):
+            tie_width = self.tie_sigma * self.x[weights] * self.widths[weights]
+            self.tie[[weights, cache]] = self.widths[weights] / tie_width, -self.widths[cache] / tie_width
+            found = least_squares(
+                self.residuals, self.x, bounds=self.bounds, loss="soft_l1", f_scale=2, ftol=1e-4, max_nfev=25
+            )
+            self.x = found.x
+            self._estimate_noise()
+
+    def _estimate_noise(self) -> None:
+        timer, errors = step_timer(self.deployment, self.factors(self.x)), self.errors(self.x)
+        steps = [one.noise(timer, self.caps) for one in self.timings]
+        waits = [
+            math.hypot(one.starts_per_s * (one.ttft_s or 0), one.busy_share * one.step_s / (one.ttft_s or 1) / 3)
+            for one in self.light
+        ]
+        freedom = math.sqrt(len(steps) / max(len(steps) - 4, 1))
+        self.scatter = max(_LEAST_STEP_SCATTER, _scatter(errors[self.is_step] * freedom, np.array(steps)))
+        ttft_scatter = max(_LEAST_TTFT_SCATTER, _scatter(errors[~self.is_step], np.array(waits)))
+        self.sigmas = np.concatenate([np.hypot(steps, self.scatter), np.hypot(waits, ttft_scatter)])
+
+    def linearised(self) -> tuple[_Floats, _Floats]:
+        """The Jacobian and the residuals, with outliers given the weight that the fit gave them."""
+        residuals, steps = self.residuals(self.x), np.where(self.x + 1e-3 < self.bounds[1], 1e-3, -1e-3)
+        moved = [self.residuals(self.x + change) for change in np.diag(steps)]
+        weights = np.ones(len(residuals))
+        weights[: len(self.sigmas)] = (1 + (residuals[: len(self.sigmas)] / 2) ** 2) ** -0.25
+        return weights[:, None] * (np.array(moved).T - residuals[:, None]) / steps, weights * residuals
+
+    def persistence(self, residuals: _Floats) -> float:
+        """The factor by which intervals widen because a source's neighbouring windows err alike."""
+        order = np.argsort([timing.window.source for timing in self.timings], kind="stable")
+        own = residuals[order].clip(-3, 3)
+        alike = min(max(float(own[1:] @ own[:-1]) / max(float(own @ own), len(own)), 0.0), 0.8)
+        return math.sqrt((1 + alike) / (1 - alike))
+
+    def draws(self) -> Iterator[_Floats]:
+        """Refit with the windows and the priors disturbed."""
+        jacobian, residuals = self.linearised()
+        rng, rows = np.random.default_rng(0), len(self.sigmas)
+        noise = np.concatenate([np.full(rows, self.persistence(residuals)), np.ones(len(residuals) - rows)])
+        jacobian, residuals = jacobian / noise[:, None], residuals / noise
+        room = (self.bounds[0] - self.x, self.bounds[1] - self.x)
+        for _ in range(DRAWS):
+            change = lsq_linear(jacobian, rng.normal(size=len(noise)) - residuals, room, method="bvls").x
+            yield np.clip(self.x + change, *self.bounds)
+
+
+def _scatter(errors: _Floats, known: _Floats) -> float:
+    """The scatter that, on top of each error's known noise, makes the median error as large as a normal one."""
+    trials = np.geomspace(0.003, 1.0, 60)
+    fits = [s for s in trials if not len(errors) or np.median(abs(errors) / np.hypot(known, s)) <= 0.6745]
+    return float(fits[0] if fits else trials[-1])
+
+
+def _suspect_period(problem: _Problem) -> Period | None:
+    """Find the period, or the source, whose errors the factors can least account for: a score test."""
+    windows = [timing.window for timing in problem.timings]
+    starts = sorted({window.start_s for window in windows})
+    edges = [*starts[2 :: max(1, len(starts) // 40)], math.inf]
+    periods = [Period(start, end) for at, start in enumerate(edges) for end in edges[at + 1 :]]
+    if len(sources := {window.source for window in windows}) > 1:
+        periods += [Period(start, math.inf, source) for source in sorted(sources) for start in (0.0, *edges[:-1:4])]
+    jacobian, residuals = problem.linearised()
+    basis = np.linalg.qr(jacobian)[0]
+    weights = problem.is_step / problem.sigmas
+    best, best_sigmas = None, _CHANGE_SIGMAS / 2
+    for period in periods:
+        column = np.zeros(len(residuals))
+        column[: len(weights)] = problem.rows_of(period) * weights
+        if 3 <= np.count_nonzero(column) <= len(windows) - 3:
+            column -= basis @ (basis.T @ column)
+            if (sigmas := abs(column @ residuals) / (np.linalg.norm(column) + 1e-9)) > best_sigmas:
+                best, best_sigmas = period, sigmas
+    return best
+
+
+def _solved(problem: _Problem, changed: Period | None) -> Fit:
+    """Draw the intervals of a solved problem, and judge which factors it measured."""
+    points, rng = list(problem.draws()), np.random.default_rng(1)
+    windows = [timing.window for timing in problem.timings]
+    doubt = sum(window.context_doubt_s for window in windows) / (sum(window.context_s for window in windows) or 1)
+    draws = []
+    for factors in map(problem.factors, points):
+        reads, flops = np.exp(rng.normal(0, [math.hypot(_MEAN_STEP_ERROR, doubt / 2), _MEAN_STEP_ERROR])).tolist()
+        draws.append(replace(factors, kv_efficiency=factors.kv_efficiency * reads, mfu=factors.mfu * flops))
+    best = problem.factors(problem.x)
+    spreads = dict(zip(problem.names, np.std(points, axis=0).tolist(), strict=True))
+    measured = {name for name, spread in spreads.items() if spread < 1 / _NARROWING} - {*EFFICIENCIES, _SLOWDOWN}
+    for name in ("kv_efficiency", "mfu"):
+        estimate = spanning(getattr(best, name), [getattr(factors, name) for factors in draws])
+        measured |= {name} if estimate.high < _WIDEST_RATIO * estimate.low else set()
+    # Only the KV cache's slope tells the weights' read from the per-step overhead, and only MFU prefill from the rest.
+    measured = measured | {"bandwidth_efficiency"} if "kv_efficiency" in measured else measured - {"layer_overhead_s"}
+    if "mfu" not in measured:
+        measured -= {"overlap", "request_overhead_s", "prompt_token_overhead_s", "wait_steps"}
+    slowdowns = [problem.values(x).get(_SLOWDOWN, 0.0) for x in (problem.x, *points)]
+    names = tuple(name for name in problem.names if name in measured)
+    return Fit(best, draws, names, problem.scatter, changed, spanning(slowdowns[0], slowdowns[1:]))
+
+
+def fit_windows(deployment: Deployment, timings: Sequence[Timing], builtin: EngineFactors) -> Fit:
+    """Fit at least `LEAST_WINDOWS` windows, with a change of speed if they show one beyond doubt."""
+    steady = _Problem(deployment, timings, builtin, None, ())
+    steady.solve()
+    if period := _suspect_period(steady):
+        problem = _Problem(deployment, timings, builtin, period, ())
+        problem.solve()
+        fit = _solved(problem, period)
+        size, error = abs(fit.slowdown.value), (fit.slowdown.high - fit.slowdown.low) / 3.92
+        if size > max(DRIFT, _CHANGE_SIGMAS * error):
+            return fit
+    return _solved(steady, None)
+
+
+def with_builtin(fit: Fit, deployment: Deployment, timings: Sequence[Timing], builtin: EngineFactors) -> Fit:
+    """Fit again for predictions, with the built-in prior on each efficiency that the traffic did not measure."""
+    if not (unmeasured := [name for name in EFFICIENCIES if name not in fit.measured]):
+        return fit
+    problem = _Problem(deployment, timings, builtin, fit.changed, unmeasured)
+    problem.solve()
+    return _solved(problem, fit.changed)

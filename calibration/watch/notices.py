@@ -1,0 +1,84 @@
+"""The warnings of a watch: what its traffic could not measure, what changed, and what was wrong with the metrics."""
+
+from collections.abc import Iterator, Sequence
+
+from roofcal.calibration.model.limits import limits
+from roofcal.calibration.server.notices import above_peak
+from roofcal.calibration.specs.deployment import Deployment
+from roofcal.calibration.watch.windows import Tracker
+from roofcal.results.schema.findings import Notice
+from roofcal.results.schema.watch import SpeedChange, WatchReport
+from roofcal.results.text import clock, counted
+
+
+def mixed_up(trackers: Sequence[Tracker], sources: Sequence[str]) -> Iterator[Notice]:
+    """Counters that keep falling are those of several servers in turn."""
+    for tracker, source in zip(trackers, sources, strict=True):
+        if tracker.restarts >= max(3, tracker.readings / 10):
+            yield Notice(
+                "mixed_counters",
+                f"The counters of {source} started again {tracker.restarts:,} times in {tracker.readings:,} scrapes. "
+                "It is probably a load balancer before several replicas. Give --url for each replica.",
+                invalidates=True,
+            )
+
+
+def of_report(report: WatchReport, deployment: Deployment) -> Iterator[Notice]:
+    if report.change:
+        yield _changed(report.change)
+    yield from _unmeasured(report)
+    if report.model:
+        yield from above_peak(report.model, data_sheet=True)
+    if (report.roofline_share or 0) > 1.05 and not (report.model and any(above_peak(report.model, data_sheet=True))):
+        message = f"Steps ran at {report.roofline_share:.0%} of the roofline. Check --gpu, --model, --dtype and --tp."
+        yield Notice("factor_above_one", message, invalidates=True)
+    if report.capacity_batch and deployment.max_batch is None:
+        yield Notice(
+            "batch_limit_assumed",
+            f"Capacity is for {report.capacity_batch:,.0f} requests at once on a replica. The server does not tell its "
+            f"batch limit, so the default of {limits(deployment).max_batch:,} is assumed. "
+            "If it is lower, give --max-num-seqs.",
+        )
+    if report.restarts:
+        message = f"The counters started again {counted(report.restarts, 'time')}, as on a restart. "
+        yield Notice("server_restarted", message + "The interval around each is left out.")
+    if report.missed_scrapes:
+        message = f"{counted(report.missed_scrapes, 'scrape')} failed. The counters' growth across them is kept."
+        yield Notice("scrapes_skipped", message)
+
+
+def _changed(change: SpeedChange) -> Notice:
+    slower, where = change.slowdown.value > 0, f" on {change.source}" if change.source else ""
+    when = f"From {clock(change.start_s)} " + ("on" if change.end_s is None else f"to {clock(change.end_s)}")
+    message = f"{when}, the same work took {abs(change.slowdown.value):.0%} {'more' if slower else 'less'} time{where}."
+    message += " The factors are those of the rest of the watch"
+    message += ", and capacity includes the change." if change.end_s is None else "."
+    if slower:
+        return Notice("server_slowed", f"{message} Check the GPU's clocks, the host's CPU and what was deployed.")
+    return Notice("drift", message)
+
+
+def _unmeasured(report: WatchReport) -> Iterator[Notice]:
+    if report.model is None:
+        cause = "The server was idle" if not report.traffic.output_tok_s else "There was too little traffic to fit"
+        message = f"{cause}, so no factor is measured. Watch for a few minutes while it serves requests."
+        yield Notice("too_little_traffic", message)
+        return
+    if "kv_efficiency" not in report.measured:
+        yield Notice(
+            "factor_not_measured",
+            "Bandwidth efficiency is not measured: KV cache reads varied too little to tell it from per-step overhead. "
+            "That takes periods of short and of long contexts, at several requests at once. Watch for longer.",
+        )
+    if "mfu" not in report.measured:
+        yield Notice(
+            "factor_not_measured",
+            "MFU is not measured: prefill was too small or too steady a part of the time. That takes periods of short "
+            "and of long prompts that miss the prefix cache. Watch for longer.",
+        )
+    if report.capacity_req_s is None:
+        yield Notice(
+            "factor_not_measured",
+            "Capacity is not given, nor what follows from it: this traffic does not show how steps grow up to a full "
+            "batch. Watch through a busier period, or run `roofcal calibrate` on a spare replica.",
+        )

@@ -1,0 +1,69 @@
+"""What the windows say with no model: the traffic, its course over time, and a batch limit that it ran into."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+from roofcal.calibration.watch.windows import Window, merged, total
+from roofcal.calibration.watch.work import context_tokens
+from roofcal.results.schema.watch import ObservedTraffic, WatchPoint
+
+_POINTS = 120
+_LEAST_CAPPED_S = 10.0
+
+
+def _ratio(top: float, bottom: float, scale: float = 1.0) -> float | None:
+    return scale * top / bottom if bottom else None
+
+
+def observed_traffic(windows: Sequence[Window], replicas_per_source: float) -> ObservedTraffic:
+    whole = total(windows)
+    replica_s = whole.seconds * replicas_per_source
+    contexts = [(window.decodes, context) for window in windows if (context := context_tokens(window))]
+    return ObservedTraffic(
+        requests=round(whole.prompts),
+        req_s=whole.prompts / replica_s,
+        output_tok_s=(whole.decode_tokens + whole.prompts) / replica_s,
+        prompt_tokens=_ratio(whole.prompt_tokens, whole.prompts),
+        prompt_cv=math.sqrt(whole.prompt_spread - 1) if whole.length_count else None,
+        output_tokens=_ratio(whole.decode_tokens + whole.replies, whole.replies),
+        cached_share=_ratio(whole.cached_tokens, whole.prompt_tokens),
+        context_tokens=_ratio(sum(count * context for count, context in contexts), sum(count for count, _ in contexts)),
+        running=whole.running_s / replica_s,
+        waiting=whole.waiting_s / replica_s,
+        kv_usage=whole.kv_usage_s / whole.seconds,
+        preemptions=round(whole.preemptions),
+        ttft_ms=_ratio(whole.ttft_s, whole.ttft_count, 1e3),
+        itl_ms=_ratio(whole.itl_s, whole.itl_tokens, 1e3),
+    )
+
+
+def stretches(windows: Sequence[Window]) -> list[Window]:
+    """Merge the windows of all sources into as many stretches as a chart can show."""
+    width_s = max(max(window.end_s for window in windows) / _POINTS, max(window.seconds for window in windows[:20]))
+    return merged(windows, lambda window: (window.start_s + window.end_s) / 2 // width_s)
+
+
+def point(stretch: Window, replicas_per_source: float) -> WatchPoint:
+    traffic = observed_traffic([stretch], replicas_per_source)
+    return WatchPoint(
+        at_s=(stretch.start_s + stretch.end_s) / 2,
+        req_s=traffic.req_s,
+        output_tok_s=traffic.output_tok_s,
+        running=traffic.running,
+        waiting=traffic.waiting,
+    )
+
+
+def cache_room(windows: Iterable[Window], replicas_per_source: float) -> float | None:
+    """How many of these requests a replica's KV cache holds, by its usage gauge, which counts a shared prefix once."""
+    shares = [(w.decodes, w.kv_usage_s / w.running_s) for w in windows if w.running_s and w.kv_usage_s]
+    used = sum(count * share for count, share in shares) * replicas_per_source
+    return _ratio(sum(count for count, _ in shares), used)
+
+
+def batch_limit(windows: Iterable[Window], replicas_per_source: float) -> int | None:
+    """The batch at which requests queued though the KV cache had room, if the batch never grew beyond it."""
+    windows = list(windows)
+    peak = max(window.peak_running for window in windows)
+    at_peak_s = sum(w.capped_s for w in windows if w.capped_running_s >= 0.97 * peak * w.capped_s)
+    return round(peak / replicas_per_source) if peak and at_peak_s >= _LEAST_CAPPED_S else None
