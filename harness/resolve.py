@@ -10,10 +10,11 @@ import msgspec
 
 from roofcal.calibration.model.memory import check_deployment
 from roofcal.calibration.specs.deployment import Deployment, Gpu, ModelShape
-from roofcal.calibration.specs.facts import CHECKPOINT, UNKNOWN, Facts
+from roofcal.calibration.specs.facts import CHECKPOINT, UNKNOWN, Facts, flag_of
 from roofcal.calibration.specs.gpus import DataSheet, find_gpu, gpu_from_sheet
 from roofcal.calibration.specs.hf_config import dtype_from_config, shape_from_config, with_modelopt
 from roofcal.calibration.specs.models import PRESETS, find_preset, preset_dtype
+from roofcal.calibration.specs.pools import merge_sizes
 from roofcal.harness.flags.groups import MOST_TP as MOST_TP
 from roofcal.harness.flags.groups import DeploymentFlags
 from roofcal.results.errors import InputError, did_you_mean
@@ -116,7 +117,7 @@ def declared_facts(options: DeploymentFlags, resolved: Facts | None = None, *, n
     Where `names_suffice`, nothing is downloaded, and a GPU or model that is neither known nor a file stays a name.
     """
     resolved = resolved or Facts()
-    facts = Facts.declared(**{name: getattr(options, name) for name in DeploymentFlags.flags})
+    facts = Facts.declared(**merge_sizes({name: getattr(options, name) for name in DeploymentFlags.flags}, flag_of))
     look_ups: dict[str, tuple[str | None, Callable[[str], Facts]]] = {
         "gpu": (options.gpu, lambda text: Facts.declared(gpu=resolve_gpu(text))),
         "model": (options.model, lambda text: model_facts(text, download=not names_suffice)),

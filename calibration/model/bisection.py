@@ -6,13 +6,13 @@ from collections.abc import Callable
 _PRECISION = 1e-6
 
 
-def largest(holds: Callable[[float], bool], low: float, high: float) -> float | None:
+def largest(holds: Callable[[float], bool], low: float, high: float, precision: float = _PRECISION) -> float | None:
     """The largest value between two positive ones for which the condition holds, or None if it never does."""
     if holds(high):
         return high
     if not holds(low):
         return None
-    while high > low * (1 + _PRECISION):
+    while high > low * (1 + precision):
         middle = math.sqrt(low * high)
         low, high = (middle, high) if holds(middle) else (low, middle)
     return low

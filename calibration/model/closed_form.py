@@ -13,9 +13,11 @@ from msgspec import Struct
 from roofcal.calibration.model.batch import Batch, Outcome, Replica
 from roofcal.calibration.model.limits import Limits, limits
 from roofcal.calibration.model.memory import held_tokens
+from roofcal.calibration.model.pools import Pools
 from roofcal.calibration.model.speculation import acceptance_length
 from roofcal.calibration.model.step import Factors, Steps
 from roofcal.calibration.specs.deployment import Deployment, Workload
+from roofcal.calibration.specs.pools import prefill_pool
 
 
 class Prediction(Struct, frozen=True, kw_only=True):
@@ -130,6 +132,7 @@ class Predictor:
     def __init__(self, deployment: Deployment, factors: Factors, *, smooth: bool = False) -> None:
         self.deployment, self.factors, self._smooth = deployment, factors, smooth
         self.steps, self.caps = Steps(deployment, factors), limits(deployment)
+        self._prefill = Predictor(prefill_pool(deployment), factors) if deployment.prefill_workers else None
 
     def replica(self, workload: Workload) -> Replica:
         prompt, output = workload.prompt_tokens, max(1.0, workload.output_tokens)
@@ -141,11 +144,19 @@ class Predictor:
         )
         return Replica(self.steps, self.factors, self.caps, room, prompt, output, cached, gained)
 
+    def pools(self, workload: Workload) -> Pools | None:
+        """None where every worker both prefills and decodes."""
+        if self._prefill is None:
+            return None
+        return Pools(self.deployment, self._prefill.replica(workload), self.replica(workload), workload)
+
     def predict(self, workload: Workload) -> Prediction:
         replica = self.replica(workload)
         clients = max(1.0, workload.concurrency or 1.0)
-        used = float(self.deployment.replicas)
-        if workload.load == "open":
+        used = float(self.deployment.decoders)
+        if pools := self.pools(workload):
+            outcome = pools.outcome()
+        elif workload.load == "open":
             ticks = math.inf if workload.arrivals == "constant" else used
             outcome = _open(replica, (workload.rate or 0.0) / used, ticks)
         elif workload.load == "offline":

@@ -16,6 +16,7 @@ from roofcal.calibration.specs.engines.engine import GIB, MemoryRule
 from roofcal.calibration.specs.facts import flag_of
 from roofcal.calibration.specs.layers import AnyAttention, Attention, Experts, Mlp, Recurrent
 from roofcal.calibration.specs.models import kinds_of
+from roofcal.calibration.specs.pools import SIZES, pools
 from roofcal.results.errors import InputError
 from roofcal.results.schema.findings import Notice
 
@@ -224,8 +225,14 @@ def check_split(shape: ModelShape, tp: int, flag: str = "--tp") -> None:
 
 def check_layout(deployment: Deployment, name: Callable[[str], str] = flag_of) -> None:
     """Refuse a split among GPUs, or a draft, that cannot be made. `name` gives a field's flag or column."""
-    shape, tp, ep, ranks = deployment.model, deployment.tp, deployment.ep, deployment.attention_dp
     speculation.check_draft(deployment, name)
+    for prefix, pool in pools(deployment).items():
+        _check_worker(pool, {size: name(prefix + size) for size in SIZES} | {"pp": name("pp")})
+
+
+def _check_worker(deployment: Deployment, names: dict[str, str]) -> None:
+    shape, tp, ep, ranks = deployment.model, deployment.tp, deployment.ep, deployment.attention_dp
+    name = names.__getitem__
     for field, size in (("ep", ep), ("attention_dp", ranks)):
         if tp % size:
             raise InputError(
@@ -291,13 +298,21 @@ def split_warnings(deployment: Deployment) -> list[Notice]:
 
 def fits(deployment: Deployment, context: float = 1) -> bool:
     """Whether the weights leave room for one sequence of this length."""
+    if deployment.prefill_workers:
+        return all(fits(pool, context) for pool in pools(deployment).values())
     used = memory(deployment)
     return used.weight_bytes < used.total_bytes and max_sequences(deployment, context) >= 1
+
+
+def misfit_pool(deployment: Deployment, context: float = 1) -> Deployment:
+    """The pool that has no room for a sequence of this length, or else the deployment itself."""
+    return next((pool for pool in pools(deployment).values() if not fits(pool, context)), deployment)
 
 
 def require_fit(deployment: Deployment, context: float = 1) -> None:
     if fits(deployment, context):
         return
+    deployment = misfit_pool(deployment, context)
     used, gpus = memory(deployment), deployment.replica_gpus
     subject = f"{deployment.model.name} in {deployment.dtype}"
     hardware = f"{gpus} x {deployment.gpu.id}"

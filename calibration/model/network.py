@@ -6,6 +6,7 @@ from typing import NamedTuple
 from roofcal.calibration.model import counts
 from roofcal.calibration.specs.deployment import Deployment, Gpu
 from roofcal.calibration.specs.dtypes import bytes_per_weight, unquantised
+from roofcal.calibration.specs.pools import prefill_pool
 
 # GPUs without NVLink talk over PCIe 4.0 x16.
 _PCIE_BYTES_PER_S = 31.5e9
@@ -59,6 +60,18 @@ def traffic(deployment: Deployment, latency_s: float) -> Traffic:
     # A stage passes on the hidden state and the residual, and each of its GPUs sends a part.
     hop_s = 2 * token_bytes / tp * ((hops - crossings) / _link_bytes_per_s(gpu) + crossings / NETWORK_BYTES_PER_S)
     return Traffic(fixed_s, rank_token_s, decode_s + hop_s, prefill_s + hop_s)
+
+
+def kv_transfer_s(deployment: Deployment, prompt_tokens: float) -> float:
+    """The time to send a prompt's KV cache from a prefill worker's attention rank to a decode worker's.
+
+    Each receiving GPU gets its own part, copies included, and the side with fewer GPUs sets the pace. Pools that
+    fit one node together use its NVLink.
+    """
+    size_bytes = counts.kv_bytes(deployment.model, deployment.kv_dtype, prompt_tokens, deployment.attention_tp)
+    links = min(prefill_pool(deployment).attention_tp, deployment.attention_tp)
+    near = _nodes(deployment.gpu, deployment.gpus // deployment.replicas) == 1
+    return size_bytes / links / (_link_bytes_per_s(deployment.gpu) if near else NETWORK_BYTES_PER_S)
 
 
 def _nodes(gpu: Gpu, gpus: int) -> int:

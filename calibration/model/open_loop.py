@@ -6,14 +6,14 @@ from functools import cache
 
 from roofcal.calibration.model.batch import Outcome, Replica
 from roofcal.calibration.model.prefill_queue import PrefillQueue
+from roofcal.calibration.model.queueing import MOST_TICKS, queue_wait_s
 
-_MOST_TICKS = 16  # arrivals that are any more even are as good as constant
 _PRECISION = 1e-6
 
 
 def open_loop(replica: Replica, rate: float, ticks: float) -> Outcome:
     """`rate` is the replica's own: every `ticks`-th request of a Poisson stream."""
-    ticks, gaps, full = int(min(ticks, _MOST_TICKS)), replica.output - 1, replica.full
+    ticks, gaps, full = int(min(ticks, MOST_TICKS)), replica.output - 1, replica.full
     latencies = cache(PrefillQueue(replica, rate, ticks).latencies)
 
     def demand(size: float) -> float:
@@ -47,14 +47,9 @@ def open_loop(replica: Replica, rate: float, ticks: float) -> Outcome:
 
 
 def _slot_wait_s(replica: Replica, rate: float, ticks: int) -> float:
-    """The wait for a place in the batch, by Sakasegawa's approximation to G/D/c.
-
-    A batch runs faster as it empties, which steadies it as more servers would. So do even arrivals.
-    """
+    """The wait for a place in the batch. A batch runs faster as it empties, which steadies it as more servers would."""
     full = replica.full
-    servers = replica.room * ticks * full.service_s / replica.batch(1).service_s
-    load = rate / full.req_s
-    return float(load ** (math.sqrt(2 * (servers + 1)) - 1) / (2 * ticks * full.req_s * (1 - load)))
+    return queue_wait_s(rate, full.req_s, replica.room * full.service_s / replica.batch(1).service_s, ticks)
 
 
 def _least_fixed_point(function: Callable[[float], float], low: float, high: float) -> float:

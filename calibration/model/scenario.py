@@ -11,6 +11,7 @@ from roofcal.calibration.model.bisection import highest
 from roofcal.calibration.model.closed_form import Prediction
 from roofcal.calibration.model.step import Factors, step_timer
 from roofcal.calibration.specs.deployment import Deployment, Workload
+from roofcal.calibration.specs.pools import prefill_pool
 
 Bound = Literal["bandwidth", "compute", "capacity"]
 
@@ -41,7 +42,7 @@ class Scenario:
 
     @property
     def max_concurrency(self) -> int:
-        return self.max_batch * self.deployment.replicas
+        return self.max_batch * self.deployment.decoders
 
     @property
     def context(self) -> float:
@@ -49,7 +50,9 @@ class Scenario:
 
     @property
     def memory(self) -> memory.Memory:
-        return first_order.memory(self.deployment) if self.first_order else memory.memory(self.deployment)
+        if self.first_order:
+            return first_order.memory(self.deployment)
+        return memory.memory(memory.misfit_pool(self.deployment, self.prompt_tokens + self.output_tokens))
 
     @property
     def kv_bytes_per_token(self) -> float:
@@ -73,7 +76,9 @@ class Scenario:
         """Of one prompt on one replica."""
         if self.first_order:
             return self.prompt_tokens / first_order.prefill_s(self.deployment, self.factors, self.prompt_tokens)
-        return self.prompt_tokens / step_timer(self.deployment, self.factors)(0, 0, [(0, self.prompt_tokens, True)])
+        return self.prompt_tokens / step_timer(prefill_pool(self.deployment), self.factors)(
+            0, 0, [(0, self.prompt_tokens, True)]
+        )
 
     @cached_property
     def peak(self) -> Prediction:

@@ -77,6 +77,9 @@ class Deployment(Struct, frozen=True, kw_only=True):
 
     A replica has `pp` pipeline stages of `tp` GPUs each. Among those, an expert is split `tp / ep` ways, and
     attention `tp / attention_dp` ways.
+
+    With separate pools, a replica is some prefill workers and some decode workers. `tp`, `ep`, `attention_dp`,
+    `max_batch` and `kv_tokens` then describe a decode worker, and `pools.py` gives each pool as a deployment.
     """
 
     model: ModelShape
@@ -101,6 +104,11 @@ class Deployment(Struct, frozen=True, kw_only=True):
     draft_tokens: int | None = None  # verified for each sequence in a step
     draft_steps: int | None = None  # passes of the draft model. Fewer than its tokens make a tree.
     acceptance_length: float | None = None  # tokens gained in a step. None leaves it to `Factors.acceptance_rate`.
+    prefill_workers: int | None = None  # None where every worker does both
+    decode_workers: int | None = None
+    prefill_tp: int | None = None  # None for a size that is the decode workers' own
+    prefill_ep: int | None = None
+    prefill_attention_dp: int | None = None
 
     @property
     def attention_tp(self) -> int:
@@ -109,12 +117,19 @@ class Deployment(Struct, frozen=True, kw_only=True):
 
     @property
     def replica_gpus(self) -> int:
+        """The GPUs that take a decode step together: with separate pools, those of one decode worker."""
         return self.tp * self.pp
+
+    @property
+    def decoders(self) -> int:
+        """The decode batches behind the endpoint: one for each replica, or for each of its decode workers."""
+        return self.replicas * (self.decode_workers or 1)
 
     @property
     def gpus(self) -> int:
         """All the GPUs behind the endpoint."""
-        return self.replica_gpus * self.replicas
+        prefill_gpus = (self.prefill_workers or 0) * (self.prefill_tp or self.tp) * self.pp
+        return self.replica_gpus * self.decoders + prefill_gpus * self.replicas
 
 
 class Workload(Struct, frozen=True, kw_only=True):

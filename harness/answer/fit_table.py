@@ -13,6 +13,7 @@ from roofcal.calibration.model.memory import check_layout
 from roofcal.calibration.specs.deployment import Deployment, Gpu, ModelShape, Workload
 from roofcal.calibration.specs.engines import parse_engine
 from roofcal.calibration.specs.facts import CHECKPOINT, UNKNOWN, Facts
+from roofcal.calibration.specs.pools import merge_sizes
 from roofcal.calibration.table.observations import Observation
 from roofcal.calibration.table.series import MEASURED, TableRow
 from roofcal.harness.flags.groups import DeploymentFlags
@@ -151,6 +152,7 @@ def _known_engine(text: str, name: str) -> str | None:
 def _deployment(row: Row, subjects: Subjects) -> Deployment:
     parsers = {name: flag.parse for name, flag in DeploymentFlags.flags.items()} | {"engine": _known_engine}
     values = {name: _cell(row, name, parse) for name, parse in parsers.items()}
+    values = _at(row, lambda: merge_sizes(values, str))
     gpu_text, model_text = (_needed(row, name, values[name]) for name in ("gpu", "model"))
     gpu = _at(row, lambda: subjects.gpu(gpu_text))
     shape, stored = _at(row, lambda: subjects.model(model_text))
