@@ -186,7 +186,7 @@ def test_skipping_quiet_steps_changes_no_time(monkeypatch, settings, concurrency
     rows = zip(rng.exponential(400, 30).cumsum(), rng.integers(20, 1200, 30), rng.integers(1, 400, 30), strict=True)
     run = (deployment(**settings), replace(FACTORS, wait_steps=0.5), schedule(list(rows), concurrency))
     quick = simulate(*run)
-    monkeypatch.setattr("roofcal.calibration.model.simulation._LEAST_COAST", np.inf)
+    monkeypatch.setattr("roofcal.calibration.model.worker._LEAST_COAST", np.inf)
     slow = simulate(*run)
     assert quick.samples.requests["last_s"] == pytest.approx(slow.samples.requests["last_s"], abs=1e-5)
     assert (quick.preemptions, quick.peak_kv_tokens) == (slow.preemptions, slow.peak_kv_tokens)
