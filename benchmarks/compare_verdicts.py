@@ -1,9 +1,10 @@
 """How often `results compare` calls two runs of one thing different, and how often it finds a 10% regression.
 
-usage: python benchmarks/compare_verdicts.py simulated [PAIRS]   the scheduler simulation, with noisy steps
-       python benchmarks/compare_verdicts.py served [REPEATS]    `roofcal load` against `roofcal serve`, in real time
-       python benchmarks/compare_verdicts.py cpu [REPEATS]       `roofcal calibrate --quick` on this machine's CPU
-A folder as the last argument keeps the records of the last two, and records already in it are used again.
+usage: python -m benchmarks.compare_verdicts simulated [PAIRS]   the scheduler simulation, with noisy steps
+       python -m benchmarks.compare_verdicts served [REPEATS]    `roofcal load` against `roofcal serve`, in real time
+       python -m benchmarks.compare_verdicts cpu [REPEATS]       `roofcal calibrate --quick` on this machine's CPU
+       python -m benchmarks.compare_verdicts gate [PAIRS]        --gate ttft.p99=10% on 1,000 simulated requests
+A folder as the last argument keeps the records of `served` and `cpu`, and records already in it are used again.
 """
 
 import re
@@ -26,13 +27,10 @@ from roofcal.harness.flags.archive import Filters
 from roofcal.harness.resolve import resolve_deployment
 from roofcal.results.compare.measures import had_busy_host
 from roofcal.results.compare.verdict import compare
-from roofcal.results.metrics.summary import summarize_pieces
 from roofcal.results.schema.device import SAMPLES_FILE, SETUP_FILE, CaseSamples
-from roofcal.results.schema.record import Record
 from roofcal.results.schema.requests import Schedule
-from roofcal.results.schema.runs import RunSetup
 from roofcal.results.store.archive import Stored
-from roofcal.results.store.samples import SAMPLES, encode_block
+from tests.results.gate_trials import changed, fails, stored_run
 
 SLOWER = 1.1
 VERDICTS = ("same", "inconclusive", "slower", "faster", "not comparable")
@@ -72,15 +70,35 @@ def noisy_timer(rng, slowdown):
     return timer
 
 
-def simulated_record(folder, name, load, seed, noise, slowdown=1.0):
+def simulated_samples(load, seed, noise, slowdown=1.0, requests=REQUESTS):
     (_, rate, clients), draw = load, np.random.default_rng(seed)
-    arrivals = np.cumsum(draw.exponential(1 / rate, REQUESTS)) if rate else np.zeros(REQUESTS)
-    prompts, outputs = (draw.integers(mean // 2, 3 * mean // 2, REQUESTS, np.int32) for mean in (512, 64))
+    arrivals = np.cumsum(draw.exponential(1 / rate, requests)) if rate else np.zeros(requests)
+    prompts, outputs = (draw.integers(mean // 2, 3 * mean // 2, requests, np.int32) for mean in (512, 64))
     schedule = Schedule(arrivals, prompts, outputs, clients)
-    samples = simulate(DEPLOYMENT, FACTORS, schedule, timer=noisy_timer(noise, slowdown)).samples
-    (folder / f"{name}{SAMPLES}").write_bytes(encode_block(samples))
-    run = summarize_pieces(lambda: [samples], RunSetup(name=name, rate=rate, concurrency=clients))
-    return Stored(Record(id=name, kind="load", status="complete", created="", runs=[run]), folder)
+    return simulate(DEPLOYMENT, FACTORS, schedule, timer=noisy_timer(noise, slowdown)).samples
+
+
+def simulated_record(folder, name, load, seed, noise, slowdown=1.0):
+    return stored_run(folder, name, simulated_samples(load, seed, noise, slowdown), rate=load[1], concurrency=load[2])
+
+
+def gate(folder, pairs=40):
+    """Count the gates that fail. The candidate is a run of its own, in which the regression is planted."""
+    noise, changes = np.random.default_rng(1), ("none", "whole", "tail", "stalls")
+    four = {"ttft_p99_ms": 0.1, "tpot_ms": 0.05, "tpot_p99_ms": 0.1, "itl_p99_ms": 0.1}
+    print(f"failed, of {pairs}".ljust(32) + "".join(f"{name:>16}" for name in (*changes, "none, 4 figures")))
+    for load in LOADS[:4]:
+        failed, setup = Counter(), {"rate": load[1], "concurrency": load[2]}
+        for pair in range(pairs):
+            runs = [simulated_samples(load, 2 * pair + other, noise, requests=1000) for other in (0, 0, 1)]
+            baseline = stored_run(folder, "baseline", runs[0], **setup)
+            for seeds, change in product((1, 2), changes):
+                candidate = stored_run(folder, "candidate", changed(runs[seeds], change, noise), **setup)
+                failed[seeds, change] += fails(baseline, candidate)
+                failed[seeds, "four"] += change == "none" and fails(baseline, candidate, four)
+        for seeds, name in ((1, "one seed"), (2, "two seeds")):
+            counts = "".join(f"{failed[seeds, change]:>16}" for change in (*changes, "four"))
+            print(f"{load[0]}, {name}".ljust(32) + counts, flush=True)
 
 
 def simulated(folder, pairs=40):
@@ -152,9 +170,10 @@ def cpu(folder, repeats=10):
 
 
 if __name__ == "__main__":
-    experiments = {"simulated": simulated, "served": served, "cpu": cpu}
+    experiments = {"simulated": simulated, "served": served, "cpu": cpu, "gate": gate}
     if len(sys.argv) < 2 or sys.argv[1] not in experiments:
         sys.exit(__doc__)
-    print(" " * 44 + "".join(f"  {verdict}" for verdict in VERDICTS))
+    if sys.argv[1] != "gate":
+        print(" " * 44 + "".join(f"  {verdict}" for verdict in VERDICTS))
     with tempfile.TemporaryDirectory() as scratch:
         experiments[sys.argv[1]](Path(sys.argv[3] if len(sys.argv) > 3 else scratch), *map(int, sys.argv[2:3]))

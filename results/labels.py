@@ -1,5 +1,7 @@
 """The names of metrics, factors, loads and verdicts, shared by the terminal and the report."""
 
+import re
+
 from roofcal.results.schema.conditions import Scalar
 from roofcal.results.schema.factors import FACTORS, Factor
 from roofcal.results.schema.findings import Gap
@@ -15,9 +17,12 @@ _METRICS = {
     "step_ms": ("Step time", "ms"),
     "prefill_ms": ("Prefill time", "ms"),
     "time_ms": ("Time", "ms"),
+    "goodput_req_s": ("Goodput", "req/s"),
+    "max_rate": ("Highest rate within the SLO", "req/s"),
+    "usd_per_mtok": ("Cost", "$/M output tokens"),
     **{f"{name}_ms": (f"Mean {label}", "ms") for name, label in LATENCIES.items()},
-    **{f"{name}_p99_ms": (f"p99 {label}", "ms") for name, label in LATENCIES.items()},
 }
+_PERCENTILE = re.compile(rf"({'|'.join(LATENCIES)})_(p[\d.]+)_ms")
 # What is shown beside the serving model's factors: those of kernels, and derived ones.
 _OTHER_FACTORS = {
     "attention_mfu": Factor("prefill attention MFU"),
@@ -43,6 +48,8 @@ def sentence(text: str) -> str:
 def metric_label(metric: str) -> str:
     if metric in _METRICS:
         return _METRICS[metric][0]
+    if match := _PERCENTILE.fullmatch(metric):
+        return f"{match[2]} {LATENCIES[match[1]]}"
     return sentence(factor_of(metric if metric in FACTORS else metric.removesuffix("_ms").removesuffix("_s")).label)
 
 

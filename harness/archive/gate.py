@@ -2,18 +2,13 @@
 
 from collections.abc import Iterator
 
+from roofcal.results.compare.measures import is_sound
 from roofcal.results.errors import GateError, InputError
 from roofcal.results.labels import load_label
 from roofcal.results.schema.comparison import Comparison
 from roofcal.results.schema.record import Record
 from roofcal.results.schema.runs import Run
 from roofcal.results.text import figure
-
-
-def is_sound(record: Record) -> bool:
-    """Say whether a load test is valid. A search is meant to overload the server, so only its result is judged."""
-    found = record.max_rate
-    return found.rate is not None and found.limited_by != "client" if found else record.valid
 
 
 def enforce_objectives(record: Record) -> None:
@@ -59,6 +54,10 @@ def gate_passed_text(record: Record) -> str:
 
 def enforce_comparison(comparison: Comparison, strict: bool) -> None:
     """Raise if the gate failed or, under `strict`, any figure is slower. What could not be compared never passes."""
+    if comparison.gate and comparison.gate.status == "failed":
+        raise GateError(f"gate failed. {comparison.gate.reason}", comparison)
+    if comparison.gate and comparison.gate.status == "not comparable":
+        raise InputError(f"the gate could not compare. {comparison.gate.reason}")
     if strict and comparison.verdict == "slower":
         raise GateError("the candidate is slower than the baseline.", comparison)
     if strict and not comparison.valid:

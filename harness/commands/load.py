@@ -20,10 +20,11 @@ def load(options: LoadOptions, strict: Strict = False, json: Json = False) -> No
     # OpenBLAS starts a thread for each core, and they spin beside the first requests.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from roofcal.harness import terminal
-    from roofcal.harness.archive.gate import enforce_objectives, gate_passed_text, is_sound
+    from roofcal.harness.archive.gate import enforce_objectives, gate_passed_text
     from roofcal.harness.measure.load import Interrupted, run_load
     from roofcal.harness.measure.outputs import load_output
     from roofcal.harness.views.load import show_runs
+    from roofcal.results.compare.measures import is_sound
 
     try:
         with terminal.progress() as progress:

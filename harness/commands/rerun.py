@@ -12,7 +12,7 @@ def rerun(options: RerunOptions, strict: Strict = False, json: Json = False) -> 
     from roofcal.harness import terminal
     from roofcal.harness.archive.gate import enforce_comparison
     from roofcal.harness.archive.rerun import run_rerun
-    from roofcal.harness.views.results import show_comparison
+    from roofcal.harness.views.compare import show_comparison
 
     try:
         with terminal.progress() as progress:

@@ -44,16 +44,22 @@ def show(options: ShowOptions, json: Json = False) -> None:
 
 
 def compare(options: CompareOptions, strict: Strict = False, json: Json = False) -> None:
-    """Say whether a candidate is faster or slower than a baseline."""
+    """Say whether a candidate is faster or slower than a baseline.
+
+    Example: roofcal results compare v1 v2 --gate ttft.p99=10%,tpot.mean=5% --out comment.md
+    """
     from roofcal.harness import terminal
     from roofcal.harness.archive.compare import run_compare
     from roofcal.harness.archive.gate import enforce_comparison
-    from roofcal.harness.views.results import show_comparison
+    from roofcal.harness.views.compare import show_comparison
 
-    comparison = run_compare(options)
+    prints_markdown = options.format == "markdown" and options.out is None
+    if json and prints_markdown:
+        raise InputError("--json needs a file for the Markdown. Add --out.")
+    comparison = run_compare(options, terminal.write)
     if json:
         terminal.show_json(comparison)
-    else:
+    elif not prints_markdown:
         show_comparison(comparison)
         if options.out:
             terminal.say(f"Report: {options.out}")

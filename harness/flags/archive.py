@@ -2,9 +2,16 @@
 
 from pathlib import Path
 
-from roofcal.harness.flags.groups import ArchiveFlags, DeploymentFlags, LabelFlags, MeanLengthFlags, PriceFlags
+from roofcal.harness.flags.groups import (
+    ArchiveFlags,
+    DeploymentFlags,
+    GateFlags,
+    LabelFlags,
+    MeanLengthFlags,
+    PriceFlags,
+)
 from roofcal.harness.flags.options import Options, argument, flag, switch
-from roofcal.harness.flags.parsers import count, number, path, share
+from roofcal.harness.flags.parsers import count, listed, metric, number, one_of, path, share
 
 _NAMES = "An id, a unique start or end of one, a label, a path, latest or latest~1."
 
@@ -30,12 +37,21 @@ class ShowOptions(ArchiveFlags):
     conditions: bool = switch("Show every condition.")
 
 
-class CompareOptions(ArchiveFlags):
+class CompareOptions(GateFlags, ArchiveFlags):
     baseline: str = argument("BASELINE", f"{_NAMES} For repeats, A,B,C or a folder of records.", required=True)
     candidate: str = argument("[CANDIDATE]", "Likewise.", default="latest")
     tolerance: float = flag("SHARE", "A smaller change does not count.", share(), 0.05)
     ignore: str = flag("KEY,...", "Compare although these conditions differ.", default="")
-    out: Path | None = flag("FILE", "Also write an HTML report.", path)
+    out: Path | None = flag("FILE", "Also write a report: Markdown if it ends in .md, else HTML.", path)
+    format: str | None = flag("NAME", "markdown prints a comment for a pull request.", one_of("markdown"))
+
+
+class TrendOptions(RecordsArgument, Filters):
+    metric: tuple[str, ...] = flag(
+        "FIGURE,...", "Such as ttft.p99,output_tok_s. Default: the figures that `compare` shows.", listed(metric), ()
+    )
+    tolerance: float = flag("SHARE", "A smaller change does not count.", share(), 0.05)
+    out: Path | None = flag("FILE", "Also write the charts as an HTML page.", path)
 
 
 class ExportOptions(RecordsArgument, Filters):
@@ -50,7 +66,7 @@ class ExportOptions(RecordsArgument, Filters):
 
 class ImportOptions(DeploymentFlags, MeanLengthFlags, PriceFlags, LabelFlags, ArchiveFlags):
     files: tuple[Path, ...] = argument(
-        "FILE...", "Result files, as the tool wrote them.", path, (), repeats=True, required=True, stored_as=None
+        "FILE...", "Result files, or roofcal's records.", path, (), repeats=True, required=True, stored_as=None
     )
     rate: float | None = flag("R", "The open-loop rate, where the file states no load.", number())
     concurrency: int | None = flag("N", "The closed-loop concurrency, likewise.", count())

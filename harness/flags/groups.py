@@ -137,6 +137,12 @@ class SloFlags(Options):
     slo: Slo = flag("BOUNDS", "Latency objectives, such as ttft.p99=500ms,tpot.p99=30ms.", parsers.slo, ())
 
 
+class GateFlags(Options):
+    gate: dict[str, float] | None = flag(
+        "LIMITS", "Exit with 3 if a figure is worse by more, beyond noise: ttft.p99=10%,tpot.mean=5%.", parsers.gate
+    )
+
+
 class CredentialFlags(Options):
     api_key_env: str = flag("NAME", "Environment variable that holds the API key.", default="ROOFCAL_API_KEY")
     headers: tuple[str, ...] = flag(

@@ -115,6 +115,18 @@ def slo(text: str, name: str) -> "Slo":
     return parse_slo(text)
 
 
+def gate(text: str, name: str) -> dict[str, float]:
+    from roofcal.results.compare.names import parse_gate
+
+    return parse_gate(text, name)
+
+
+def metric(text: str, name: str) -> str:
+    from roofcal.results.compare.names import parse_metric
+
+    return parse_metric(text, name)
+
+
 def json_object(text: str, name: str) -> dict[str, Any]:
     from roofcal.results.readers.documents import parse_json
 

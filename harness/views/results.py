@@ -1,20 +1,17 @@
-"""Listings, records, comparisons and verifications in the terminal."""
+"""Listings, records and verifications in the terminal."""
 
 import shlex
 from collections.abc import Sequence
 
 from roofcal.harness.archive.verify import Verification
 from roofcal.harness.terminal import heading, plain, say, show_warnings, table, write
-from roofcal.results.labels import condition_text, condition_value, metric_title, subject
-from roofcal.results.schema.comparison import Comparison, Difference
+from roofcal.results.labels import condition_text, condition_value, subject
 from roofcal.results.schema.conditions import IDENTITY
 from roofcal.results.schema.record import Record
 from roofcal.results.store.archive import Stored
 from roofcal.results.store.catalog import Entry
 from roofcal.results.store.manifest import REPORT
 from roofcal.results.text import figure
-
-_COLOURS = {"faster": "bold green", "same": "bold green", "slower": "bold red"}
 
 
 def _list_row(entry: Entry) -> list[str]:
@@ -87,44 +84,6 @@ def show_imported(records: Sequence[Stored]) -> None:
         )
         show_findings(record)
         say(f"Record: {stored.folder}\n")
-
-
-def show_differences(differences: Sequence[Difference], titles: tuple[str, str]) -> None:
-    rows = [
-        (d.key, condition_text(d.baseline)[:48], condition_text(d.candidate)[:48], "not comparable" * d.blocks)
-        for d in differences
-    ]
-    if rows:
-        table(["", *titles, ""], rows, "llll")
-    else:
-        say("none")
-
-
-def show_comparison(comparison: Comparison) -> None:
-    say(f"baseline:  {', '.join(comparison.baseline)}")
-    say(f"candidate: {', '.join(comparison.candidate)}")
-    heading("Conditions that differ")
-    show_differences(comparison.differences, ("baseline", "candidate"))
-    if comparison.figures:
-        heading("Candidate vs baseline" + " (simulated)" * comparison.simulated)
-        rows, last = [], None
-        for row in comparison.figures:
-            rows.append(
-                [
-                    row.case * (row.case != last),
-                    metric_title(row.metric),
-                    figure(row.baseline),
-                    figure(row.candidate),
-                    f"{row.ratio:.3f}",
-                    "" if row.low is None else f"{figure(row.low)} to {figure(row.high)}",
-                    row.change or "",
-                ]
-            )
-            last = row.case
-        table(["", "", "baseline", "candidate", "ratio", "95% interval", ""], rows, "llrrrrl")
-    say()
-    show_warnings(comparison.warnings)
-    say(f"verdict: {comparison.verdict}. {comparison.reason}", _COLOURS.get(comparison.verdict, "bold yellow"))
 
 
 def show_verifications(results: Sequence[Verification]) -> None:

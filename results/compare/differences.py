@@ -1,6 +1,7 @@
 """The conditions in which two records differ, and which of them mean that they did different work."""
 
 import math
+import re
 from collections.abc import Collection, Sequence
 
 from roofcal.results.schema.comparison import Difference
@@ -20,13 +21,18 @@ _SPECIAL_WORK = (
     *(f"workload.{key}" for key in ("prefix_tokens", "turns", "turn_tokens", "think_time_ms", "ramp")),
 )
 _LENGTHS = ("prompt_tokens", "output_tokens")
-_BOOKKEEPING = ("source.sha256",)
+_ALWAYS_DIFFERENT = ("source.sha256", "source.file", "host.load", "device.measured_in")
+_LOOPBACK_PORT = re.compile(r"(?<=//)(localhost|127\.0\.0\.1|\[::1\]):\d+")
+_LAUNCH_FLAG = re.compile(r"\s+(?=--?[A-Za-z])")
 
 Facts = dict[str, Scalar | None]
 
 
 def differing(old: Record, new: Record, runs: Sequence[tuple[Run, Run]], ignore: Collection[str]) -> list[Difference]:
-    """List the conditions that both sides recorded and that differ. `runs` pairs the loads to be compared."""
+    """List the conditions that differ. `runs` pairs the loads to be compared.
+
+    One that only one side knows is listed if it is a setting of the engine or of the workload.
+    """
     before, after = _facts(old), _facts(new)
     blocking = {"simulated", *(key for key in before if key.startswith("method."))}
     if not _same_model(before, after):
@@ -40,11 +46,13 @@ def differing(old: Record, new: Record, runs: Sequence[tuple[Run, Run]], ignore:
             if lengths := _unlike_lengths(key, before, after, runs):
                 before[key], after[key] = lengths
                 blocking.add(key)
+    _split_launch(before, after)
+    settings = ("server.", "workload.") if old.kind == new.kind else ()
     found = []
-    for key in dict.fromkeys([*IDENTITY, *before]):
+    for key in dict.fromkeys([*IDENTITY, *before, *after]):
         a, b = before.get(key), after.get(key)
         known = a is not None and b is not None
-        if a != b and str(a) != str(b) and (known or key in IDENTITY):
+        if a != b and str(a) != str(b) and (known or key in IDENTITY or key.startswith(settings)):
             found.append(Difference(key, a, b, known and key in blocking and key not in ignore))
     return sorted(found, key=lambda difference: not difference.blocks)
 
@@ -62,9 +70,26 @@ def unlike_repeats(side: Sequence[Record], ignore: Collection[str]) -> str | Non
 
 
 def _facts(record: Record) -> Facts:
-    facts = {key: condition.value for key, condition in record.conditions.items() if key not in _BOOKKEEPING}
+    facts = {key: condition.value for key, condition in record.conditions.items() if key not in _ALWAYS_DIFFERENT}
+    if isinstance(url := facts.get("server.url"), str):  # a server started for the run takes any free port
+        facts["server.url"] = _LOOPBACK_PORT.sub("localhost", url)
     methods = {f"method.{name}": version for name, version in record.methods.items()}
     return facts | methods | {"simulated": record.simulated}
+
+
+def _split_launch(*sides: Facts) -> None:
+    """Make each flag of two launch commands a condition of its own, such as `server.launch --max-num-seqs`."""
+    if not all(side.get("server.launch") for side in sides):
+        return
+    flags: list[dict[str, str]] = []
+    for side in sides:
+        side["server.launch"], *words = _LAUNCH_FLAG.split(str(side["server.launch"]))
+        flags.append({})
+        for name, *value in (re.split(r"[=\s]+", word.rstrip("\\ "), maxsplit=1) for word in words):
+            key = f"server.launch {name.replace('_', '-')}"
+            flags[-1][key] = " ".join(filter(None, [flags[-1].get(key), *(value or ["set"])]))
+    for side, own in zip(sides, flags, strict=True):
+        side |= {key: own.get(key, "not set") for other in flags for key in other}
 
 
 def _unlike_lengths(

@@ -2,20 +2,25 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from statistics import NormalDist
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from roofcal.results.compare.names import RUN_FIGURES, latency_metric, latency_parts
+from roofcal.results.compare.tails import Histograms, histograms
 from roofcal.results.labels import load_label
 from roofcal.results.metrics.latencies import Rows, measured, request_latencies_s
+from roofcal.results.metrics.summary import summarize_pieces
 from roofcal.results.schema.device import DeviceReport
-from roofcal.results.schema.factors import EngineFactors
+from roofcal.results.schema.factors import FACTORS, EngineFactors
 from roofcal.results.schema.findings import Estimate
 from roofcal.results.schema.record import Record
-from roofcal.results.schema.runs import Latency, Run
+from roofcal.results.schema.runs import Latency, MaxRate, Run
 from roofcal.results.schema.server import Probe
 from roofcal.results.store.archive import Stored
 from roofcal.results.store.samples import read_pieces, require_intact
@@ -25,7 +30,9 @@ RUN_DRIFT = 0.015
 CPU_DRIFT = 0.03
 TTFT_RESOLUTION_MS = 0.3  # of a client and a network
 
+USUAL = ("output_tok_s", "ttft_ms", "ttft_p99_ms", "tpot_ms", "tpot_p99_ms", "itl_p99_ms")  # of each run
 MOST_BATCHES = 10
+_USUAL_FACTORS = ("bandwidth_efficiency", "mfu")
 _MOST_GAIN = 8.0
 _SUITES = {
     "decode_gemm": "weight streaming",
@@ -50,7 +57,7 @@ class Offered:
 
 @dataclass(frozen=True, kw_only=True)
 class Measure:
-    """One figure. Its noise comes from `series`, else `parts`, else `error`; with none it has no interval."""
+    """One figure. Its noise comes from `histograms`, `series`, `parts` or `error`; with none it has no interval."""
 
     case: str
     metric: str
@@ -60,6 +67,9 @@ class Measure:
     valid: bool = True
     drift: float = RUN_DRIFT
     series: Values | None = None  # one value a request, in the order of the schedule
+    histograms: Histograms | None = None  # of the latency that `value` is a percentile of
+    percentile: float | None = None
+    requests: int = 0
     batches: int = 0  # stretches of the run that are long enough to be nearly independent
     parts: Parts = field(default_factory=dict)  # `value` is the geometric mean of these cases
     witnesses: dict[str, float] = field(default_factory=dict)  # cases that a busy host would slow unevenly
@@ -71,18 +81,30 @@ class Measure:
     run: Run | None = None
 
 
-def measures(stored: Stored) -> dict[tuple[str, str], Measure]:
-    """List a record's figures by case and metric. Where a load was run twice, the later run is used."""
+def measures(stored: Stored, named: Collection[str] = (), noise: bool = True) -> dict[tuple[str, str], Measure]:
+    """List a record's usual figures and the `named` metrics, by case and metric. Of two runs at one load, the later.
+
+    Without `noise`, samples are read only for a percentile that the summary lacks.
+    """
     record = stored.record
-    found = [*(_device(record.device, record.valid) if record.device else ()), *_server(record)]
+    found = [*(_device(record.device, record.valid) if record.device else ()), *_server(record, named)]
     for fit in record.fits:
-        found += _factors(fit.series, fit.factors, decides=fit.measured_rows > 0, valid=record.valid)
+        found += _factors(fit.series, fit.factors, named, decides=fit.measured_rows > 0, valid=record.valid)
     for run in record.runs:
-        require_intact(stored, run, may_be_absent=True)
-        found += _run(run, stored.folder)
+        if noise:
+            require_intact(stored, run, may_be_absent=True)
+        found += _run(run, stored.folder, dict.fromkeys([*USUAL, *named]), noise)
+    if record.max_rate:
+        found.append(_max_rate(record.max_rate, record.runs))
     if had_busy_host(record):
         found = [replace(item, disturbed=True) for item in found]
     return {(item.case, item.metric): item for item in found if math.isfinite(item.value) and item.value > 0}
+
+
+def is_sound(record: Record) -> bool:
+    """Say whether a record is valid. A search is meant to overload the server, so only its result is judged."""
+    found = record.max_rate
+    return found.rate is not None and found.limited_by != "client" if found else record.valid
 
 
 def is_backlogged(run: Run) -> bool:
@@ -90,40 +112,70 @@ def is_backlogged(run: Run) -> bool:
     return run.saturated or (run.rate is None and run.concurrency is None)
 
 
-def _run(run: Run, folder: Path) -> Iterator[Measure]:
-    rows = _measured_rows(run, folder)
+def _run(run: Run, folder: Path, metrics: Collection[str], noise: bool) -> Iterator[Measure]:
+    rows = _measured_rows(run, folder) if noise else None
     series = {} if rows is None else _request_series(run, rows)
-    offered = None if rows is None else _offered(run, rows)
-    batches = _batches(run)
+    latencies = {metric: parts for metric in metrics if (parts := latency_parts(metric))}
+    tails = {}
+    if rows is not None and run.setup:
+        wanted = {name for name, statistic in latencies.values() if statistic != "mean"}
+        tails = histograms(read_pieces(folder, run.setup.name), rows["index"], run.setup.warmup_s, wanted)
+    count, stretches = run.measured_requests or run.requests.ok, _stretches(run)
+    batches = int(np.clip(stretches, min(count, 3), MOST_BATCHES))
+    common = Measure(
+        case=load_label(run), metric="", value=0, valid=run.valid, requests=count, batches=batches, run=run
+    )
+    common = replace(common, offered=None if rows is None else _offered(run, rows))
 
-    def measure(metric: str, value: float, spread: Latency | None) -> Measure:
-        values = series.get(metric)
-        return Measure(
-            case=load_label(run),
-            metric=metric,
-            value=value,
-            higher_is_better=metric == "output_tok_s",
-            decides="p99" not in metric,
-            valid=run.valid,
-            series=values if values is not None and len(values) > 1 else None,
-            batches=batches,
-            error=_summary_error(spread, batches),
-            gain=_gain(series, metric) if run.rate and series else 1.0,
-            resolution=TTFT_RESOLUTION_MS / value if metric == "ttft_ms" else 0.0,
-            offered=offered,
-            run=run,
-        )
+    def with_series(measure: Measure, name: str, spread: Latency | None) -> Measure:
+        values = series.get(name, np.zeros(0))
+        return replace(measure, series=values if len(values) > 1 else None, error=_summary_error(spread, batches))
 
-    if run.output_tok_s:
-        yield measure("output_tok_s", run.output_tok_s, run.tpot_ms or run.e2e_ms)
-    for name, latency in (("ttft", run.ttft_ms), ("tpot", run.tpot_ms)):
-        if latency and latency.mean:
-            yield measure(f"{name}_ms", latency.mean, latency)
-        if latency and latency.p99:
-            yield measure(f"{name}_p99_ms", latency.p99, None)
+    for metric in metrics:
+        if metric in RUN_FIGURES and (total := getattr(run, metric)) is not None:
+            # Goodput is 0 when every request misses the SLO, and a ratio needs more than that.
+            value = total or (metric == "goodput_req_s") * (run.req_s or 0) / max(count, 1) / 2
+            measure = replace(common, metric=metric, value=value, higher_is_better=metric != "usd_per_mtok")
+            measure = with_series(measure, "output_tok_s", run.tpot_ms or run.e2e_ms)
+            yield replace(measure, gain=_goodput_gain(run)) if metric == "goodput_req_s" else measure
+        elif metric in latencies and (value := _latency_ms(run, folder, *latencies[metric])):
+            name, statistic = latencies[metric]
+            spread, mean = getattr(run, f"{name}_ms"), latency_metric("tpot" if name == "itl" else name, "mean")
+            gain = _gain(series, "ttft_ms" if name == "ttft" else "tpot_ms") if run.rate and series else 1.0
+            resolution = TTFT_RESOLUTION_MS / value if name == "ttft" else 0.0
+            measure = replace(common, metric=metric, value=value, gain=gain, resolution=resolution)
+            if statistic == "mean":
+                yield with_series(measure, mean, spread)
+            else:
+                level = float(statistic[1:])
+                error = _percentile_error(spread, level, stretches)
+                yield replace(measure, percentile=level, histograms=tails.get(name), error=error)
 
 
-def _batches(run: Run) -> int:
+def _latency_ms(run: Run, folder: Path, name: str, statistic: str) -> float | None:
+    """Look up a statistic of a latency. One that the summary lacks is derived by the same code, as an SLO's value."""
+    latency = getattr(run, f"{name}_ms")
+    if latency is None or hasattr(latency, statistic) or (setup := run.setup) is None:
+        return getattr(latency, statistic, None)
+    asking = msgspec.structs.replace(setup, slo=f"{name}.{statistic}=1s")
+    result = summarize_pieces(lambda: read_pieces(folder, setup.name), asking).slo
+    return result.bounds[0].value_ms if result else None
+
+
+def _goodput_gain(run: Run) -> float:
+    """Estimate how much an SLO magnifies noise: the more requests miss it, the more of them lie near its limit."""
+    return min((run.req_s or 1) / (run.goodput_req_s or 1e-9), 2.0) ** 3
+
+
+def _max_rate(found: MaxRate, trials: list[Run]) -> Measure:
+    """Describe a search's result. The true rate lies anywhere between it and the lowest that failed."""
+    slo = next((run.setup.slo for run in trials if run.setup), None)
+    bracketed = found.rate and found.failing_rate and found.limited_by == "server"
+    error = abs(math.log((found.failing_rate or 1) / (found.rate or 1))) if bracketed else None
+    return Measure(case=f"search, {slo}", metric="max_rate", value=found.rate or 0, higher_is_better=True, error=error)
+
+
+def _stretches(run: Run) -> float:
     """Count the nearly independent stretches of a run. Each spans two request lifetimes."""
     count = run.measured_requests or run.requests.ok
     if run.e2e_ms and run.e2e_ms.mean:
@@ -131,8 +183,16 @@ def _batches(run: Run) -> int:
     else:
         ttft_ms, tpot_ms = ((latency and latency.mean) or 0 for latency in (run.ttft_ms, run.tpot_ms))
         life_ms = ttft_ms + tpot_ms * run.output_tokens / max(count, 1)
-    open_together = max(1.0, (run.req_s or 0) * life_ms / 1e3)
-    return int(np.clip(count / open_together / 2, min(count, 3), MOST_BATCHES))
+    return count / max(1.0, (run.req_s or 0) * life_ms / 1e3) / 2
+
+
+def _percentile_error(latency: Latency, percentile: float, stretches: float) -> float | None:
+    """Estimate a percentile's relative error from p50 and p99 alone, as for a lognormal with a request a stretch."""
+    if not (latency.p50 and latency.p99) or stretches < 2:
+        return None
+    normal, share = NormalDist(), percentile / 100
+    deviation = abs(math.log(latency.p99 / latency.p50)) / normal.inv_cdf(0.99)
+    return deviation * math.sqrt(share * (1 - share) / stretches) / normal.pdf(normal.inv_cdf(share))
 
 
 def _summary_error(latency: Latency | None, batches: int) -> float | None:
@@ -174,7 +234,7 @@ def _request_series(run: Run, rows: Rows) -> dict[str, Values]:
     latencies = request_latencies_s(rows)
     # Throughput is the inverse of a request's time in a closed loop, and of when it ends in a backlog.
     pace = latencies["e2e"] if run.concurrency else rows["last_s"]
-    series = {"ttft_ms": latencies["ttft"], "tpot_ms": latencies["tpot"], "output_tok_s": pace}
+    series = {f"{name}_ms": latencies[name] for name in ("ttft", "tpot", "e2e")} | {"output_tok_s": pace}
     return {metric: values[np.isfinite(values)] for metric, values in series.items()}
 
 
@@ -212,7 +272,7 @@ def _drift(change: float | None) -> float:
     return max(RUN_DRIFT, abs(math.log1p(max(change or 0, -0.99))) / 2)
 
 
-def _server(record: Record) -> Iterator[Measure]:
+def _server(record: Record, named: Collection[str]) -> Iterator[Measure]:
     def shape(probe: Probe) -> object:
         return probe.batch, probe.prompt_tokens, round(math.log2(max(probe.context, 1)))
 
@@ -223,18 +283,21 @@ def _server(record: Record) -> Iterator[Measure]:
         yield _group(f"server, {kind} probes", "time_ms", times_ms, record.valid, drift)
     if record.factors.engine and not record.fits:
         # Factors trade off against each other, so the probes decide.
-        yield from _factors("engine", record.factors.engine, decides=False, valid=record.valid)
+        yield from _factors("engine", record.factors.engine, named, decides=False, valid=record.valid)
 
 
-def _factors(case: str, factors: EngineFactors, decides: bool, valid: bool) -> Iterator[Measure]:
-    for name in ("bandwidth_efficiency", "mfu"):
-        estimate: Estimate = getattr(factors, name)
+def _factors(
+    case: str, factors: EngineFactors, named: Collection[str], decides: bool, valid: bool
+) -> Iterator[Measure]:
+    for name in dict.fromkeys([*_USUAL_FACTORS, *(name for name in named if name in FACTORS)]):
+        if not isinstance(estimate := getattr(factors, name, None), Estimate):
+            continue
         yield Measure(
             case=case,
             metric=name,
             value=estimate.value,
-            higher_is_better=True,
-            decides=decides,
+            higher_is_better=name.endswith(("efficiency", "mfu")),
+            decides=decides and name in _USUAL_FACTORS,
             valid=valid,
             error=(estimate.high - estimate.low) / 3.92 / (estimate.value or math.nan),
         )

@@ -6,8 +6,12 @@ from dataclasses import astuple, dataclass
 
 import numpy as np
 
-from roofcal.results.compare.measures import Measure, Values
+from roofcal.results.compare.measures import Measure, Values, is_backlogged
+from roofcal.results.compare.names import RUN_FIGURES
+from roofcal.results.compare.tails import heavier_tail_chance, percentile_error
 
+_ENOUGH_RUNS = 4  # on both sides together, to take the noise from their scatter
+_DRIFT_DEVIATIONS = 1.64
 _LEAST_DRIFT = 0.005  # a few repeats may agree by luck
 _MOST_CORRELATION = 0.8
 _MOST_LUCK = 0.2  # lengths that differ by more were asked for
@@ -36,6 +40,34 @@ class Ratio:
         return self.value / reach, self.value * reach
 
 
+@dataclass(frozen=True)
+class Compared:
+    """A figure on both sides. `old` and `new` are the last of each side's repeats; the smaller side has `repeats`."""
+
+    old: Measure
+    new: Measure
+    ratio: Ratio
+    repeats: int
+    is_single_pair: bool  # its noise was estimated from inside the runs
+
+    def is_significant(self, miss: float, margin: float) -> bool:
+        """Say whether the change is beyond noise. A percentile's also is if its whole tail moved by over `margin`."""
+        if (interval := self.ratio.interval(miss)) is None:
+            return False
+        if not interval[0] <= 1 <= interval[1]:
+            return True
+        light, heavy = (self.old, self.new) if self.ratio.value > 1 else (self.new, self.old)
+        if not (self.is_single_pair and light.histograms and heavy.histograms and light.percentile):
+            return False
+        with_drift = math.exp(math.hypot(math.log(margin), _DRIFT_DEVIATIONS * _unseen(light, heavy)))
+        return heavier_tail_chance(light.histograms, heavy.histograms, light.percentile, with_drift) <= miss / 2
+
+
+def compared(baseline: Sequence[Measure], candidate: Sequence[Measure]) -> Compared | None:
+    found, sizes = ratio(baseline, candidate), (len(baseline), len(candidate))
+    return Compared(baseline[-1], candidate[-1], found, min(sizes), sum(sizes) < _ENOUGH_RUNS) if found else None
+
+
 def ratio(baseline: Sequence[Measure], candidate: Sequence[Measure]) -> Ratio | None:
     """Estimate a figure's ratio from one run or several repeats a side. None if they share no case."""
     everyone = [*baseline, *candidate]
@@ -44,7 +76,7 @@ def ratio(baseline: Sequence[Measure], candidate: Sequence[Measure]) -> Ratio | 
         return None
     old, new = (np.array([_logs(measure, shared) for measure in side]) for side in (baseline, candidate))
     values = math.exp(old.mean()), math.exp(new.mean())
-    if len(everyone) >= 4:
+    if len(everyone) >= _ENOUGH_RUNS:
         return Ratio(*values, *_between_runs(old.mean(axis=1), new.mean(axis=1)))
     within = _across_cases(new.mean(axis=0) - old.mean(axis=0)) if shared else _within(baseline[-1], candidate[-1])
     if within is None or any(measure.disturbed for measure in everyone):
@@ -64,7 +96,10 @@ def _unseen(old: Measure, new: Measure) -> float:
         lengths = min(max(both), _MOST_LUCK)
     uneven = [math.log(new.witnesses[key] / time) for key, time in old.witnesses.items() if key in new.witnesses]
     host = float(np.std(uneven)) if uneven else 0.0
-    return math.hypot(gain * math.hypot(old.drift, new.drift, lengths), (gain - 1) * rate, old.resolution, host)
+    # The throughput of a server that keeps up follows the rate that the seed happened to draw.
+    echoes = old.metric in RUN_FIGURES and old.run is not None and not is_backlogged(old.run)
+    rate *= gain - 1 + echoes
+    return math.hypot(gain * math.hypot(old.drift, new.drift, lengths), rate, old.resolution, host)
 
 
 def _logs(measure: Measure, shared: list[object]) -> Values:
@@ -85,6 +120,8 @@ def _across_cases(differences: Values) -> tuple[float, float]:
 
 
 def _within(old: Measure, new: Measure) -> tuple[float, float] | None:
+    if old.histograms and new.histograms and old.percentile:
+        return percentile_error(old.histograms, new.histograms, old.percentile)
     if old.series is not None and new.series is not None:
         return _batch_means(old.series, new.series, min(old.batches, new.batches, len(old.series), len(new.series)))
     if old.error is None or new.error is None:

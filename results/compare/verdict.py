@@ -1,13 +1,16 @@
 """Compare a candidate with a baseline, each one record or several repeats, and give one verdict."""
 
 import math
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
 from msgspec.structs import replace
 
 from roofcal.results.compare.differences import differing, unlike_repeats
-from roofcal.results.compare.measures import Measure, had_busy_host, is_backlogged, measures
-from roofcal.results.compare.ratios import Ratio, ratio
+from roofcal.results.compare.gate import checks, judge
+from roofcal.results.compare.measures import Measure, had_busy_host, is_backlogged, is_sound, measures
+from roofcal.results.compare.names import RUN_FIGURES, Limits
+from roofcal.results.compare.ratios import Compared, compared
 from roofcal.results.labels import condition_value, metric_label
 from roofcal.results.schema.comparison import Change, Comparison, Difference, Figure, Verdict
 from roofcal.results.schema.conditions import Scalar
@@ -16,7 +19,8 @@ from roofcal.results.schema.record import Record
 from roofcal.results.store.archive import Stored
 
 DEFAULT_TOLERANCE = 0.05
-FALSE_ALARMS = 0.02  # shared among all the figures that decide
+FALSE_ALARMS = 0.02  # shared among the means that decide, and as much again among the percentiles
+_PERCENTILE_SLACK = 4  # times the tolerance: how far noise may move a percentile under a verdict of `same`
 
 Pair = tuple[list[Measure], list[Measure]]
 
@@ -27,14 +31,16 @@ def compare(
     *,
     tolerance: float = DEFAULT_TOLERANCE,
     ignore: Collection[str] = (),
+    gate: Limits | None = None,
 ) -> Comparison:
     """Compare two sides. Changes under `tolerance` do not count; conditions in `ignore` do not block a verdict."""
-    old, new = ([measures(stored) for stored in side] for side in (baseline, candidate))
+    old, new = ([measures(stored, gate or ()) for stored in side] for side in (baseline, candidate))
     keys = [key for key in old[0] if all(key in found for found in (*old, *new))]
     pairs = [(_sound([found[key] for found in old]), _sound([found[key] for found in new])) for key in keys]
     records = [stored.record for stored in (*baseline, *candidate)]
     same_tool = len({_tool(record) for record in records}) == 1
-    figures = _figures(pairs, tolerance, same_tool)
+    found = [one for pair in pairs if (one := compared(*pair))]
+    figures = _figures(found, tolerance, same_tool)
     runs = [(a[-1].run, b[-1].run) for a, b in pairs if a[-1].run and b[-1].run]
     differences = differing(records[0], records[-1], runs, ignore)
     warnings = [*_record_warnings(records), *_unmatched(old[0], new[0], pairs)]
@@ -45,8 +51,12 @@ def compare(
     for side in (records[: len(baseline)], records[len(baseline) :]):
         if not obstacle and (key := unlike_repeats(side, ignore)):
             obstacle = f"The repeats of one side differ in {key}. Compare them one by one, or add --ignore {key}."
-    valid = all(record.valid and record.status == "complete" for record in records)
-    verdict, reason = _verdict(figures, tolerance, valid, obstacle)
+    valid = all(record.status == "complete" and is_sound(record) for record in records)
+    checked = checks(found, gate) if gate and not obstacle else []
+    failed = {(check.case, check.metric) for check in checked if check.status == "failed"}
+    figures = [replace(row, change="slower") if (row.case, row.metric) in failed else row for row in figures]
+    percentiles = {one.old.metric for one in found if one.old.percentile}
+    verdict, reason = _verdict(figures, percentiles, tolerance, valid, obstacle)
     return Comparison(
         baseline=[stored.record.id for stored in baseline],
         candidate=[stored.record.id for stored in candidate],
@@ -58,6 +68,7 @@ def compare(
         valid=valid,
         simulated=any(record.simulated for record in records),
         warnings=warnings,
+        gate=judge(checked, found, gate, valid, obstacle) if gate else None,
     )
 
 
@@ -76,20 +87,22 @@ def _decides(old: Measure, new: Measure, same_tool: bool) -> bool:
     if old.run is None or new.run is None:
         return True
     backlogged = is_backlogged(old.run) or is_backlogged(new.run)
-    if old.metric == "output_tok_s":  # a server that keeps up only echoes the offered rate
+    if (
+        old.metric in RUN_FIGURES and old.metric != "goodput_req_s"
+    ):  # a server that keeps up only echoes the offered rate
         return same_tool and (backlogged or old.run.concurrency is not None)
-    if is_backlogged(old.run) and is_backlogged(new.run) and old.metric == "ttft_ms":
+    if is_backlogged(old.run) and is_backlogged(new.run) and old.metric.startswith(("ttft", "e2e")):
         return math.isclose(old.run.requests.ok, new.run.requests.ok, rel_tol=0.02)
     return True
 
 
-def _figures(pairs: list[Pair], tolerance: float, same_tool: bool) -> list[Figure]:
-    found = [(old[-1], new[-1], result) for old, new in pairs if (result := ratio(old, new))]
-    deciding = sum(_decides(old, new, same_tool) for old, new, _ in found)
+def _figures(found: list[Compared], tolerance: float, same_tool: bool) -> list[Figure]:
+    deciding = Counter(one.old.percentile is None for one in found if _decides(one.old, one.new, same_tool))
     figures = []
-    for old, new, result in found:
+    for one in found:
+        old, result = one.old, one.ratio
         low, high = result.interval(0.05) or (None, None)
-        decides = _decides(old, new, same_tool)
+        decides = _decides(old, one.new, same_tool)
         figures.append(
             Figure(
                 case=old.case,
@@ -100,25 +113,32 @@ def _figures(pairs: list[Pair], tolerance: float, same_tool: bool) -> list[Figur
                 low=low,
                 high=high,
                 higher_is_better=old.higher_is_better,
-                change=_change(result, old.higher_is_better, tolerance, deciding) if decides else None,
+                change=_change(one, tolerance, FALSE_ALARMS / deciding[old.percentile is None]) if decides else None,
             )
         )
     return figures
 
 
-def _change(result: Ratio, higher_is_better: bool, tolerance: float, deciding: int) -> Change:
+def _change(figure: Compared, tolerance: float, miss: float) -> Change:
     """Classify a change. It must be large and significant; `same` needs twice the tolerance ruled out."""
-    strict, usual = result.interval(FALSE_ALARMS / deciding), result.interval(0.05)
-    if strict is None or usual is None:
+    ratio, usual = figure.ratio.value, figure.ratio.interval(0.05)
+    if _is_small(ratio, tolerance):
+        return "same" if usual and max(usual[1], 1 / usual[0]) <= 1 + 2 * tolerance else "inconclusive"
+    if not figure.is_significant(miss, 1 + tolerance):
         return "inconclusive"
-    if _is_small(result.value, tolerance):
-        return "same" if max(usual[1], 1 / usual[0]) <= 1 + 2 * tolerance else "inconclusive"
-    if strict[0] <= 1 <= strict[1]:
-        return "inconclusive"
-    return "faster" if (result.value > 1) == higher_is_better else "slower"
+    return "faster" if (ratio > 1) == figure.old.higher_is_better else "slower"
 
 
-def _verdict(figures: list[Figure], tolerance: float, valid: bool, obstacle: str | None) -> tuple[Verdict, str]:
+def _moved(figure: Figure) -> str:
+    size = f"{abs(figure.ratio - 1):.1%} {'higher' if figure.ratio > 1 else 'lower'}"
+    size = f"{figure.ratio:.1f} times as high" if figure.ratio >= 2 else size
+    return f"{metric_label(figure.metric)} is {size} ({figure.case})"
+
+
+def _verdict(
+    figures: list[Figure], percentiles: Collection[str], tolerance: float, valid: bool, obstacle: str | None
+) -> tuple[Verdict, str]:
+    """Sum up the figures. No verdict is `same` or `faster` while one of them may be much worse."""
     if obstacle:
         return "not comparable", obstacle
 
@@ -126,30 +146,37 @@ def _verdict(figures: list[Figure], tolerance: float, valid: bool, obstacle: str
         return sorted((f for f in figures if f.change == change), key=lambda f: -abs(math.log(f.ratio)))
 
     deciding = sum(figure.change is not None for figure in figures)
+    noisy = [f for f in having("inconclusive") if not _is_small(f.ratio, tolerance)]
+    large = [f for f in noisy if f.metric not in percentiles or not _is_small(f.ratio, _PERCENTILE_SLACK * tolerance)]
+    worse = [f for f in large if (f.ratio < 1) == f.higher_is_better]
     orders: tuple[tuple[Change, Change], ...] = (("slower", "faster"), ("faster", "slower"))
     for verdict, opposite in orders:
-        if changed := having(verdict):
-            most = changed[0]
+        if (changed := having(verdict)) and (verdict == "slower" or not worse):
             others = f", and {len(having(opposite))} {opposite}" if having(opposite) else ""
-            return verdict, (
-                f"{metric_label(most.metric)} is {abs(most.ratio - 1):.1%} {'higher' if most.ratio > 1 else 'lower'} "
-                f"({most.case}). Of {deciding} figures, {len(changed)} {'is' if len(changed) == 1 else 'are'} "
-                f"{verdict}{others}."
-            )
+            count = f"{len(changed)} {'is' if len(changed) == 1 else 'are'}"
+            return verdict, f"{_moved(changed[0])}. Of {deciding} figures, {count} {verdict}{others}."
     if not deciding or not valid:
-        cause = "No figure is fit for a verdict" if valid else "A record is invalid or interrupted"
+        cause = "No figure can be judged" if valid else "A record is invalid or interrupted"
         return "inconclusive", f"{cause}. Fix what the warnings name, and run it again."
+    remedy = "Give repeats as A,B,C, or run a load for longer and with one --seed."
+    if large:
+        gain = f"{_moved(having('faster')[0])}, but " if having("faster") else ""
+        return (
+            "inconclusive",
+            f"{gain}{_moved((worse or large)[0])}, and there are too few samples to tell that from noise. {remedy}",
+        )
     # TTFT alone is often too noisy to rule anything out. It passes if it barely moved, and its case has a `same`.
     settled = {figure.case for figure in having("same")}
-    unsure = [f for f in having("inconclusive") if f.case not in settled or not _is_small(f.ratio, tolerance)]
-    if unsure:
-        return "inconclusive", (
-            f"No change is significant, but {len(unsure)} of {deciding} figures are too noisy to rule one out. "
-            "Give repeats as A,B,C, or run a load for longer and with one --seed."
-        )
+    if unsure := sum(figure.case not in settled for figure in having("inconclusive")):
+        noise = f"{unsure} of {deciding} figures are too noisy to rule one out"
+        return "inconclusive", f"No change is significant, but {noise}. {remedy}"
     sure = len(having("same"))
     ruled_out = f"a change of {2 * tolerance:.0%} is ruled out" + f" in {sure} of {deciding}" * (sure < deciding)
-    return "same", f"No figure moved by over {tolerance * 100:g}%, and {ruled_out}."
+    aside = f" {_moved(noisy[0])}, which is within its noise." if noisy else ""
+    return (
+        "same",
+        f"No {'mean' if noisy else 'judged figure'} moved by over {tolerance * 100:g}%, and {ruled_out}.{aside}",
+    )
 
 
 def _is_small(ratio: float, tolerance: float) -> bool:

@@ -10,6 +10,7 @@ from roofcal.results.schema.findings import Notice
 
 Change = Literal["faster", "slower", "same", "inconclusive"]
 Verdict = Literal["faster", "slower", "same", "inconclusive", "not comparable"]
+GateStatus = Literal["passed", "failed", "inconclusive", "not comparable"]
 
 
 class Difference(Struct, frozen=True):
@@ -35,6 +36,30 @@ class Figure(Struct, frozen=True, kw_only=True):
     change: Change | None
 
 
+class Check(Struct, frozen=True, kw_only=True):
+    """One figure against its limit in `--gate`. `limit` and `worse_by` are shares of the baseline.
+
+    An inconclusive check estimates how many requests, or runs like these, each side would need.
+    """
+
+    case: str
+    metric: str
+    limit: float
+    worse_by: float
+    status: GateStatus
+    requests: int | None
+    needed_requests: int | None
+    needed_runs: int | None
+
+
+class Gate(Struct, frozen=True):
+    """The command exits with 3 on `failed`, and with 2 on `not comparable`."""
+
+    status: GateStatus
+    reason: str
+    checks: list[Check]
+
+
 class Comparison(Tabular, Struct, kw_only=True):
     """The verdict is on the candidate. `valid` is false if a record was invalid or interrupted."""
 
@@ -50,3 +75,10 @@ class Comparison(Tabular, Struct, kw_only=True):
     valid: bool
     simulated: bool
     warnings: list[Notice]
+    gate: Gate | None = None
+
+    def result_text(self, row: Figure) -> str:
+        """Give a figure's change and its result in the gate: `slower, gate failed`."""
+        checks = self.gate.checks if self.gate else []
+        gated = [f"gate {check.status}" for check in checks if (check.case, check.metric) == (row.case, row.metric)]
+        return ", ".join(filter(None, [row.change, *gated])) or "not judged"

@@ -32,7 +32,8 @@ def changes(comparison):
 def test_verdicts(made, slowdown, verdict):
     comparison = compare([made(steady())], [made(steady(slowdown, noise=1), {"gpu": "b200"})])
     assert comparison.verdict == verdict
-    assert changes(comparison) == {"ttft_ms": verdict, "tpot_ms": verdict}  # throughput only echoes the rate
+    latencies = ("ttft_ms", "ttft_p99_ms", "tpot_ms", "tpot_p99_ms", "itl_p99_ms")  # throughput only echoes the rate
+    assert changes(comparison) == dict.fromkeys(latencies, verdict)
     assert [(d.key, d.baseline, d.candidate, d.blocks) for d in comparison.differences] == [
         ("gpu", "h100-sxm", "b200", False)
     ]
