@@ -29,6 +29,7 @@ from roofcal.harness.terminal import Progress, silent
 from roofcal.results.errors import GateError, InputError, RoofcalError
 from roofcal.results.schema import record as schema
 from roofcal.results.schema.comparison import Comparison
+from roofcal.results.schema.trend import Trend
 from roofcal.results.store.archive import Stored
 
 if TYPE_CHECKING:
@@ -44,6 +45,7 @@ __all__ = [
     "Record",
     "RerunOutput",
     "RoofcalError",
+    "Trend",
     "calibrate",
     "check",
     "compare",
@@ -62,6 +64,7 @@ __all__ = [
     "report",
     "rerun",
     "serve",
+    "trend",
     "verify",
     "watch",
 ]
@@ -207,8 +210,16 @@ def dataframe(table: str = "runs", *, options: archive.Filters) -> "pd.DataFrame
 
 @with_keywords
 def compare(options: archive.CompareOptions) -> Comparison:
-    """Say whether a candidate record is faster or slower than a baseline."""
+    """Say whether a candidate record is faster or slower than a baseline. With `gate`, see its `gate.status`."""
     return run_compare(options)
+
+
+@with_keywords
+def trend(options: archive.TrendOptions) -> Trend:
+    """Follow figures over records. `points` has their values, and `changes` where they moved to a new level."""
+    from roofcal.harness.archive.trend import run_trend
+
+    return run_trend(options, _warn)
 
 
 @with_keywords
@@ -224,7 +235,7 @@ def export(options: archive.ExportOptions) -> Path:
 
 @with_keywords
 def import_results(options: archive.ImportOptions) -> list[Record]:
-    """Store other load generators' result files as records. Keywords add the conditions that they leave out."""
+    """Store roofcal's records from elsewhere, or other tools' result files. Keywords add what those leave out."""
     from roofcal.harness.archive.importing import import_files
 
     return [_record(stored.record, stored.folder) for stored in import_files(options)]

@@ -49,7 +49,7 @@ def roofcal(
     """Measure what a GPU and an LLM server really deliver, and whether a roofline model explains it."""
 
 
-_results = typer.Typer(no_args_is_help=True, help="List, show, compare, export, import and verify records.")
+_results = typer.Typer(no_args_is_help=True, help="List, show, compare, chart, export, import and verify records.")
 for command in (calibrate, watch, load, fit, predict, plan, check, serve, rerun):
     app.command()(with_flags(command))
 for listing in (specs.gpus, specs.models):

@@ -2,11 +2,13 @@
 
 import re
 
+from roofcal.results.schema.comparison import Check
 from roofcal.results.schema.conditions import Scalar
 from roofcal.results.schema.factors import FACTORS, Factor
 from roofcal.results.schema.findings import Gap
 from roofcal.results.schema.record import Record
 from roofcal.results.schema.runs import RequestCounts, Run, RunSetup
+from roofcal.results.text import counted
 
 LATENCIES = {"ttft": "TTFT", "tpot": "TPOT", "itl": "ITL", "e2e": "E2E", "query": "query", "send_lag": "send lag"}
 
@@ -95,6 +97,19 @@ def run_status(run: Run) -> list[str]:
 def gap_status(gap: Gap) -> str:
     """Say whether a gap above the threshold is beyond noise. A gap within the threshold has no status."""
     return "" if not gap.flagged else "significant" if gap.conclusive else "inconclusive"
+
+
+def check_text(check: Check) -> str:
+    """Describe one figure against its limit in a gate."""
+    moved = f"{abs(check.worse_by):.1%} {'worse' if check.worse_by > 0 else 'better'}"
+    text = f"{metric_label(check.metric)} is {moved} ({check.case}), with a limit of {check.limit * 100:g}%."
+    if check.status != "inconclusive":
+        return text
+    runs = counted(check.needed_runs or 3, "run")
+    if check.needed_requests:
+        enough = f"about {check.needed_requests:,} a side ({runs} like these)"
+        return f"{text} {check.requests:,} requests are too few to tell: it would take {enough}."
+    return f"{text} It is too noisy to tell: give {'about' if check.needed_runs else 'at least'} {runs} a side."
 
 
 def lengths_label(record: Record) -> str:

@@ -45,6 +45,7 @@ OUTPUTS = {
     "models": "harness.answer.specs.KnownModels",
     "results-list": "harness.archive.select.ResultsListOutput",
     "results-compare": "results.compare.verdict.Comparison",
+    "results-trend": "results.schema.trend.Trend",
     "results-export": "harness.archive.exporting.ResultsExportOutput",
     "results-import": "harness.archive.importing.ResultsImportOutput",
     "results-verify": "harness.archive.select.ResultsVerifyOutput",

@@ -1,6 +1,6 @@
 """`roofcal results import`: another tool's result as a record, with the conditions that its file leaves out."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from msgspec import Struct
@@ -9,9 +9,11 @@ from roofcal.calibration.model import ceiling
 from roofcal.calibration.specs.deployment import Gpu
 from roofcal.calibration.specs.facts import Facts
 from roofcal.calibration.specs.models import find_preset, shape_conditions, shape_from_conditions
+from roofcal.harness.archive.own_records import holds_records, import_records
 from roofcal.harness.flags.archive import ImportOptions
 from roofcal.harness.measure.load_subject import ONE_GPU_ASSUMED, PRICE
 from roofcal.harness.resolve import declared_facts, resolve_gpu
+from roofcal.harness.terminal import silent
 from roofcal.results.errors import InputError
 from roofcal.results.importers.checks import check_import
 from roofcal.results.importers.load_generators import PeerResult, PeerRun, read_results
@@ -50,8 +52,25 @@ def import_output(stored: Sequence[Stored]) -> ResultsImportOutput:
     return ResultsImportOutput(list(map(imported, stored)))
 
 
-def import_files(options: ImportOptions, command: Sequence[str] = ()) -> list[Stored]:
-    """Every file is read before any record is written, so a bad one leaves the archive as it was."""
+def import_files(
+    options: ImportOptions, command: Sequence[str] = (), tell: Callable[[str], None] = silent
+) -> list[Stored]:
+    """Import records or result files. All are read before any is stored, so a bad one leaves the archive as it was."""
+    own = [path for path in options.files if holds_records(path)]
+    if not own:
+        return _import_results(options, command)
+    if len(own) < len(options.files):
+        raise InputError(f"{own[0]} holds roofcal's records. Import those and another tool's files separately.")
+    if flag := options.first_given(name for name in options.flags if name not in ("files", "archive")):
+        raise InputError(f"a roofcal record is imported as it was written, so {flag} cannot apply. Leave it out.")
+    imported = import_records(own, options.archive)
+    for stored, is_new in imported:
+        if not is_new:
+            tell(f"{stored.record.id} is already in the archive.")
+    return [stored for stored, _ in imported]
+
+
+def _import_results(options: ImportOptions, command: Sequence[str]) -> list[Stored]:
     # Importing needs no shape, so a model may stay a name. The GPU's peaks are what a result is checked against.
     gpu = None if options.gpu is None else resolve_gpu(options.gpu)
     lengths = {"prompt_tokens": options.prompt_tokens, "output_tokens": options.output_tokens}

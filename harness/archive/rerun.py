@@ -129,4 +129,6 @@ def run_rerun(
     old.record.options["label"] = options.label  # the old label names the old run
     record = _repeat(old, options, progress, command)
     new = Stored(record, options.archive / record.id)
-    return record, RerunOutput(record=str(new.folder), machine=machine, launch=launch, comparison=compare([old], [new]))
+    return record, RerunOutput(
+        record=str(new.folder), machine=machine, launch=launch, comparison=compare([old], [new], gate=options.gate)
+    )

@@ -10,6 +10,7 @@ from roofcal.harness.flags.archive import (
     ImportOptions,
     ReportOptions,
     ShowOptions,
+    TrendOptions,
     VerifyOptions,
 )
 from roofcal.results.errors import InputError
@@ -66,6 +67,24 @@ def compare(options: CompareOptions, strict: Strict = False, json: Json = False)
     enforce_comparison(comparison, strict)
 
 
+def trend(options: TrendOptions, json: Json = False) -> None:
+    """Chart figures over records, and mark where they changed and which conditions changed with them.
+
+    Example: roofcal results trend --metric ttft.p99,output_tok_s --since 30d --out trend.html
+    """
+    from roofcal.harness import terminal
+    from roofcal.harness.archive.trend import run_trend
+    from roofcal.harness.views.trend import show_trend
+
+    found = run_trend(options, terminal.tell)
+    if json:
+        terminal.show_json(found)
+    else:
+        show_trend(found)
+        if options.out:
+            terminal.say(f"Report: {options.out}")
+
+
 def export(options: ExportOptions, json: Json = False) -> None:
     """Write a table with the conditions on every row, or a record's config. `roofcal fit` reads the CSV of runs."""
     from roofcal.harness import terminal
@@ -83,12 +102,16 @@ def export(options: ExportOptions, json: Json = False) -> None:
 
 
 def import_(options: ImportOptions, json: Json = False) -> None:
-    """Store results of vllm bench serve, GuideLLM, AIPerf, inference-perf or MLPerf. Flags add missing conditions."""
+    """Add roofcal's records from elsewhere, or another tool's results, to the archive.
+
+    Records come as a folder, a record.json, or a zip or tar file. Results come from vllm bench serve, SGLang, GuideLLM,
+    AIPerf, inference-perf or MLPerf, and flags add the conditions that they leave out.
+    """
     from roofcal.harness import terminal
     from roofcal.harness.archive.importing import import_files, import_output
     from roofcal.harness.views.results import show_imported
 
-    stored = import_files(options, command_line())
+    stored = import_files(options, command_line(), terminal.tell)
     if json:
         terminal.show_json(import_output(stored))
     else:
@@ -122,4 +145,4 @@ def report(options: ReportOptions, json: Json = False) -> None:
         terminal.say(f"Report: {output.path}")
 
 
-COMMANDS = (list_, show, compare, export, import_, verify, report)
+COMMANDS = (list_, show, compare, trend, export, import_, verify, report)

@@ -7,6 +7,7 @@ from roofcal.harness.flags.groups import (
     CredentialFlags,
     DeploymentFlags,
     EndpointFlags,
+    GateFlags,
     LabelFlags,
     PriceFlags,
     RateFlags,
@@ -80,7 +81,7 @@ class CalibrateOptions(LoadOptions, without=LoadTestFlags.flags):
         return self.url is not None or self.launch is not None
 
 
-class RerunOptions(CredentialFlags, LabelFlags, ArchiveFlags):
+class RerunOptions(CredentialFlags, GateFlags, LabelFlags, ArchiveFlags):
     """What a record does not hold, or may not decide: secrets, and what to start or connect to."""
 
     record: str = argument("RECORD", "An id, a unique start or end of one, a path or latest.", required=True)

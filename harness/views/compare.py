@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 
 from roofcal.harness.terminal import heading, say, show_warnings, table
-from roofcal.results.compare.gate import check_text
-from roofcal.results.labels import condition_text, metric_title
+from roofcal.results.labels import check_text, condition_text, metric_title
 from roofcal.results.schema.comparison import Comparison, Difference
 from roofcal.results.text import figure
 

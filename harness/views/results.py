@@ -78,6 +78,9 @@ def show_findings(record: Record) -> None:
 def show_imported(records: Sequence[Stored]) -> None:
     for stored in records:
         record = stored.record
+        if record.kind != "import":
+            say(f"{stored.folder}: {subject(record)}".replace("\n", " "))
+            continue
         say(
             f"{condition_value(record, 'source.file')} ({condition_value(record, 'source.tool')}): {subject(record)}",
             "bold",

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 
 from roofcal.results.compare.names import Limits
 from roofcal.results.compare.ratios import Compared
-from roofcal.results.labels import metric_label
+from roofcal.results.labels import check_text, metric_label
 from roofcal.results.metrics.slo import samples_needed
 from roofcal.results.schema.comparison import Check, Gate, GateStatus
-from roofcal.results.text import counted
 
 # Shared among the named figures. It is two-sided, and only a change for the worse fails, by either of two tests.
 GATE_MISS = 0.05
@@ -63,19 +62,6 @@ def _round_up(count: float) -> int:
     """Round up to two significant digits."""
     unit = 10 ** max(math.floor(math.log10(count)) - 1, 0)
     return int(math.ceil(count / unit) * unit)
-
-
-def check_text(check: Check) -> str:
-    """Describe a check in a sentence or two."""
-    moved = f"{abs(check.worse_by):.1%} {'worse' if check.worse_by > 0 else 'better'}"
-    text = f"{metric_label(check.metric)} is {moved} ({check.case}), with a limit of {check.limit * 100:g}%."
-    if check.status != "inconclusive":
-        return text
-    runs = counted(check.needed_runs or 3, "run")
-    if check.needed_requests:
-        enough = f"about {check.needed_requests:,} a side ({runs} like these)"
-        return f"{text} {check.requests:,} requests are too few to tell: it would take {enough}."
-    return f"{text} It is too noisy to tell: give {'about' if check.needed_runs else 'at least'} {runs} a side."
 
 
 def judge(found: list[Check], figures: Sequence[Compared], limits: Limits, valid: bool, obstacle: str | None) -> Gate:

@@ -3,8 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from roofcal.results.compare.gate import check_text
-from roofcal.results.labels import condition_text, metric_title, subject
+from roofcal.results.labels import check_text, condition_text, metric_title, subject
 from roofcal.results.schema.comparison import Comparison, Figure
 from roofcal.results.schema.record import Record
 from roofcal.results.text import figure, percent

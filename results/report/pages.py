@@ -29,7 +29,7 @@ _HIDDEN = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 def record_report(record: Record) -> str:
-    return _render(
+    return render(
         "report_record.j2",
         record=record,
         subject=labels.subject(record),
@@ -55,8 +55,11 @@ def record_report(record: Record) -> str:
 def comparison_report(comparison: Comparison, baseline: Record, candidate: Record) -> str:
     """Render a comparison. Where a side has repeats, the given record stands for it."""
     tones: dict[str, headline.Tone] = {"faster": "good", "same": "good", "slower": "bad"}
+    tones |= {"passed": "good", "failed": "bad"}
+    gate = comparison.gate
+    status, reason = (gate.status, gate.reason) if gate else (comparison.verdict, comparison.reason)
     reach = max((abs(math.log(row.ratio)) for row in comparison.figures), default=0)
-    return _render(
+    return render(
         "report_comparison.j2",
         comparison=comparison,
         sides=[
@@ -67,14 +70,17 @@ def comparison_report(comparison: Comparison, baseline: Record, candidate: Recor
             )
         ],
         headline=headline.Headline(
-            tones.get(comparison.verdict, "warn"), comparison.verdict.capitalize(), comparison.reason
+            tones.get(status, "warn"), f"Gate {status}" if gate else status.capitalize(), reason
         ),
+        gate_notes=[
+            labels.check_text(check) for check in (gate.checks if gate else ()) if check.status == "inconclusive"
+        ],
         reach=max(1.25 * reach, 4 * math.log1p(comparison.tolerance)),
         curves=_drawn(charts.overlays(baseline, candidate)),
     )
 
 
-def _render(template: str, **values: Any) -> str:
+def render(template: str, **values: Any) -> str:
     return _environment().get_template(template).render(chart_ids=count(), **values)
 
 

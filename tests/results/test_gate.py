@@ -107,7 +107,7 @@ def test_exit_statuses_and_reports(cli, tmp_path):
 
     assert [gated(limits).returncode for limits in ("tpot.mean=50%", "tpot.mean=5%", "mfu=5%")] == [0, 3, 2]
     found = checked("results-compare", gated("tpot.mean=50%", "--json", "--out", "page.html"))
-    assert "gate passed" in (tmp_path / "page.html").read_text()
+    assert "Gate passed" in (tmp_path / "page.html").read_text()
     assert {d["key"]: (d["baseline"], d["candidate"]) for d in found["differences"]} == {
         "server.launch --max-num-seqs": ("256", "64"),
         "server.launch --enforce-eager": ("not set", "set"),
