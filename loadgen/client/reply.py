@@ -107,7 +107,7 @@ class Reply:
             self._feed_lines(body)
 
     def take_event(self, data: bytes) -> bool:
-        """The short way, for what looks like one whole event. False leaves it unread, for `feed`."""
+        """Read what looks like one whole event, skipping the line parser. False means that it must go to `feed`."""
         try:
             event = _decode(data)
         except _UNREADABLE:
@@ -181,12 +181,12 @@ class Reply:
             self.fail(Outcome.TOO_LARGE, f"the stream passed the limit of {limit}")
 
     def fail(self, error: Outcome, message: str) -> None:
-        """The first fault is the one that counts."""
+        """Mark the reply as failed, unless it already is."""
         if not self.error:
             self.error, self.message, self._plain = error, message, False
 
     def _feed_lines(self, body: bytes) -> None:
-        """Server-sent events by the book: any line ending, comments, and events split at any byte."""
+        """Parse server-sent events in full: any line ending, comments, and events split at any byte."""
         if self.error or not body:
             return
         pending = self._pending
@@ -229,7 +229,7 @@ class Reply:
             self._spend(len(line))
 
     def _spend(self, size: int) -> None:
-        """Comments and the like count towards the limit too, so that no stream is endless."""
+        """Count a line that is no event towards the stream's limit, so that endless comments end too."""
         self._budget -= 0.05 + size / 4096
         if self._budget < 0:
             self._fail_event(None)
@@ -256,7 +256,7 @@ class Reply:
             self._on_event(event)
 
     def end(self) -> None:
-        """The body is over."""
+        """Judge the reply, now that its body has ended."""
         if self.status != 200:
             self.fail(Outcome.HTTP, body_message(bytes(self._pending)) or f"HTTP {self.status}")
             return
@@ -314,7 +314,7 @@ def _tool_text(calls: Any) -> str:
 
 
 def _read_event(data: bytes) -> tuple[_Event, dict[str, Any]]:
-    """The event, and the whole document where it is no ordinary chunk. A token may be half a character."""
+    """Decode an event, even one with half a character. Unless it is an ordinary chunk, return its JSON too."""
     try:
         event = _decode(data)
         if event.choices is not None:
@@ -334,7 +334,7 @@ def body_message(body: bytes) -> str:
 
 
 def error_message(document: Any) -> str:
-    """The words of an error, in any of the shapes that servers use. Echoed inputs are left out."""
+    """Extract an error's message from any of the shapes that servers use, without the inputs that it echoes."""
     for _ in range(4):
         if isinstance(document, list) and document:
             document = document[0]
