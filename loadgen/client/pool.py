@@ -46,6 +46,10 @@ class Pool:
                 if handler := self._poller.handlers.get(fd):
                     handler()
 
+    @property
+    def has_idle(self) -> bool:
+        return bool(self._idle)
+
     def take(self, now: float) -> Connection | None:
         while self._idle:
             connection = self._idle.popleft()

@@ -25,6 +25,7 @@ from roofcal.results.schema.requests import REQUEST, STALL, Outcome, Samples, St
 HEARTBEAT_S = 0.004
 STALL_S = 0.002  # a tick this late is recorded
 
+_BEHIND_S = 0.01
 _WATCHED = 32  # of the oldest streams and of the newest, whose gaps limit the gathering
 _CHORES_S = 0.05
 _AHEAD_S = 0.1  # connections are kept open for the requests due within this time
@@ -92,13 +93,14 @@ class Client:
         for fd, _ in ready:
             if handler := handler_of(fd):
                 handler()
-            # A long batch of reads must not hold up the schedule.
-            if (now := monotonic()) >= self.due_s:
-                self._send_due(now)
+            # A long batch of reads must not hold up the schedule. But a client that is behind reads on, which frees
+            # connections: opening more would only put it further behind.
+            if (now := monotonic()) >= self.due_s and (now < self.due_s + _BEHIND_S or self._pool.has_idle):
+                self._send_due(now, 1)
 
-    def _send_due(self, now: float) -> None:
+    def _send_due(self, now: float, most: int = _BURST) -> None:
         pacer = self._pacer
-        for _ in range(_BURST):
+        for _ in range(most):
             if now < self.due_s:
                 return
             exchange, request = pacer.take()

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import resource
 import socket
 from time import monotonic
 from typing import Any, Protocol
@@ -11,6 +12,7 @@ from roofcal.loadgen.client.poller import Poller
 from roofcal.loadgen.client.tls import Tls
 
 _READ_BYTES = 1 << 16
+_RESERVED_FILES = 16  # so that a run that is out of descriptors can still write its record
 
 Address = tuple[socket.AddressFamily, Any]
 
@@ -40,6 +42,9 @@ class Wire:
         """Begin to connect. Raises OSError if that fails at once."""
         sock = socket.socket(address[0], socket.SOCK_STREAM)
         try:
+            # Descriptors are handed out lowest first, so a high one means that few are left.
+            if 0 < resource.getrlimit(resource.RLIMIT_NOFILE)[0] <= sock.fileno() + _RESERVED_FILES:
+                raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
             sock.setblocking(False)
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             ask_for_timestamps(sock)

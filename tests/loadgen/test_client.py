@@ -10,12 +10,13 @@ import time
 from dataclasses import replace
 from math import inf
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import trustme
 
-from roofcal.loadgen.client import poller, pool
+from roofcal.loadgen.client import poller, pool, wire
 from roofcal.loadgen.client.connection import Connection
 from roofcal.loadgen.client.reply import Exchange
 from roofcal.loadgen.client.sender import Client
@@ -299,6 +300,29 @@ def test_each_poller_sends_nothing_early_and_writes_a_prompt_larger_than_the_soc
         large = run(fake, steady(1, prompt=1_000_000)).requests
     assert (rows["error"].any(), (rows["sent_s"] >= rows["scheduled_s"]).all()) == (False, True)
     assert large[["error", "prompt_tokens"]].tolist() == [(0, 1_000_000)]
+
+
+def test_a_client_that_is_behind_reads_on_before_it_opens_more_connections(monkeypatch):
+    read, opened = Client._read, []
+
+    def counting(client, ready):
+        before = len(client._pool._connecting)
+        read(client, [(-1, 0)] * 100)
+        opened.append(len(client._pool._connecting) - before)
+        client.stopping = True
+
+    monkeypatch.setattr(Client, "_read", counting)
+    monkeypatch.setattr(pool.Pool, "fill", lambda *_: None)
+    with fake_server() as fake:
+        run(fake, replace(steady(200), arrival_s=np.full(200, -1.0)))
+    assert opened == [0]
+
+
+def test_the_last_descriptors_are_left_for_the_record(monkeypatch):
+    monkeypatch.setattr(wire, "resource", SimpleNamespace(RLIMIT_NOFILE=0, getrlimit=lambda _: (16, 16)))
+    with fake_server() as fake:
+        samples = run(fake)
+    assert "ran out of file descriptors" in samples.messages["connect"]
 
 
 def test_the_next_address_is_tried_when_one_refuses(monkeypatch):
