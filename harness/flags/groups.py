@@ -15,13 +15,14 @@ if TYPE_CHECKING:
     from roofcal.results.metrics.slo import Slo
 
 MOST_TP = 128
+MOST_WORKERS = 10_000
 MOST_CLIENTS = 10**7
 PRICE = number()
 _LONGEST_LABEL = 200
 
 
 class DeploymentFlags(Options):
-    """Each is the field of Deployment of the same name, and a column of `fit`."""
+    """Each is a column of `fit`, and the field of Deployment of the same name, but for a decode worker's sizes."""
 
     gpu: str | None = flag("ID", "A GPU of `roofcal gpus`, such as h100, or a JSON file of your GPU's data sheet.")
     model: str | None = flag("NAME", "A model of `roofcal models`, a config.json or a Hugging Face id.")
@@ -32,6 +33,14 @@ class DeploymentFlags(Options):
     attention_dp: int | None = flag("N", "Data-parallel attention ranks among the TP GPUs.", count(MOST_TP))
     pp: int | None = flag("N", "Pipeline stages.", count(MOST_TP))
     replicas: int | None = flag("N", "Copies of the model behind the endpoint.", count(100_000), stored_as="value")
+    prefill_workers: int | None = flag("N", "Workers that only prefill, for separate pools.", count(MOST_WORKERS))
+    prefill_tp: int | None = flag("N", "--tp of a prefill worker.", count(MOST_TP))
+    prefill_ep: int | None = flag("N", "--ep of a prefill worker.", count(MOST_TP))
+    prefill_attention_dp: int | None = flag("N", "--attention-dp of a prefill worker.", count(MOST_TP))
+    decode_workers: int | None = flag("N", "Workers that only decode.", count(MOST_WORKERS))
+    decode_tp: int | None = flag("N", "--tp of a decode worker.", count(MOST_TP))
+    decode_ep: int | None = flag("N", "--ep of a decode worker.", count(MOST_TP))
+    decode_attention_dp: int | None = flag("N", "--attention-dp of a decode worker.", count(MOST_TP))
     engine: str | None = flag("NAME", "vllm, trtllm, sglang or llamacpp.", parsers.engine)
     engine_version: str | None = flag("VERSION", "The engine's release, such as 0.35.0.")
     max_batch: int | None = flag(
