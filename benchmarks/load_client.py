@@ -1,6 +1,6 @@
 """The load generator's own cost and error, against a server with known timing and beside vLLM's Rust client.
 
-    python benchmarks/load_client.py [cpu] [rate] [streams] [memory] [start]
+    python benchmarks/load_client.py [cpu] [rate] [streams] [memory] [sessions] [start]
 
 Client and server get a core each. Needs Linux, gcc and the rigs in ../shared. Exits with 1 if a target is missed.
 """
@@ -184,17 +184,31 @@ def streams(bench: Bench, args: argparse.Namespace) -> Iterator[Row]:
     yield "Requests failed among them", str(run["requests"]["failed"]), "-", "0", not run["requests"]["failed"]
 
 
-def memory(bench: Bench, args: argparse.Namespace) -> Iterator[Row]:
-    peaks = []
+def memory(bench: Bench, args: argparse.Namespace, turns: int = 1) -> Iterator[Row]:
+    peaks, kind = [], f" in sessions of {turns}" * (turns > 1)
     for requests in (args.many // 10, args.many):
+        flags = f"--rate {5000 // turns} --requests {requests // turns} --prompt-tokens 32 --output-tokens 4"
         with bench.server(ttft_ms=1, itl_ms=1, log=False) as server:
-            process, run, _ = bench.roofcal(
-                server, f"--rate 5000 --requests {requests} --prompt-tokens 32 --output-tokens 4"
-            )
+            process, run, _ = bench.roofcal(server, flags + f" --turns {turns} --turn-tokens 16" * (turns > 1))
         peaks.append(process.peak_mb)
         holds = peaks[-1] < 500 and run["requests"]["ok"] == requests
-        yield f"Peak memory for {run['requests']['ok']:,} requests, MB", f"{peaks[-1]:.0f}", "-", "under 500", holds
+        name = f"Peak memory for {run['requests']['ok']:,} requests{kind}, MB"
+        yield name, f"{peaks[-1]:.0f}", "-", "under 500", holds
     yield "Its growth", f"{peaks[1] / peaks[0]:.2f} x", "-", "at most 1.2 x", peaks[1] / peaks[0] <= 1.2
+
+
+def sessions(bench: Bench, args: argparse.Namespace) -> Iterator[Row]:
+    """A session is open from its first request until its last reply."""
+    flags = "--rate 1000 --requests 12000 --turns 2 --think-time 12s --prompt-tokens 1000 --output-tokens 8"
+    with bench.server() as server:
+        process, run, _ = bench.roofcal(server, flags)
+    rows = [(int(row["id"].rpartition("-")[2]) % 2, row) for row in server.truth() if row["id"]]
+    edges = sorted((int(row["last_ns"]), -1) if turn else (int(row["read_ns"]), 1) for turn, row in rows)
+    peak = int(np.cumsum([step for _, step in edges]).max())
+    holds = peak >= 10_000 and not run["requests"]["failed"]
+    yield "Sessions open at once, by the server's log", f"{peak:,}", "-", "10,000, and none failed", holds
+    yield "Peak memory with them, MB", f"{process.peak_mb:.0f}", "-", "under 500", process.peak_mb < 500
+    yield from memory(bench, args, turns=5)
 
 
 def start(bench: Bench, args: argparse.Namespace) -> Iterator[Row]:
@@ -208,7 +222,7 @@ def start(bench: Bench, args: argparse.Namespace) -> Iterator[Row]:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (cpu, rate, streams, memory, start)}
+    parts = {part.__name__: part for part in (cpu, rate, streams, memory, sessions, start)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; default: all")
     parser.add_argument("--pairs", type=int, default=5)

@@ -295,6 +295,7 @@ class _Test:
     def _schedule(self, workload: WorkloadSpec, rate: float | None, concurrency: int | None) -> Schedule:
         schedule, server = workload.schedule(rate, concurrency), self._target.server
         if self._prompt_limit:
+            schedule = fit_context(schedule, self._prompt_limit) if schedule.has_history else schedule
             schedule = dataclasses.replace(schedule, prompt_tokens=schedule.prompt_tokens.clip(max=self._prompt_limit))
             self._warn(
                 "lengths_cut", f"Prompts were shortened to {self._prompt_limit:,} tokens: the server refuses longer."

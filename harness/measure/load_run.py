@@ -72,7 +72,7 @@ def measure_run(
         own_prompts=own_prompts,
         deadline_s=deadline_s,
     )
-    if schedule.prefix_tokens:
+    if schedule.prefix_tokens and not own_prompts:
         replicas = condition_value(writer.record, "replicas")
         warm_prefix(job, max(replicas if isinstance(replicas, int) else 1, target.server.workers or 1))
     writer.record.methods["load"] = LOAD_METHOD

@@ -151,6 +151,8 @@ class Validation:
         return ValidationLoad(name, self._fitted(workload.schedule(None, clients)), None, None, workload.warmup_s)
 
     def _fitted(self, schedule: Schedule) -> Schedule:
+        if self.workload.own:  # the user's text is never cut
+            return schedule
         too_long = self.context_tokens and longest_request(schedule) > self.context_tokens
         return fit_context(schedule, self.context_tokens) if too_long and self.context_tokens else schedule
 

@@ -83,8 +83,9 @@ class WorkloadSpec:
             schedule = with_turns(schedule, self.turns, self.output, self.seed)
         if self.trace and rate and schedule.rate:
             schedule = faster(schedule, rate / schedule.rate)
+        prefix_tokens = int(self.own.common_bytes * self.own.tokens_a_byte) if self.own else self.prefix_tokens
         lockstep = self.scenario == "multi-stream"
-        return replace(schedule, shared_prefix=self.shared_prefix, prefix_tokens=self.prefix_tokens, lockstep=lockstep)
+        return replace(schedule, shared_prefix=self.shared_prefix, prefix_tokens=prefix_tokens, lockstep=lockstep)
 
     def _arrivals(self, rate: float | None, concurrency: int | None) -> Schedule:
         lengths, requests, duration_s, seed = (self.prompt, self.output), self.requests, self.duration_s, self.seed

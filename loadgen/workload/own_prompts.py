@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import os
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -12,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from roofcal.loadgen.workload.bodies import FollowUp, OwnPrompt
-from roofcal.loadgen.workload.prompt_rows import FIELDS, PROMPT_FIELDS, GivenTurn, RowReader, as_chat, text_bytes
+from roofcal.loadgen.workload.prompt_rows import FIELDS, PROMPT_FIELDS, GivenTurn, RowReader, as_chat, as_text
 from roofcal.loadgen.workload.session_columns import DELAY_NAMES, SESSION_NAMES, delay_s, delay_unit_s, group_turns
 from roofcal.loadgen.workload.sessions import numbered_turns
 from roofcal.loadgen.workload.trace_times import TIME_NAMES, Times
@@ -44,6 +45,7 @@ class OwnPrompts:
     prompts: list[OwnPrompt] = field(repr=False)
     rows: Schedule
     reply_bytes: NDArray[np.int32]  # of the file's own reply to each request
+    common_bytes: int  # of text that opens every session, such as tools and a system prompt
     is_timed: bool
     digest: str
     notices: list[Notice]
@@ -127,14 +129,17 @@ def _assemble(conversations: Iterator[list[tuple[GivenTurn, float]]], is_timed: 
     """Lay the conversations end to end, and take the digest that tells whether a file has changed."""
     prompts: list[OwnPrompt] = []
     counts, facts, digest = [], [], hashlib.sha256()
+    common: bytes | None = None
     for turns in conversations:
         counts.append(len(turns))
         (first, start_s), before = turns[0], None
+        if common != b"":
+            common = os.path.commonprefix([_text(first), common or _text(first)])
         for turn, at_s in turns:
             prompts.append(prompt := _prompt(turn, before, first))
             follows, think_s = isinstance(prompt, FollowUp), math.nan if turn.delay_s is None else turn.delay_s
-            tools = 0 if follows or "tools" not in turn.fields else len(msgspec.json.encode(turn.fields["tools"]))
-            sizes = text_bytes(turn.content) + tools, turn.limit, text_bytes(turn.reply or [])
+            added_text = as_text(turn.content) if follows else _text(turn)
+            sizes = len(added_text), turn.limit, len(as_text(turn.reply or []))
             facts.append((*sizes, start_s, at_s - start_s, think_s, follows))
             timing = [at_s, turn.delay_s] if is_timed or before else []
             digest.update(msgspec.json.encode([prompt, turn.limit, *timing]))
@@ -147,10 +152,16 @@ def _assemble(conversations: Iterator[list[tuple[GivenTurn, float]]], is_timed: 
         prompts=prompts,
         rows=rows,
         reply_bytes=replies.astype(np.int32),
+        common_bytes=len(common or b"") if len(counts) > 1 else 0,
         is_timed=is_timed,
         digest=digest.hexdigest()[:16],
         notices=[],
     )
+
+
+def _text(turn: GivenTurn) -> bytes:
+    """Join a request's tools and prompt, which is roughly how a chat template lays them out."""
+    return (msgspec.json.encode(turn.fields["tools"]) if "tools" in turn.fields else b"") + as_text(turn.content)
 
 
 def _prompt(turn: GivenTurn, before: GivenTurn | None, first: GivenTurn) -> OwnPrompt:

@@ -135,10 +135,10 @@ def as_chat(content: str | list[Message]) -> list[Message]:
     return [{"role": "user", "content": content}] if isinstance(content, str) else content
 
 
-def text_bytes(content: str | list[Message]) -> int:
-    """Measure the text of a prompt or a reply. Raises UnicodeError or TypeError if JSON cannot hold it."""
+def as_text(content: str | list[Message]) -> bytes:
+    """Join the text of a prompt or a reply, tool calls included."""
     parts = [part for one in as_chat(content) for part in (one.get("content"), one.get("tool_calls")) if part]
-    return sum(len(part.encode() if isinstance(part, str) else msgspec.json.encode(part)) for part in parts)
+    return b"".join(part.encode() if isinstance(part, str) else msgspec.json.encode(part) for part in parts)
 
 
 def _typed(name: str, cell: str) -> Any:

@@ -20,6 +20,7 @@ MAX_LINE_CHARS = 8 * 2**20
 MAX_COLUMNS = 1_000
 MAX_TITLE_LINES = 50
 MAX_UNSTREAMED_BYTES = 256 * 2**20  # a pipe or a JSON array is held in memory
+MAX_TEXT_ARRAY_BYTES = 2**30  # data sets of conversations, such as ShareGPT, come as one large array
 
 _CHUNK_ROWS = 10_000
 _INT64 = range(-(2**63), 2**63)
@@ -273,9 +274,13 @@ class Table:
             except (OSError, pyarrow.ArrowException) as error:
                 raise InputError(f"cannot read {self.path} as Parquet: {error}") from None
         elif self._form == "array":
+            most = MAX_TEXT_ARRAY_BYTES if self._free_text else MAX_UNSTREAMED_BYTES
             with self._text() as file:
-                if len(text := file.read(MAX_UNSTREAMED_BYTES + 1)) > MAX_UNSTREAMED_BYTES:
-                    raise InputError(f"{self.path} is over the limit of 256 MiB for a JSON array. Save it as JSONL.")
+                text = file.read(most + 1)
+            if len(text) > most:
+                raise InputError(
+                    f"{self.path} is over the limit of {most >> 20} MiB for a JSON array. Save it as JSONL."
+                )
             yield from enumerate(parse_json(text.strip("\ufeff\x1a\0"), self.path), 1)
         else:
             for number, line in self._lines():

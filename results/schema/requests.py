@@ -97,7 +97,7 @@ class Schedule:
     1. `sessions.carries_history[i]`: it opens with all of request i - 1, prompt and reply. The rest is its own.
     2. `prefixes`: it opens with its blocks, the last of which may be cut short.
     3. `prefix_tokens`: it opens with that many tokens of one common text, or with all but its last if it is shorter.
-       Every replica has seen that text before the run starts.
+       Every replica has seen that text before the run starts or, with the user's own prompts, at its first request.
     4. `shared_prefix`: that share of it is the start of one common text, which no replica has seen yet.
     """
 

@@ -2,7 +2,6 @@
 
 import json
 
-import numpy as np
 import pytest
 
 from roofcal.calibration.decide.traffic import Traffic
@@ -38,12 +37,13 @@ def workload(**flags):
 def test_a_simulated_turn_waits_for_the_reply_and_the_think_time(flags, replicas, sent_ms):
     described = workload(**CHAT, **flags)
     schedule = described.schedule(*described.loads()[0])
-    served = deployment(replicas=replicas)
-    rows = simulate(served, FACTORS, schedule, timer=toy_step, cached_tokens=np.zeros(4, np.int32)).samples.requests
+    served = deployment(replicas=replicas, prefix_caching=False)
+    rows = simulate(served, FACTORS, schedule, timer=toy_step).samples.requests
     assert (1e3 * rows["scheduled_s"]).tolist() == pytest.approx(sent_ms)
     assert rows["turn"].tolist() == [0, 1, 0, 1]
 
 
+@pytest.mark.slow
 def test_a_calibration_offers_sessions_at_shares_of_its_capacity_in_requests():
     bench = SimulatedBench(simulator())
     record = calibrate(bench, turns=4, think_time="200ms", prompt_tokens=300, output_tokens=40)

@@ -40,7 +40,7 @@ def test_two_nodes_run_one_schedule_into_one_record(tmp_path):
     assert done.returncode == 0, done.stderr
     seen = json.loads((tmp_path / "seen.json").read_text())
     assert seen["interfaces"] == ["lo"]
-    assert seen["prompts"] == 80
+    assert (seen["prompts"], seen["turns"]) == (80, [40, 40])
     assert "has 2 CPUs" in seen["too_many"]
     local, remote = (read_samples(tmp_path / result["record"], "run-00").requests for result in seen["results"])
     assert remote["scheduled_s"] == pytest.approx(local["scheduled_s"], abs=1e-6)
@@ -60,11 +60,14 @@ def inside(scratch):
         load = [sys.executable, "-m", "roofcal.harness", "load", "--url", fake.url, "--json"]
         load += ["--rate", "40", "--requests", "40", "--output-tokens", "4"]
         results = [json.loads(subprocess.check_output([*load, *more])) for more in ([], ["--ray", ADDRESS])]
+        prompts = len({tuple(request.prompt[:8]) for request in fake.scheduled})
+        sessions = json.loads(subprocess.check_output([*load, "--ray", ADDRESS, "--turns", "2"]))
         too_many = subprocess.run([*load, "--ray", ADDRESS, "--workers", "3"], capture_output=True, text=True)
     seen = {
         "interfaces": [link["ifname"] for link in links],
         "results": results,
-        "prompts": len({tuple(request.prompt[:8]) for request in fake.scheduled}),
+        "prompts": prompts,
+        "turns": [turn["ok"] for turn in sessions["runs"][0]["turns"]],
         "too_many": too_many.stderr,
     }
     Path("seen.json").write_text(json.dumps(seen))

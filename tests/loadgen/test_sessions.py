@@ -54,8 +54,8 @@ def replay(described, *, api="chat", takes_s=1.0, fails=(), reply=lambda index: 
         elif exchange.text is not None:
             exchange.text.append(reply(exchange.index))
         in_flight.append(exchange)
-    assert not requests._transcripts, "a session that has ended must free its history"
-    assert not requests._own_requests
+    held = requests._transcripts.keys() | requests._own_requests.keys()
+    assert not held & times(sent).keys(), "a session that has ended must free its history"
     return sent
 
 
@@ -308,6 +308,13 @@ def test_tools_go_with_every_turn_and_a_result_follows_the_call_that_it_answers(
     assert (first["tools"], second["tools"], second["temperature"], second["max_tokens"]) == (TOOLS, TOOLS, 0.1, 10)
     assert [role for role, _ in said(second)] == ["system", "user", "assistant", "tool"]
     assert second["messages"][2]["tool_calls"][0]["id"] == second["messages"][3]["tool_call_id"]
+
+
+def test_text_that_opens_every_prompt_is_a_prefix_for_the_model(saved):
+    rows = [{"system": "s" * 400, "prompt": letter * 40} for letter in "abc"]
+    schedule = schedule_of(prompts=saved(*rows))
+    assert (schedule.prefix_tokens, schedule.prompt_tokens.tolist()) == (100, [110] * 3)
+    assert schedule_of(prompts=saved(*rows, {"prompt": "other"})).prefix_tokens == 0
 
 
 def test_cut_and_empty_conversations_are_read_as_they_come(saved):
