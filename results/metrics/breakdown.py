@@ -1,13 +1,13 @@
 """A run by the turn of a session and by the stage of a ramp."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from roofcal.results.metrics.latencies import Rows, failed, request_latencies_s, within
+from roofcal.results.metrics.latencies import Mask, Rows, failed, request_latencies_s, within
 from roofcal.results.metrics.slo import Slo
 from roofcal.results.schema.requests import Outcome, Samples
 from roofcal.results.schema.runs import Latency, Ramp, Stage, TurnGroup
@@ -50,14 +50,14 @@ class SessionAges:
 
 
 class _Group:
-    """Some of a run's requests. Their latencies are held, at 12 bytes a request."""
+    """The counts and latencies of some of a run's requests."""
 
     def __init__(self) -> None:
         self.requests = self.ok = self.failed = self.good = self.prompt_tokens = self.cached_tokens = 0
         self.last_turn = 0
-        self._latencies_s: dict[str, list[NDArray[np.float32]]] = {name: [] for name in _LATENCIES}
+        self.latencies: dict[str, Latency] = {}
 
-    def add(self, rows: Rows, good: NDArray[np.bool_]) -> None:
+    def add(self, rows: Rows, good: Mask) -> None:
         ok = rows[rows["error"] == Outcome.OK]
         self.requests += len(rows)
         self.ok += len(ok)
@@ -66,15 +66,6 @@ class _Group:
         self.prompt_tokens += int(ok["prompt_tokens"].sum(dtype=np.int64))
         self.cached_tokens += int(ok["cached_tokens"].clip(0).sum(dtype=np.int64))
         self.last_turn = max(self.last_turn, int(rows["turn"].max()) + 1)
-        latencies = request_latencies_s(ok)
-        for name, pieces in self._latencies_s.items():
-            pieces.append(latencies[name][~np.isnan(latencies[name])].astype(np.float32))
-
-    def latency(self, name: str) -> Latency | None:
-        if not len(values_ms := 1e3 * np.concatenate(self._latencies_s[name], dtype=np.float64)):
-            return None
-        figures = (values_ms.mean(), *np.percentile(values_ms, [50, 90, 99]), values_ms.max())
-        return Latency(*(round(float(value), 6) for value in figures))
 
 
 class Breakdown:
@@ -91,16 +82,38 @@ class Breakdown:
     def add(self, samples: Samples) -> None:
         if not (self._by_turn or self._ramp):
             return
-        kept = samples.requests["scheduled_s"] >= self._warmup_s
-        rows, good = samples.requests[kept], within(samples, self._slo)[kept]
+        rows, good = samples.requests, within(samples, self._slo)
         self._reports_cache |= bool((rows["cached_tokens"] >= 0).any())
-        if self._by_turn:
-            _sort(self._turns, _FIRST_TURNS.searchsorted(rows["turn"] + 1.0, "right") - 1, rows, good)
+        for group, members in self._groups(rows):
+            group.add(rows[members], good[members])
         if self._ramp:
-            during = rows["scheduled_s"] <= self._ramp.end_s + 1e-6  # sessions go on after the ramp
-            stage = self._edges_s[:-1].searchsorted(rows["scheduled_s"][during], "right") - 1
-            _sort(self._stages, stage, rows[during], good[during])
             self._add_throughput(samples)
+
+    def add_latencies(self, pieces: Callable[[], Iterable[Samples]]) -> None:
+        """Read the samples again for each latency, so that only 4 bytes a request are held at a time."""
+        for name in _LATENCIES if self._turns or self._stages else ():
+            found: defaultdict[_Group, list[NDArray[np.float32]]] = defaultdict(list)
+            for piece in pieces():
+                values_s = request_latencies_s(piece.requests)[name].astype(np.float32)
+                known = (piece.requests["error"] == Outcome.OK) & ~np.isnan(values_s)
+                for group, members in self._groups(piece.requests):
+                    found[group].append(values_s[members & known])
+            for group, parts in found.items():
+                if len(values_s := np.concatenate(parts)):
+                    figures = (values_s.mean(dtype=np.float64), *np.percentile(values_s, [50, 90, 99]), values_s.max())
+                    group.latencies[name] = Latency(*(round(1e3 * float(value), 6) for value in figures))
+
+    def _groups(self, rows: Rows) -> Iterator[tuple[_Group, Mask]]:
+        """Yield each turn and each stage that these requests fall in, and which of them do."""
+        due_s = rows["scheduled_s"]
+        turn = _FIRST_TURNS.searchsorted(rows["turn"] + 1.0, "right") - 1
+        stage = self._edges_s[:-1].searchsorted(due_s, "right") - 1
+        for groups, keys, kept in (
+            (self._turns, turn, (due_s >= self._warmup_s) & self._by_turn),
+            (self._stages, stage, (stage >= 0) & (due_s <= self._edges_s[-1] + 1e-6)),  # sessions outlast a ramp
+        ):
+            for key in np.unique(keys[kept]).tolist():
+                yield groups[key], kept & (keys == key)
 
     def _add_throughput(self, samples: Samples) -> None:
         """Count replies and tokens in the stage in which they came."""
@@ -147,14 +160,9 @@ class Breakdown:
             if self._reports_cache and group.prompt_tokens
             else None,
             "slo_share": group.good / group.requests if judged else None,
-        } | {f"{name}_ms": None if name in withheld else group.latency(name) for name in _LATENCIES}
+        } | {f"{name}_ms": None if name in withheld else group.latencies.get(name) for name in _LATENCIES}
 
 
 def _stage_edges_s(ramp: Ramp) -> NDArray[np.float64]:
     stages = min(max(int((ramp.end_s - ramp.start_s) / _STAGE_S), _FEWEST_STAGES), _MOST_STAGES)
     return np.linspace(ramp.start_s, ramp.end_s, stages + 1)
-
-
-def _sort(groups: defaultdict[int, _Group], keys: NDArray[np.intp], rows: Rows, good: NDArray[np.bool_]) -> None:
-    for key in np.unique(keys[keys >= 0]).tolist():
-        groups[key].add(rows[keys == key], good[keys == key])

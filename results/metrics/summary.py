@@ -86,6 +86,7 @@ def summarize_pieces(
     stall = waits.stall(answered_s.get("ttft", 0), answered_s.get("chunk_gap", 0), evidence.longest_pause_s)
     evidence.stalled = bool(stall and stall.invalidates)
     _withhold(run, streaming.withheld(), evidence.stalled)
+    breakdown.add_latencies(pieces)
     run.turns = breakdown.turns(run.withheld)
     run.stages = breakdown.stages(run.withheld, tally.end_s if setup.stopped else math.inf)
     in_slo = any(bound.metric in run.withheld for bound in slo)

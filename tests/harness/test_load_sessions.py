@@ -49,10 +49,8 @@ def test_sessions_give_cache_hits_and_latency_by_turn_everywhere(cli, tmp_path):
     assert run.cached_share == pytest.approx((44 + 68) / (40 + 64 + 88))
     assert (run.input_tok_s, run.usd_per_request) == pytest.approx((64 * run.req_s, 0.001 / run.req_s))
     assert derive_run(stored.folder, "run-00") == run
-    for text in (done.stdout, record_report(stored.record)):
-        assert [
-            words for words in ("100 sessions/s", "By turn", "58%", "per 1,000 requests") if words not in text
-        ] == []
+    for text, cost in ((done.stdout, "per 1,000 requests"), (record_report(stored.record), "$/1k req")):
+        assert [words for words in ("100 sessions/s", "By turn", "58.3%", cost) if words not in text] == []
     assert to_frame([stored], "turns")["cached_share"].tolist() == pytest.approx([0, 44 / 64, 68 / 88])
     assert to_frame([stored], "requests")["turn"].tolist() == [1, 2, 3] * 4
     assert to_frame([stored], "runs")[["session_rate", "request_rate"]].values.tolist() == [[100, 300]]
