@@ -134,7 +134,7 @@ def _assemble(conversations: Iterator[list[tuple[GivenTurn, float]]], is_timed: 
         counts.append(len(turns))
         (first, start_s), before = turns[0], None
         if common != b"":
-            common = os.path.commonprefix([_text(first), common or _text(first)])  # noqa: RUF071 (text, not paths)
+            common = os.path.commonprefix([_text(first), common or _text(first)]) or b""  # noqa: RUF071 (text, not paths)
         for turn, at_s in turns:
             prompts.append(prompt := _prompt(turn, before, first))
             follows, think_s = isinstance(prompt, FollowUp), math.nan if turn.delay_s is None else turn.delay_s
