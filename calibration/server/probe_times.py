@@ -133,7 +133,8 @@ def _mixed_steps(samples: Samples, batch: int) -> _Found | None:
     typical_s, replicas = _read_stalls(np.array(stalls_s), step_s)
     if typical_s.min() <= -step_s:
         return None
-    lag_s = float(np.median(lags_s)) if replicas else None
+    # A shorter stall could be confused with the gap of two steps around a first token that comes late.
+    lag_s = float(np.median(lags_s)) if np.median(typical_s) > 3 * step_s else None
     return _Found(batch, float(np.mean(contexts)), _computed_tokens(prompts), typical_s + step_s, replicas, lag_s)
 
 

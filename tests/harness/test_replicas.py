@@ -73,6 +73,14 @@ def test_tokens_that_leave_a_step_late_are_told_from_requests_that_enter_a_step_
     assert ("server.late_tokens" in record.conditions) == late
 
 
+def test_a_stall_of_about_two_steps_is_not_used_to_judge_late_tokens():
+    slow = msgspec.structs.replace(TRUTH, bandwidth_efficiency=0.15, kv_efficiency=0.15, mfu=0.14)
+    record = calibrate(SimulatedBench(replace(simulator(slow, engine="sglang"), late_tokens=True)))
+    short, long = [probe for probe in record.server.probes if probe.kind == "mixed"]
+    assert (short.replicas_seen, short.first_token_lag_s) == (1, None)
+    assert long.first_token_lag_s > 0
+
+
 def test_late_tokens_wait_for_the_next_step_unless_there_is_none():
     schedule = Schedule(np.array([0.0, 0.5, 9.0]), np.full(3, 100, np.int32), np.full(3, 1, np.int32))
     factors = msgspec.structs.replace(TRUTH, request_overhead_s=0.0)
