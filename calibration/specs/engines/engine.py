@@ -1,5 +1,6 @@
 """What an engine declares. Each module beside this one fills it in for one engine."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
@@ -116,6 +117,12 @@ class Engine:
     dp_shares_experts: bool = False  # its data-parallel ranks of a mixture of experts step together, as one replica
     tells_prompt_limit: bool = True  # it accepts any prompt that fits the context length that it tells
     cache_salt: bool = False  # it keeps prefix caches apart by this request field
+
+
+def release(deployment: Deployment) -> tuple[int, ...] | None:
+    """The numbers of the engine's version, or None. A build from source, such as 0.1.dev, tells none."""
+    stated = re.match(r"v?(?!0\.1\.dev|0\.0\.0)(\d{1,4})\.(\d{1,4})(?:\.(\d{1,4}))?", deployment.engine_version or "")
+    return tuple(int(number or 0) for number in stated.groups()) if stated else None
 
 
 def at(document: Any, *path: str) -> Any:

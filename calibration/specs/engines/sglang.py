@@ -14,6 +14,7 @@ from roofcal.calibration.specs.engines.engine import (
     at,
     count,
     gauge,
+    release,
 )
 from roofcal.calibration.specs.layers import CompressedAttention
 
@@ -27,6 +28,13 @@ def _scheduling(gpu: Gpu) -> Scheduling:
         (tokens for gib, tokens in ((20, 2048), (60, 4096), (160, 8192)) if gpu.memory_bytes < gib * GIB), 16384
     )
     return Scheduling(max_batch=2048, max_step_tokens=chunk, mixed_steps=False, admission="peak")
+
+
+def _graphed_tokens(deployment: Deployment) -> int:
+    """Prefill has had graphs by default since 0.5.10. A nightly build, which has no number, is taken to lack them."""
+    if deployment.engine_version and (release(deployment) or (0,)) < (0, 5, 10):
+        return 0
+    return deployment.max_step_tokens or _scheduling(deployment.gpu).max_step_tokens
 
 
 def _memory(deployment: Deployment) -> MemoryRule:
@@ -93,7 +101,7 @@ SGLANG = Engine(
     title="SGLang",
     owned_by="sglang",
     scheduling=_scheduling,
-    graphed_tokens=lambda deployment: deployment.max_step_tokens or _scheduling(deployment.gpu).max_step_tokens,
+    graphed_tokens=_graphed_tokens,
     memory=_memory,
     command=CommandLine(
         programs=("sglang serve", "sglang.launch_server"),

@@ -1,6 +1,5 @@
 """vLLM, as of 0.35."""
 
-import re
 from typing import Any
 
 from roofcal.calibration.specs.deployment import Deployment, Gpu
@@ -15,6 +14,7 @@ from roofcal.calibration.specs.engines.engine import (
     at,
     cache_tokens,
     count,
+    release,
 )
 
 
@@ -29,10 +29,9 @@ def _scheduling(gpu: Gpu) -> Scheduling:
     return Scheduling(max_batch=max_batch, max_step_tokens=max_step_tokens, admission="prompt")
 
 
-def _version(deployment: Deployment) -> tuple[int, int]:
-    """An unknown version is taken for 0.21. So is a build from source, which calls itself 0.1.dev."""
-    stated = re.match(r"v?(?!0\.1\.dev)(\d{1,4})\.(\d{1,4})", deployment.engine_version or "")
-    return (int(stated[1]), int(stated[2])) if stated else (0, 21)
+def _version(deployment: Deployment) -> tuple[int, ...]:
+    """An unknown version is taken for 0.21."""
+    return release(deployment) or (0, 21)
 
 
 def _graphed_tokens(deployment: Deployment) -> int:
