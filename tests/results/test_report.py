@@ -37,7 +37,7 @@ SECTIONS = {
 }
 MARKUP = """"'></title></style></svg><img src=x onerror=alert(1)><script>alert(1)</script>`{{7*7}}\u202e"""
 # Fields that hold one of a few fixed words, and so no one's text.
-FIXED = {"kind", "status", "source", "stage", "basis", "suite", "op", "pace", "phase", "verdict", "stopped"}
+FIXED = {"kind", "status", "source", "stage", "basis", "suite", "op", "pace", "phase", "verdict", "stopped", "clock"}
 
 
 class Page(HTMLParser):
