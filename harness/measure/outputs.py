@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from roofcal.results.schema.conditions import Conditions
 from roofcal.results.schema.device import DeviceReport
-from roofcal.results.schema.findings import Gap, Notice
+from roofcal.results.schema.findings import Gap, Notice, SettingAdvice
 from roofcal.results.schema.record import FactorSet, Record, Rung
 from roofcal.results.schema.runs import MaxRate, Run
 from roofcal.results.schema.server import ServerReport
@@ -45,6 +45,8 @@ class CalibrateOutput(Struct, kw_only=True):
     factors: FactorSet
     gaps: list[Gap]
     ladder: list[Rung]
+    advice: list[SettingAdvice]
+    advice_notes: list[str]
     conditions: Conditions
     device: DeviceReport | None
     server: ServerReport | None
@@ -62,6 +64,8 @@ def calibrate_output(record: Record, folder: Path) -> CalibrateOutput:
         factors=replace(record.factors, engine=engine and replace(engine, draws={})),
         gaps=record.gaps,
         ladder=record.ladder,
+        advice=record.advice,
+        advice_notes=record.advice_notes,
         conditions=record.conditions,
         device=record.device and replace(record.device, cases=[]),
         server=record.server,

@@ -51,13 +51,19 @@ class Gap(Struct, frozen=True, kw_only=True):
 
 
 class SettingAdvice(Struct, frozen=True, kw_only=True):
-    """A change to one of the engine's own flags, and its predicted gain in a metric. A gain of 0.5 is +50%."""
+    """A change to one of the engine's own flags, and its predicted gain in a metric. A gain of 0.5 is +50%.
+
+    The gain is that of this change alone. `metric` is capacity_req_s, or slo_req_s: the highest rate within the SLO.
+    """
 
     setting: str
     current: str | int | float | bool | None
     proposed: str | int | float | bool
     metric: str
     gain: Estimate
+    flags: str = ""  # the change, as it is typed on the engine's command line
+    caveat: Literal["accuracy", "assumption"] | None = None  # it alters the model's outputs, or rests on a guess
+    note: str = ""
 
 
 def exact(value: float) -> Estimate:
