@@ -1,9 +1,10 @@
 """The names of metrics, factors, loads and verdicts, shared by the terminal and the report."""
 
 import re
+from collections.abc import Mapping
 
 from roofcal.results.schema.comparison import Check
-from roofcal.results.schema.conditions import Scalar
+from roofcal.results.schema.conditions import Scalar, layout_sizes, total_gpus
 from roofcal.results.schema.factors import FACTORS, Factor
 from roofcal.results.schema.findings import Gap
 from roofcal.results.schema.record import Record
@@ -144,10 +145,27 @@ def condition_value(record: Record, key: str) -> Scalar | None:
     return record.conditions[key].value if key in record.conditions else None
 
 
+def worker_layout(sizes: Mapping[str, int], pool: str = "") -> str:
+    """Say how one worker is split, such as `TP 8, EP 8`. It is empty for one GPU. `pool` prefixes that pool's sizes."""
+    forms = {"tp": "TP {}", "ep": "EP {}", "attention_dp": "attention DP {}", "pp": "PP {}"}
+    own = {form: sizes.get(pool + name, sizes.get(name, 1)) for name, form in forms.items()}
+    return ", ".join(form.format(size) for form, size in own.items() if size > 1)
+
+
+def hardware_label(gpu: str, sizes: Mapping[str, int]) -> str:
+    """Count the GPUs and say how they are split, from the sizes under the names of their flags."""
+    parts, replicas = [worker_layout(sizes)], sizes.get("replicas", 1)
+    if sizes.get("prefill_workers"):
+        pools = [
+            (f"{sizes.get(f'{it}_workers', 1):,} {it}", worker_layout(sizes, f"{it}_")) for it in ("prefill", "decode")
+        ]
+        parts = [" + ".join(f"{workers} at {split}" if split else workers for workers, split in pools)]
+    text = ", ".join(filter(None, [*parts, f"{replicas:,} replicas" * (replicas > 1)]))
+    return f"{total_gpus(sizes):,} x {gpu}" + (f" ({text})" if text else "")
+
+
 def gpu_layout(gpu: str, tp: int, replicas: int, ep: int = 1, attention_dp: int = 1, pp: int = 1) -> str:
-    sizes = {"TP {}": tp, "EP {}": ep, "attention DP {}": attention_dp, "PP {}": pp, "{:,} replicas": replicas}
-    layout = [form.format(size) for form, size in sizes.items() if size > 1]
-    return f"{tp * pp * replicas:,} x {gpu}" + (f" ({', '.join(layout)})" if layout else "")
+    return hardware_label(gpu, {"tp": tp, "replicas": replicas, "ep": ep, "attention_dp": attention_dp, "pp": pp})
 
 
 def subject(record: Record) -> str:
@@ -166,10 +184,9 @@ def _deployment(record: Record) -> str:
     gpu = condition_value(record, "gpu")
     if record.device and record.device.kind == "cpu" and gpu == "cpu":
         gpu = record.device.name
-    told = (condition_value(record, key) for key in ("tp", "replicas", "server.ep", "server.attention_dp", "server.pp"))
-    sizes = [size if isinstance(size, int) else 1 for size in told]
+    sizes = layout_sizes(record.conditions)
     words: list[Scalar | None] = [condition_value(record, "model") or "Unknown model", condition_value(record, "dtype")]
-    words.append(gpu and f"on {gpu_layout(str(gpu), *sizes) if max(sizes) > 1 else gpu}")
+    words.append(gpu and f"on {hardware_label(str(gpu), sizes) if total_gpus(sizes) > 1 else gpu}")
     if not record.simulated and (engine := condition_value(record, "engine")):
         words += [f"with {engine}", condition_value(record, "engine_version")]
     return " ".join(str(word) for word in words if word)

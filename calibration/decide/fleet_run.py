@@ -11,6 +11,7 @@ from roofcal.calibration.model.limits import limits
 from roofcal.calibration.model.scenario import Scenario
 from roofcal.calibration.model.simulation import simulate
 from roofcal.calibration.model.step import Chunk, step_timer
+from roofcal.calibration.specs.pools import prefill_pool
 from roofcal.results.metrics.slo import Slo
 from roofcal.results.metrics.summary import summarize
 from roofcal.results.schema.requests import Samples
@@ -18,6 +19,7 @@ from roofcal.results.schema.runs import BoundResult, Run
 
 # What each costs to simulate and summarise, in roughly microseconds. Quiet steps are taken many at a time.
 _REQUEST_WORK, _TIMED_STEP_WORK, _QUIET_STEP_WORK, _GAP_WORK = 20.0, 3.5, 0.25, 0.09
+_POOLED, _INTERLEAVED = 1.2, 3.0  # times a timed step: of a decode worker, and of workers that wait for each other
 
 
 class OutOfWork(Exception):
@@ -43,18 +45,22 @@ class FleetRun:
 
 
 def run_trial(replica: Scenario, replicas: int, traffic: Traffic, slo: Slo, most_work: float) -> FleetRun:
-    in_flight = min(replica.at(rate=traffic.rate / replicas).concurrency, replica.max_batch)
-    prefill_steps = traffic.mean_prompt / limits(replica.deployment).max_step_tokens
+    in_flight = min(replica.at(rate=traffic.rate / replicas).concurrency, replica.max_concurrency)
+    prefill_steps = traffic.mean_prompt / limits(prefill_pool(replica.deployment)).max_step_tokens
     excerpt = traffic.excerpt(replicas, in_flight, prefill_steps, replica.deployment.routing)
     deployment = structs.replace(replica.deployment, replicas=excerpt.replicas)
     timed = any(bound.metric == "itl" for bound in slo)
     tokens = float(excerpt.schedule.output_tokens.sum())
-    work = _REQUEST_WORK * len(excerpt.schedule) + tokens * (_QUIET_STEP_WORK / max(1.0, in_flight) + _GAP_WORK * timed)
+    batch, timed_step_work = max(1.0, in_flight / replica.deployment.decoders), _TIMED_STEP_WORK
+    work = _REQUEST_WORK * len(excerpt.schedule) + tokens * (_QUIET_STEP_WORK / batch + _GAP_WORK * timed)
+    if deployment.prefill_workers:  # only decode steps pass the timer
+        work += (_REQUEST_WORK + _TIMED_STEP_WORK * max(1.0, prefill_steps)) * len(excerpt.schedule)
+        timed_step_work *= _INTERLEAVED if traffic.requests.sessions else _POOLED
     step_s = step_timer(deployment, replica.factors)
 
     def counted(sequences: float, context_tokens: float, chunks: Sequence[Chunk]) -> float:
         nonlocal work
-        work += _TIMED_STEP_WORK
+        work += timed_step_work
         if work > most_work:
             raise OutOfWork
         return step_s(sequences, context_tokens, chunks)

@@ -37,7 +37,7 @@ def capacity_req_s(scenario: Scenario) -> float:
     return scenario.at(rate=math.inf).req_s
 
 
-def highest_rate(scenario: Scenario, slo: Slo) -> float | None:
+def highest_rate(scenario: Scenario, slo: Slo, precision: float = 1e-6) -> float | None:
     """The highest request rate that meets the SLO, or None where even an idle server misses it."""
     capacity = capacity_req_s(scenario)
     if not slo:
@@ -47,4 +47,4 @@ def highest_rate(scenario: Scenario, slo: Slo) -> float | None:
         point = scenario.at(rate=rate)
         return not point.saturated and missed(scenario, point, slo) is None
 
-    return largest(meets, capacity * _IDLE_SHARE, capacity)
+    return largest(meets, capacity * _IDLE_SHARE, capacity, precision)

@@ -59,7 +59,7 @@ class Pools:
         if load.load == "open" and (load.rate or 0.0) < capacity:
             return self._open(load.rate or 0.0)
         batch = self._batch_at(capacity, 0.0)
-        ttft_s = math.inf if load.load == "open" else self._ttft_s(0.0, batch, 1.0)
+        ttft_s = math.inf if load.load == "open" else self._ttft_s(0.0, 1.0, self._step_s(batch), 0.0)
         return self._outcome(batch, capacity, ttft_s, saturated=True)
 
     def _step_s(self, batch: float) -> float:
@@ -73,10 +73,10 @@ class Pools:
         found = largest(lambda batch: self._rate(batch, own) <= rate, _LEAST_BATCH, self._decode.room, _PRECISION)
         return found or _LEAST_BATCH
 
-    def _ttft_s(self, rate: float, batch: float, ticks: float) -> float:
-        """TTFT where the decode worker has room: its step under way, if any, and then the request's own."""
-        steps = 1 + min(1.0, batch) * (0.5 + self._decode.wait_steps) * bool(rate)
-        return self._outside_s + self._prefill.time_s(rate, ticks) + steps * self._step_s(batch)
+    def _ttft_s(self, rate: float, ticks: float, step_s: float, busy: float) -> float:
+        """TTFT where the decode worker has room: the step under way, if it is `busy`, and then the request's own."""
+        steps = 1 + min(1.0, busy) * (0.5 + self._decode.wait_steps)
+        return self._outside_s + self._prefill.time_s(rate, ticks) + steps * step_s
 
     def _ticks(self, workers: int) -> float:
         load = self._workload
@@ -87,7 +87,7 @@ class Pools:
         decode, ticks = self._decode, self._ticks(self._decoders)
         own = (1 + 1 / ticks) / 2
         batch = self._batch_at(rate, own)
-        ttft_s = self._ttft_s(rate, batch, self._ticks(self._prefill.workers))
+        ttft_s = self._ttft_s(rate, self._ticks(self._prefill.workers), self._step_s(batch + own), batch)
         servers = decode.room * self._step_s(decode.room) / self._step_s(1)  # a batch runs faster as it empties
         ttft_s += queue_wait_s(rate / self._decoders, self.decode_req_s / self._decoders, servers, ticks)
         return self._outcome(batch + own, rate, ttft_s, saturated=False)
@@ -95,15 +95,18 @@ class Pools:
     def _closed(self, clients: float, first_round: float) -> Outcome:
         """The batch at which every client is either decoding or waiting for its first token."""
         ticks, others = self._ticks(self._prefill.workers), 1 - 1 / clients
-        burst_s = max(0.0, clients - self._prefill.workers) / 2 / self.prefill_req_s
+        # All clients start at once, so in the first round a prompt waits for half of the others.
+        first_s = (
+            self._ttft_s(0.0, ticks, 0.0, 0.0) + max(0.0, clients - self._prefill.workers) / 2 / self.prefill_req_s
+        )
+        steps = self._decode.output
 
         def enough_clients(batch: float) -> bool:
-            rate = self._rate(batch)
-            if rate >= self.prefill_req_s:
+            step_s = self._step_s(batch)
+            if (rate := self._decoders * batch / (steps * step_s)) >= self.prefill_req_s:
                 return False
-            steady_s, first_s = self._ttft_s(others * rate, batch, ticks), self._ttft_s(0.0, batch, ticks) + burst_s
-            ttft_s = steady_s + first_round * (first_s - steady_s)
-            return rate * (ttft_s + (self._decode.output - 1) * self._step_s(batch)) <= clients
+            steady_s = self._ttft_s(others * rate, ticks, step_s, others * batch)
+            return rate * (steady_s + first_round * (first_s + step_s - steady_s) + (steps - 1) * step_s) <= clients
 
         batch = largest(enough_clients, _LEAST_BATCH, self._decode.room, _PRECISION) or _LEAST_BATCH
         rate = self._rate(batch)

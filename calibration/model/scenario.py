@@ -90,7 +90,19 @@ class Scenario:
 
     def at(self, *, concurrency: float | None = None, rate: float | None = None) -> Prediction:
         """A closed loop of clients, or Poisson arrivals that go to the replicas round-robin."""
-        workload = Workload(
+        workload = self._workload(concurrency, rate)
+        if self.first_order:
+            return first_order.predict(self.deployment, self.factors, workload)
+        return self._predictor.predict(workload)
+
+    @property
+    def pool_req_s(self) -> tuple[float, float] | None:
+        """The capacities of the prefill pool and of the decode pool, where they are separate."""
+        pools = self._predictor.pools(self._workload(None, None))
+        return (pools.prefill_req_s, pools.decode_req_s) if pools else None
+
+    def _workload(self, concurrency: float | None, rate: float | None) -> Workload:
+        return Workload(
             prompt_tokens=self.prompt_tokens,
             output_tokens=self.output_tokens,
             load="closed" if rate is None else "open",
@@ -99,9 +111,6 @@ class Scenario:
             cached_share=self.cached_share,
             prefix_tokens=self.prefix_tokens,
         )
-        if self.first_order:
-            return first_order.predict(self.deployment, self.factors, workload)
-        return self._predictor.predict(workload)
 
     def bound(self, point: Prediction) -> Bound:
         """The first order names the longer side of its decode step.

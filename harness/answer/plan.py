@@ -1,24 +1,30 @@
 """The cheapest deployment that meets a target."""
 
+import math
 from collections.abc import Iterator
-from itertools import product
 
-from msgspec import structs
-
-from roofcal.calibration.decide.planning import Fleet, Goal, Layout, Ranking, Rejection, search
-from roofcal.calibration.factors.choice import FactorSource
-from roofcal.calibration.factors.recorded import from_record, with_settings
-from roofcal.calibration.model.memory import check_split, context_warnings
+from roofcal.calibration.decide.daily import mean_share
+from roofcal.calibration.decide.planning import Budget, Fleet, Goal, Ranking, Rejection, confirm, screen, search
+from roofcal.calibration.decide.pool_planning import confirm_pools, screen_pools
+from roofcal.calibration.model.memory import context_warnings
 from roofcal.calibration.model.notices import hardware_notices
-from roofcal.calibration.model.scenario import Scenario
-from roofcal.calibration.model.speculation import check_draft
 from roofcal.calibration.specs.dtypes import bytes_per_weight
-from roofcal.calibration.specs.facts import CHECKPOINT, Facts, flag_of
+from roofcal.calibration.specs.pools import pools
 from roofcal.harness.answer.hits import hit_notices
+from roofcal.harness.answer.plan_day import price_day, read_day
 from roofcal.harness.answer.plan_goal import read_goal, verify_command
-from roofcal.harness.answer.plan_output import ApiComparison, PlannedFleet, PlanOutput, Price, RuledOut
-from roofcal.harness.answer.prices import SAMPLE_PRICES_NOTED, Offer, offers
-from roofcal.harness.answer.question import read_question, setup_of
+from roofcal.harness.answer.plan_layouts import Space
+from roofcal.harness.answer.plan_output import (
+    ApiComparison,
+    PlannedFleet,
+    PlanOutput,
+    PoolsVerdict,
+    Price,
+    Quantized,
+    RuledOut,
+)
+from roofcal.harness.answer.prices import SAMPLE_PRICES_NOTED, offers
+from roofcal.harness.answer.question import setup_of
 from roofcal.harness.flags.answer import PlanOptions
 from roofcal.harness.terminal import Progress, silent
 from roofcal.results.errors import InputError
@@ -26,24 +32,41 @@ from roofcal.results.metrics.cost import usd_per_mtok
 from roofcal.results.metrics.slo import slo_text
 from roofcal.results.schema.findings import Notice
 
-_TP_SIZES = (1, 2, 4, 8)
+# In units of `FleetRun.work`, about a microsecond each. With the screening, they keep a plan within 30 s.
+_BUDGET = Budget(winner=8e6, others=6e6, most=11e6)
+_VERDICT_BUDGET = Budget(winner=3e6, others=0, most=6e6)
+_DAY_WORK = 3e6
 _THIN_MARGIN = 0.1
 _FEW_REQUESTS = 500  # five of them above a p99
 
 
 def run_plan(options: PlanOptions, progress: Progress = silent) -> PlanOutput:
     """That nothing meets the target is an answer, with no plans. Only unusable input raises InputError."""
-    asked, source = read_question(options)
-    offered, utilization = offers(options.gpus, options.price), options.utilization
-    api_prices = _api_prices(options)
+    options, day = read_day(options)
+    offered = offers(options.gpus, options.price)
+    space, api_prices = Space.read(options, offered), _api_prices(options)
+    source, utilization = space.source, mean_share(day) if day else options.utilization
     goal, notices = read_goal(options)
-    layouts = list(_layouts(options, asked, offered, source, goal))
-    outcome = search(layouts, goal, lambda fleet: progress(f"Simulating {_named(fleet.layout)}"))
+
+    def report(fleet: Fleet) -> None:
+        progress(f"Simulating {setup_of(fleet.deployment).hardware} in {fleet.deployment.dtype}")
+
+    if space.pools_only:
+        layouts, prefills = (space.layouts(goal.traffic, pool) for pool in ("decode_", "prefill_"))
+        screened = list(screen_pools(prefills, layouts, goal, space.workers))
+        outcome = search(screened, confirm if space.workers else confirm_pools, goal, _BUDGET, report)
+    else:
+        layouts = space.layouts(goal.traffic)
+        outcome = search([screen(layout, goal) for layout in layouts], confirm, goal, _BUDGET, report)
+    kinds = list(dict.fromkeys(layout.kind[:2] for layout in layouts))
     best = outcome.fleets[0] if outcome.fleets else None
     shown = (best.layout if best else layouts[0]).replica.deployment
     answer = PlanOutput(
-        plans=[_planned(fleet, goal, source, utilization) for fleet in outcome.fleets],
-        ruled_out=[_ruled_out(entry) for entry in sorted(outcome.rejections, key=lambda it: layouts.index(it.layout))],
+        plans=[_planned(fleet, goal, space, utilization) for fleet in outcome.fleets],
+        ruled_out=sorted(
+            map(_ruled_out, outcome.rejections), key=lambda it: (kinds.index((it.gpu, it.dtype)), it.tp * it.pp, it.pp)
+        ),
+        left_out=list(space.left_out(layouts)),
         model=shown.model.name,
         engine=shown.engine,
         rate=goal.traffic.rate,
@@ -65,49 +88,37 @@ def run_plan(options: PlanOptions, progress: Progress = silent) -> PlanOutput:
     answer.warnings += context_warnings(shown.model, goal.traffic.longest)
     hits_asked = goal.traffic.cached_share is not None or goal.traffic.requests.shares_prefixes
     answer.warnings += hit_notices(shown, hits_asked, source.record)
+    if space.allows_pools and not space.pools_only:
+        screened, to_beat_usd = list(screen_pools(layouts, layouts, goal)), best.usd_per_hour if best else math.inf
+        pooled = search(screened, confirm_pools, goal, _VERDICT_BUDGET, report, to_beat_usd)
+        answer.pools = _verdict(pooled, goal, space, utilization)
     if best:
+        answer.daily = price_day(best, goal, day, _DAY_WORK) if day else None
         gpu = next(offer.name for offer in offered if offer.gpu is shown.gpu)
         answer.verify_command = verify_command(best, gpu, options.model or shown.model.name, goal, options)
         answer.api = api_prices and _against_api(best, goal, utilization, *api_prices)
     return answer
 
 
-def _named(layout: Layout) -> str:
-    deployment = layout.replica.deployment
-    return f"{deployment.gpu.id} in {deployment.dtype} at TP {deployment.tp}"
+def _verdict(pooled: Ranking, goal: Goal, space: Space, utilization: float) -> PoolsVerdict:
+    if pooled.fleets:
+        return PoolsVerdict(pays=True, plan=_planned(pooled.fleets[0], goal, space, utilization))
+    if any(rejection.cause == "untried" for rejection in pooled.rejections):
+        return PoolsVerdict(pays=None)
+    costs = (rejection.usd_per_hour for rejection in pooled.rejections if rejection.usd_per_hour)
+    return PoolsVerdict(pays=False, from_usd_per_hour=min(costs, default=None))
 
 
-def _dtypes(options: PlanOptions, facts: Facts) -> list[str]:
-    """By default the checkpoint's own precision, and fp8. Four bits cost accuracy, so they are the user's call."""
-    if options.dtypes:
-        return list(dict.fromkeys(options.dtypes))
-    own = (facts.without(CHECKPOINT) if facts[CHECKPOINT] == "fp32" else facts).deployment().dtype
-    return [own, "fp8"] if bytes_per_weight(own) > 1 else [own]
-
-
-def _layouts(
-    options: PlanOptions, asked: Facts, offered: list[Offer], source: FactorSource, goal: Goal
-) -> Iterator[Layout]:
-    if source.record:
-        asked = from_record(asked, source.record, source.calibrated, ["model"])
-    for offer in offered:
-        on_gpu = asked | Facts.declared(gpu=offer.gpu)
-        for dtype, tp in product(_dtypes(options, on_gpu), dict.fromkeys(options.tp_sizes or _TP_SIZES)):
-            facts = on_gpu | Facts.declared(dtype=dtype, tp=tp)
-            deployment = (with_settings(facts, source.calibrated) if source.record else facts).deployment()
-            check_draft(deployment, flag_of)
-            if options.tp_sizes:
-                check_split(deployment.model, tp)  # the user's own size is refused, where one of ours is ruled out
-            lengths = goal.traffic.mean_prompt, goal.traffic.mean_output
-            hits = {"cached_share": goal.traffic.best_cached_share, "prefix_tokens": goal.traffic.common_tokens}
-            yield Layout(Scenario(deployment, source.choose(deployment).factors, *lengths, False, **hits), offer.price)
-
-
-def _planned(fleet: Fleet, goal: Goal, source: FactorSource, utilization: float) -> PlannedFleet:
-    deployment, traffic = fleet.layout.replica.deployment, goal.traffic
+def _planned(fleet: Fleet, goal: Goal, space: Space, utilization: float) -> PlannedFleet:
+    deployment, traffic, source = fleet.deployment, goal.traffic, space.source
+    stored = space.checkpoint(deployment)
+    widths: dict[Quantized, tuple[str, str]] = {
+        "weights": (deployment.dtype, stored.dtype),
+        "kv_cache": (deployment.kv_dtype, stored.kv_dtype),
+    }
     run = fleet.trial.run if fleet.trial else None
     return PlannedFleet(
-        deployment=structs.replace(setup_of(deployment), replicas=fleet.replicas),
+        deployment=setup_of(deployment),
         gpus=fleet.gpus,
         usd_per_hour=fleet.usd_per_hour,
         usd_per_mtok=usd_per_mtok(fleet.usd_per_hour, traffic.rate * traffic.mean_output, utilization),
@@ -118,6 +129,9 @@ def _planned(fleet: Fleet, goal: Goal, source: FactorSource, utilization: float)
         cached_share=(run and run.cached_share) or 0.0,
         simulated_requests=(run.measured_requests or 0) if run else 0,
         factors=source.choose(deployment).used,
+        quantized=[
+            part for part, (used, own) in widths.items() if bytes_per_weight(used) < min(2, bytes_per_weight(own))
+        ],
     )
 
 
@@ -126,7 +140,11 @@ def _ruled_out(rejection: Rejection) -> RuledOut:
     return RuledOut(
         gpu=deployment.gpu.id,
         dtype=deployment.dtype,
+        kv_dtype=deployment.kv_dtype,
         tp=deployment.tp,
+        ep=deployment.ep,
+        attention_dp=deployment.attention_dp,
+        pp=deployment.pp,
         cause=rejection.cause,
         reason=rejection.reason,
         usd_per_hour=rejection.usd_per_hour,
@@ -159,7 +177,7 @@ def _notices(outcome: Ranking, goal: Goal) -> Iterator[Notice]:
         yield Notice("search_cut_short", f"{message} Narrow it with --gpu, --dtype or --tp.")
     for fleet in outcome.fleets[:1]:
         deployment = fleet.layout.replica.deployment
-        yield from hardware_notices(deployment.gpu, deployment.replica_gpus)
+        yield from hardware_notices(deployment.gpu, max(pool.replica_gpus for pool in pools(deployment).values()))
         requests = (fleet.trial.run.measured_requests or 0) if fleet.trial else 0
         for bound in fleet.trial.run.slo.bounds if fleet.trial and fleet.trial.run.slo else []:
             if (spare := 1 - (bound.value_ms or 0) / bound.limit_ms) < _THIN_MARGIN:

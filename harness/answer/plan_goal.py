@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from roofcal.calibration.decide.planning import Fleet, Goal
 from roofcal.calibration.decide.traffic import Traffic
+from roofcal.calibration.specs.pools import PREFILL_SIZES, WORKERS
 from roofcal.harness.answer.hits import cached_share
 from roofcal.harness.answer.question import DEFAULT_OUTPUT_TOKENS, DEFAULT_PROMPT_TOKENS
 from roofcal.harness.flags.answer import PlanOptions
@@ -75,7 +76,7 @@ def _assumptions(workload: WorkloadSpec) -> Iterator[Notice]:
 
 def verify_command(fleet: Fleet, gpu: str, model: str, goal: Goal, options: PlanOptions) -> str:
     """The plan's own traffic and objectives, with the winner's conditions for the record."""
-    deployment = fleet.layout.replica.deployment
+    deployment = fleet.deployment
     flags: dict[str, object] = {"url": "http://localhost:8000"}
     flags |= {key.replace("_", "-"): text for key, text in _load_flags(options).items() if key != "ramp"}
     if not (traffic := goal.traffic).is_trace:
@@ -90,8 +91,12 @@ def verify_command(fleet: Fleet, gpu: str, model: str, goal: Goal, options: Plan
             flags["shared-prefix"] = f"{traffic.cached_share:.3g}"
         flags |= {"duration": math.ceil((warmup_s + measured_s) / 10) * 10, "warmup": warmup_s}
     flags |= {"slo": slo_text(goal.slo), "gpu": gpu, "model": model, "dtype": deployment.dtype}
-    flags |= {"kv-dtype": options.kv_dtype and deployment.kv_dtype, "tp": deployment.tp, "replicas": fleet.replicas}
-    flags |= {"price": f"{fleet.usd_per_hour / (deployment.tp * fleet.replicas):.6g}"}
+    flags |= {"kv-dtype": deployment.kv_dtype, "tp": deployment.tp, "replicas": deployment.replicas}
+    sizes = {name: getattr(deployment, name) for name in ("ep", "attention_dp", "pp")}
+    sizes = {name: size for name, size in sizes.items() if size > 1}
+    sizes |= {name: getattr(deployment, name) for name in (*WORKERS, *PREFILL_SIZES)}
+    flags |= {name.replace("_", "-"): size for name, size in sizes.items()}
+    flags |= {"price": f"{fleet.usd_per_hour / deployment.gpus:.6g}"}
     return shlex.join(
         ["roofcal", "load", *(part for name, value in flags.items() if value for part in (f"--{name}", str(value)))]
     )

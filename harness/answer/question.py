@@ -1,6 +1,6 @@
 """What `predict`, `plan` and `check` share: reading the question, and naming the deployment in the answer."""
 
-from msgspec import Struct, convert
+from msgspec import Struct, convert, structs
 
 from roofcal.calibration.factors.choice import FactorSource
 from roofcal.calibration.factors.recorded import calibrations, recorded_gpu
@@ -10,7 +10,7 @@ from roofcal.calibration.specs.facts import Facts
 from roofcal.harness.flags.answer import Question
 from roofcal.harness.resolve import declared_facts
 from roofcal.results.errors import InputError
-from roofcal.results.labels import gpu_layout
+from roofcal.results.labels import hardware_label
 from roofcal.results.store.archive import open_record
 
 HOURS_A_MONTH = 730
@@ -31,10 +31,20 @@ class Setup(Struct, frozen=True, kw_only=True):
     ep: int = 1
     attention_dp: int = 1
     pp: int = 1
+    # With separate pools, `tp`, `ep` and `attention_dp` are those of a decode worker.
+    prefill_workers: int | None = None
+    decode_workers: int | None = None
+    prefill_tp: int | None = None
+    prefill_ep: int | None = None
+    prefill_attention_dp: int | None = None
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {name: value for name, value in structs.asdict(self).items() if isinstance(value, int)}
 
     @property
     def hardware(self) -> str:
-        return gpu_layout(self.gpu, self.tp, self.replicas, self.ep, self.attention_dp, self.pp)
+        return hardware_label(self.gpu, self.sizes)
 
 
 def setup_of(deployment: Deployment) -> Setup:
@@ -46,6 +56,8 @@ def read_question(question: Question) -> tuple[Facts, FactorSource]:
     """What the flags say of the deployment, and where its factors come from."""
     if question.first_order and (flag := question.first_given(["cached_share", "prefix_tokens", *DRAFT_FIELDS])):
         raise InputError(f"the first-order model has no cache hits or speculation. Leave out --first-order or {flag}.")
+    if question.first_order and question.prefill_workers:
+        raise InputError("the first-order model has no separate pools. Leave out --first-order or --prefill-workers.")
     shares = {"bandwidth_efficiency": question.bandwidth_efficiency, "mfu": question.mfu}
     overrides = {name: share for name, share in shares.items() if share is not None}
     if question.calibration is None:

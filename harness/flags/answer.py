@@ -55,10 +55,19 @@ class PlanOptions(
         "TYPE,...", "Precisions to search. Default: the checkpoint's, and fp8.", listed(parsers.dtype), (), key="dtype"
     )
     tp_sizes: tuple[int, ...] = flag(
-        "N,...", "Tensor-parallel sizes to search. Default: 1, 2, 4 and 8.", listed(count(MOST_TP)), (), key="tp"
+        "N,...",
+        "Tensor-parallel sizes to search. Default: 1 to 8, or more if need be.",
+        listed(count(MOST_TP)),
+        (),
+        key="tp",
     )
     price: tuple[tuple[str, float], ...] = flag(
         "ID=USD,...", "Prices of a GPU-hour, such as h100=2.50. Default: dated samples.", listed(_priced), ()
+    )
+    pools: bool | None = switch("Plan separate prefill and decode pools. Default: only say whether they pay.", None)
+    daily_profile: str | None = flag(
+        "LIST|FILE",
+        "A day's traffic to price: rates or percentages, such as 20%,100%,60%, or a table of hour and rate.",
     )
     node_gpus: int = flag("N", "Rent only whole nodes of this many GPUs.", count(1024), 1)
     max_load: float = flag("SHARE", "The most of its capacity that a fleet may use.", share(), 0.9)

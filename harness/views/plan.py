@@ -2,14 +2,21 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import groupby
+from typing import get_args
 
-from roofcal.harness.answer.plan_output import PlannedFleet, PlanOutput, RuledOut
+from roofcal.calibration.decide.planning import Cause
+from roofcal.harness.answer.plan_output import DailyCost, PlannedFleet, PlanOutput, RuledOut
 from roofcal.harness.answer.question import HOURS_A_MONTH
 from roofcal.harness.terminal import heading, say, show_warnings, table
-from roofcal.harness.views.layout import facts
+from roofcal.harness.views.layout import columns, facts
 from roofcal.harness.views.phrases import engine_name, source_name
-from roofcal.results.labels import gpu_layout, token_lengths
+from roofcal.results.labels import token_lengths, worker_layout
+from roofcal.results.schema.conditions import total_gpus
 from roofcal.results.text import dollars, figure
+
+_LOSSY = "!"
+_MOST_CHANGES = 24
 
 
 def show_plan(answer: PlanOutput) -> None:
@@ -23,10 +30,16 @@ def show_plan(answer: PlanOutput) -> None:
     else:
         untried = any(entry.cause == "untried" for entry in answer.ruled_out)
         advice = "The search did not finish." if untried else "Relax the SLO, or widen --gpu, --dtype or --tp."
-        say(f"No layout meets the target. {advice}", "bold red")
-    if answer.ruled_out:
+        pooled = answer.pools and answer.pools.pays
+        say(f"No layout{' of one pool' if pooled else ''} meets the target. {advice}", "bold red")
+    if verdict := _pools_verdict(answer):
+        say()
+        say(verdict, "bold" if answer.pools and answer.pools.pays else "")
+    if answer.daily:
+        _show_day(answer.daily)
+    if ruled_out := list(_ruled_out(answer)):
         heading("Ruled out")
-        facts(_ruled_out(answer.ruled_out))
+        facts(ruled_out)
     say()
     facts(_basis(answer))
     if reasons := {plan.factors.extrapolation for plan in answer.plans} - {None}:
@@ -47,51 +60,129 @@ def _latencies(plan: PlannedFleet) -> dict[str, float | None]:
     return dict(sorted(figures.items(), reverse=True))
 
 
-def _show_ranking(answer: PlanOutput) -> None:
-    best = answer.plans[0]
-    setup = best.deployment
-    spare = best.gpus - setup.tp * setup.replicas
-    say(
-        f"Cheapest: {gpu_layout(setup.gpu, setup.tp, setup.replicas)} in {setup.dtype} "
-        f"with a {setup.kv_dtype} KV cache, {dollars(best.usd_per_hour)}/hour, "
-        f"{dollars(best.usd_per_hour * HOURS_A_MONTH)}/month" + (f", with {spare} idle" if spare else ""),
-        "bold",
+def _described(plan: PlannedFleet) -> str:
+    setup = plan.deployment
+    article = "an" if setup.kv_dtype[0] in "fin" else "a"
+    return (
+        f"{setup.hardware} in {setup.dtype} with {article} {setup.kv_dtype} KV cache, {dollars(plan.usd_per_hour)}/hour"
     )
+
+
+def _show_ranking(answer: PlanOutput) -> None:
+    best, plans = answer.plans[0], answer.plans
+    spare = best.gpus - total_gpus(best.deployment.sizes)
+    title = "Cheapest in one pool" if answer.pools and answer.pools.pays else "Cheapest"
+    monthly = f"{dollars(best.usd_per_hour * HOURS_A_MONTH)}/month"
+    say(f"{title}: {_described(best)}, {monthly}" + (f", with {spare} idle" if spare else ""), "bold")
     say()
+    setups, latencies = [plan.deployment for plan in plans], [_latencies(plan) for plan in plans]
+    cells = {
+        "GPU": [plan.deployment.gpu + "*" * bool(plan.factors.extrapolation) for plan in plans],
+        "weights": [plan.deployment.dtype + _LOSSY * ("weights" in plan.quantized) for plan in plans],
+        "KV": [plan.deployment.kv_dtype + _LOSSY * ("kv_cache" in plan.quantized) for plan in plans],
+    }
+    if best.deployment.prefill_workers:
+        cells |= {pool: [_pool(setup.sizes, pool) for setup in setups] for pool in ("prefill", "decode")}
+    else:
+        sizes = {"TP": "tp", "EP": "ep", "attn DP": "attention_dp", "PP": "pp"}
+        used = {
+            title: name for title, name in sizes.items() if name == "tp" or any(it.sizes[name] > 1 for it in setups)
+        }
+        cells |= {title: [str(setup.sizes[name]) for setup in setups] for title, name in used.items()}
+    cells |= {
+        "replicas": [f"{setup.replicas:,}" for setup in setups],
+        "GPUs": [f"{plan.gpus:,}" for plan in plans],
+        "$/hour": [f"{plan.usd_per_hour:,.2f}" for plan in plans],
+        "$/M out": [figure(plan.usd_per_mtok) for plan in plans],
+        "of capacity": [f"{plan.load:.0%}" for plan in plans],
+    }
+    cells |= {title: [figure(row[title]) for row in latencies] for title in latencies[0]}
+    columns(cells, "lllll" if best.deployment.prefill_workers else "lll")
+    if any(plan.quantized for plan in plans):
+        say(f"{_LOSSY} Narrower than the checkpoint, which can cost accuracy: evaluate it before you choose it.")
+
+
+def _pool(sizes: dict[str, int], pool: str) -> str:
+    return f"{sizes[f'{pool}_workers']:,} x {worker_layout(sizes, f'{pool}_') or 'TP 1'}"
+
+
+def _pools_verdict(answer: PlanOutput) -> str | None:
+    verdict, subject = answer.pools, "Separate prefill and decode pools"
+    if verdict is None:
+        return None
+    if plan := verdict.plan:
+        saved = f", {1 - plan.usd_per_hour / answer.plans[0].usd_per_hour:.0%} less" if answer.plans else ""
+        lossy = " Its precisions can cost accuracy." * bool(plan.quantized)
+        return f"{subject} pay: {_described(plan)}{saved}.{lossy} Add --pools to plan with them."
+    if verdict.pays is None:
+        return f"{subject} might pay, but their search did not finish. Add --pools to search only those."
+    if verdict.from_usd_per_hour is None:
+        return f"{subject} do not meet the target{'' if answer.plans else ' either'}."
+    return f"{subject} do not pay: they cost {dollars(verdict.from_usd_per_hour)}/hour or more."
+
+
+def _show_day(day: DailyCost) -> None:
+    heading("A day of this traffic, in the cheapest layout")
+    bills, gpus = {"fixed": day.fixed, "autoscaled": day.autoscaled}, [period.gpus for period in day.periods]
+    sizes = {"fixed": f"{max(gpus):,}", "autoscaled": " to ".join(f"{it:,}" for it in sorted({min(gpus), max(gpus)}))}
     rows = [
         [
-            plan.deployment.gpu + ("*" if plan.factors.extrapolation else ""),
-            plan.deployment.dtype,
-            *(f"{count:,}" for count in (plan.deployment.tp, plan.deployment.replicas, plan.gpus)),
-            f"{plan.usd_per_hour:,.2f}",
-            figure(plan.usd_per_mtok),
-            f"{plan.load:.0%}",
-            *map(figure, _latencies(plan).values()),
+            name,
+            sizes[name],
+            figure(bill.gpu_hours),
+            f"{bill.usd_per_day:,.2f}",
+            f"{bill.usd_per_day * HOURS_A_MONTH / 24:,.0f}",
+            figure(bill.usd_per_mtok),
         ]
-        for plan in answer.plans
+        for name, bill in bills.items()
     ]
-    table(
-        ["GPU", "weights", "TP", "replicas", "GPUs", "$/hour", "$/M out", "of capacity", *_latencies(best)], rows, "ll"
+    table(["fleet", "GPUs", "GPU-hours", "$/day", "$/month", "$/M out"], rows, "l")
+    changes = [next(periods) for _, periods in groupby(day.periods, lambda period: period.gpus)]
+    if 1 < len(changes) <= _MOST_CHANGES:
+        say("Autoscaled GPUs: " + ", ".join(f"{it.gpus:,} from {_clock(it.start_hour)}" for it in changes))
+    saved = 1 - day.autoscaled.usd_per_day / day.fixed.usd_per_day
+    say(
+        f"Autoscaling saves {saved:.0%}, before the time that replicas take to start."
+        if saved > 1e-9
+        else "Autoscaling saves nothing: no period can do with fewer GPUs."
     )
+    if not day.all_simulated:
+        say("Some periods were sized in proportion to a busier one, and not simulated.", "yellow")
 
 
-def _ruled_out(entries: list[RuledOut]) -> Iterator[tuple[str, str]]:
-    """A line for each GPU and precision."""
-    kinds: defaultdict[str, defaultdict[str, list[RuledOut]]] = defaultdict(lambda: defaultdict(list))
-    for entry in entries:
-        kinds[f"{entry.gpu} {entry.dtype}"][entry.cause].append(entry)
-    for kind, causes in kinds.items():
-        yield kind, "; ".join(map(_grouped, causes.values()))
+def _clock(hour: float) -> str:
+    return "{:02}:{:02}".format(*divmod(round(hour * 60), 60))
+
+
+def _ruled_out(answer: PlanOutput) -> Iterator[tuple[str, str]]:
+    """A line for each GPU and precision. Each TP size that is not ranked goes by its variant that came closest."""
+    ranked = {(it.gpu, it.dtype, it.tp, it.pp) for it in (plan.deployment for plan in answer.plans)}
+    for (gpu, dtype), entries in groupby(answer.ruled_out, lambda it: (it.gpu, it.dtype)):
+        causes: defaultdict[str, list[RuledOut]] = defaultdict(list)
+        for size, variants in groupby(entries, lambda it: (it.tp, it.pp)):
+            closest = max(variants, key=lambda it: (get_args(Cause).index(it.cause), -(it.usd_per_hour or 0)))
+            if (gpu, dtype, *size) not in ranked:
+                causes[closest.cause].append(closest)
+        if causes:
+            yield f"{gpu} {dtype}", "; ".join(map(_grouped, causes.values()))
 
 
 def _grouped(group: list[RuledOut]) -> str:
-    """Describe the TP sizes that fail for one cause, by the largest, which comes closest."""
-    last, sizes = group[-1], f"TP {', '.join(str(entry.tp) for entry in group)}"
+    """Describe the sizes that fail for one cause, by the largest, which comes closest."""
+    last, plain = group[-1], ", ".join(str(entry.tp) for entry in group if entry.pp == 1)
+    staged = [entry for entry in group if entry.pp > 1]
+    pipelines = _size(staged[0]) if len(staged) == 1 else f"{len(staged)} pipelines" * bool(staged)
+    sizes = " and ".join(filter(None, [plain and f"TP {plain}", pipelines]))
     if costs := [entry.usd_per_hour for entry in group if entry.usd_per_hour]:
         return f"{sizes}: no cheaper, from {dollars(min(costs))}/hour"
     if last.cause == "precision":
         return last.reason
-    return f"{sizes}: {last.reason}{f' at TP {last.tp}' if group[0].reason != last.reason else ''}"
+    last = max(group, key=lambda entry: (entry.pp == 1, entry.tp))
+    return f"{sizes}: {last.reason}{f' at {_size(last)}' if len({it.reason for it in group}) > 1 else ''}"
+
+
+def _size(entry: RuledOut) -> str:
+    return f"TP {entry.tp}" + f" x PP {entry.pp}" * (entry.pp > 1)
 
 
 def _basis(answer: PlanOutput) -> Iterator[tuple[str, str]]:
@@ -109,6 +200,8 @@ def _basis(answer: PlanOutput) -> Iterator[tuple[str, str]]:
         "Assumed",
         ", ".join([*terms, f"load at most {answer.max_load * 100:.3g}% of capacity", f"{answer.routing} routing"]),
     )
+    if answer.left_out:
+        yield "Left out", "; ".join(answer.left_out)
     engine = engine_name(answer.engine)
     yield (
         "Latencies",

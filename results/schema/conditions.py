@@ -1,6 +1,6 @@
 """The conditions beside a result, each marked with how it is known."""
 
-import math
+from collections.abc import Mapping
 from typing import Literal
 
 from msgspec import Struct
@@ -39,10 +39,21 @@ IDENTITY = (
 CHECKPOINT_KEYS = ("name", "context_tokens", "mtp_layers", "vision_params", "quantization")
 
 
+def layout_sizes(conditions: Conditions) -> dict[str, int]:
+    """The whole numbers among the conditions, by the names of their flags. The layout's sizes are some of them."""
+    values = {key.removeprefix("server."): condition.value for key, condition in conditions.items()}
+    return {name: value for name, value in values.items() if isinstance(value, int)}
+
+
+def total_gpus(sizes: Mapping[str, int]) -> int:
+    """Count the GPUs of a layout, both pools included. A size that is not known counts as 1."""
+    tp = sizes.get("tp", 1)
+    stage = tp * sizes.get("decode_workers", 1) + sizes.get("prefill_workers", 0) * sizes.get("prefill_tp", tp)
+    return stage * sizes.get("pp", 1) * sizes.get("replicas", 1)
+
+
 def gpu_count(conditions: Conditions) -> int:
-    """Count all the GPUs of a run. A size that is not known counts as 1."""
-    sizes = (conditions[key].value for key in ("tp", "server.pp", "replicas") if key in conditions)
-    return math.prod(size for size in sizes if isinstance(size, int))
+    return total_gpus(layout_sizes(conditions))
 
 
 def detected(value: Scalar, note: str = "") -> Condition:

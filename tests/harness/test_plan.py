@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from roofcal.calibration.decide import planning
+from roofcal.calibration.decide.planning import Budget
 from roofcal.calibration.decide.traffic import Traffic
 from roofcal.calibration.model.simulation import simulate
 from roofcal.harness.flags.measure import LoadOptions
@@ -18,7 +18,7 @@ from roofcal.results.schema.requests import Schedule
 from tests.harness.answers import ROOFLINE, ask, refusal, store, text
 
 SMALL = "--rate 200 --prompt-tokens 1k --output-tokens 40"
-ONE_LAYOUT = "--gpu h100 --dtype bf16 --tp 1"
+ONE_LAYOUT = "--gpu h100 --dtype bf16 --kv-dtype bf16 --tp 1 --no-pools"
 
 
 @pytest.fixture
@@ -54,7 +54,7 @@ def test_the_winner_is_the_smallest_fleet_that_passes_a_whole_simulation(plan):
 
 def test_every_layout_is_ranked_or_ruled_out_with_its_cause(plan):
     flags = "--model llama-3.1-70b --rate 4 --prompt-tokens 500 --output-tokens 20 --user-tok-s 45"
-    answer = plan(flags)
+    answer = plan(f"{flags} --pp 1 --kv-dtype bf16 --no-pools")
     ranked = [(it["deployment"]["gpu"], it["deployment"]["dtype"], it["deployment"]["tp"]) for it in answer["plans"]]
     causes = {(it["gpu"], it["dtype"], it["tp"]): it["cause"] for it in answer["ruled_out"]}
     assert len({*ranked, *causes}) == len(ranked) + len(answer["ruled_out"]) == 3 * 2 * 4
@@ -136,17 +136,14 @@ def test_an_unreachable_target_is_an_answer(plan):
 
 
 def test_a_search_that_runs_out_of_work_says_so(plan, monkeypatch):
-    monkeypatch.setattr(planning, "_WORK_FOR_WINNER", math.ulp(0))
-    monkeypatch.setattr(planning, "_WORK_FOR_OTHERS", 0)
+    monkeypatch.setattr("roofcal.harness.answer.plan._BUDGET", Budget(math.ulp(0), 0, 1e7))
     traffic = "--rate 50 --prompt-tokens exponential:1k --output-tokens 9 --slo ttft.p90=100ms"
     answer = plan(f"{traffic} --gpu h100,h200 --price 2 --dtype bf16 --tp 1")
     assert "search_cut_short" in codes(answer)
 
 
 def test_one_trial_cannot_outlast_the_whole_budget(plan, monkeypatch):
-    monkeypatch.setattr(planning, "_WORK_FOR_WINNER", 1000)
-    monkeypatch.setattr(planning, "_WORK_FOR_OTHERS", 1000)
-    monkeypatch.setattr(planning, "_MOST_WORK", 1000)
+    monkeypatch.setattr("roofcal.harness.answer.plan._BUDGET", Budget(1000, 1000, 1000))
     answer = plan(f"{SMALL} {ONE_LAYOUT}")
     assert (answer["plans"], answer["ruled_out"][0]["cause"]) == ([], "untried")
 
