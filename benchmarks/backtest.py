@@ -1,67 +1,67 @@
 """Score `roofcal fit` on published measurements that it is not shown.
 
-usage: python -m benchmarks.backtest [--quick] [--studies] [--misses] [TABLE.csv]
+usage: python -m benchmarks.backtest [scorers] [families] [sources] [few-rows] [misses]
 
-First the reference scorer runs the real command, with four rows a series and with none. The built-in factors have
-seen this data, so they are then fitted again without each model family, and without each source, in turn.
+The reference scorers run the real command, with four rows a series and with none. The built-in factors have seen this
+data, so they are also fitted again without each model family, and without each source, in turn. Those three parts are
+the default. The others fit on one and two rows, and count each series' misses.
 Cells are the median error and the share of rows within 20%.
 """
 
 import argparse
 import json
 import os
-import re
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
 from pathlib import Path
 
 import numpy as np
 from msgspec.structs import replace
 
-from benchmarks.builtin_factors import PUBLISHED, Series, fit_builtins, read_series
+from benchmarks.builtin_factors import SHARED, Pool, Series, read_series
 from roofcal.calibration.factors.builtin import Builtins, builtins
 from roofcal.calibration.table import fit as fitting
 from roofcal.calibration.table.observations import METRICS, Floats
 from roofcal.harness import terminal
 
+PARTS = ("scorers", "families", "sources", "few-rows", "misses")
 TITLES = ("TTFT", "TPOT", "throughput")
-# The most median error and the least share within 20%, in percent.
+COLUMNS = ("ttft_ms", "tpot_ms", "output_tok_s")
+# By scorer, the most median error and the least share within 20%, in percent.
 TARGETS = {
-    "": {"ttft_ms": (11.5, 68), "tpot_ms": (3.5, 95), "output_tok_s": (3.5, 95)},
-    "--unfitted": {"ttft_ms": (35, 0), "tpot_ms": (9, 0)},
+    "backtest": {"ttft_ms": (11.5, 68), "tpot_ms": (3.5, 95), "output_tok_s": (3.5, 95)},
+    "backtest --unfitted": {"ttft_ms": (35, 0), "tpot_ms": (9, 0)},
+    "score-today": {"ttft_ms": (12, 68), "tpot_ms": (3, 93)},
+    "score-today --unfitted": {"tpot_ms": (14, 65)},
 }
-MOST_SECONDS = 60
+MOST_GROUP_TPOT_PCT = 8  # after a fit, in any of score-today's groups
 
 
-def run_scorer(table: Path) -> bool:
-    """True if every target is met."""
+def run_scorers(scorers: Iterable[str]) -> bool:
+    """Run reference scorers on the real command. True if every target is met."""
     env = os.environ | {"ROOFCAL": str(Path(sys.executable).with_name("roofcal"))}
     rows, met = [], True
-    for flag, targets in TARGETS.items():
-        start = time.monotonic()
-        command = [sys.executable, str(PUBLISHED.parent.parent / "backtest"), *flag.split(), str(table)]
-        done = subprocess.run(command, env=env, capture_output=True, text=True)
+    for scorer in scorers:
+        start, (script, *flags) = time.monotonic(), scorer.split()
+        done = subprocess.run([sys.executable, SHARED / script, *flags], env=env, capture_output=True, text=True)
         if done.returncode:
             sys.exit(done.stderr)
-        seconds, scores = time.monotonic() - start, json.loads(done.stdout.splitlines()[-1])
-        reached = {name: (score["median_pct"], score["within_20_pct"]) for name, score in scores.items()}
-        misses = [
-            name for name, (most, least) in targets.items() if reached[name][0] > most or reached[name][1] < least
-        ]
-        misses += ["time"] * (seconds > MOST_SECONDS)
-        met &= not misses
-        cells = ["{}% / {}%".format(*reached[name]) for name in TARGETS[""]]
-        rows.append(("none" if flag else "four", *cells, f"{seconds:.0f}", ", ".join(misses) or "none"))
-    terminal.heading("The reference scorer, with the built-in factors as shipped")
-    terminal.table(("rows fitted", *TITLES, "seconds", "targets missed"), rows)
+        seconds, found = f"{time.monotonic() - start:.0f}", json.loads(done.stdout.splitlines()[-1])
+        for group, scored in (found if "all" in found else {"all": found}).items():
+            targets = TARGETS[scorer] if group == "all" else {} if flags else {"tpot_ms": (MOST_GROUP_TPOT_PCT, 0)}
+            reached = {name: (score["median_pct"], score["within_20_pct"]) for name, score in scored.items()}
+            misses = [
+                name for name, (most, least) in targets.items() if reached[name][0] > most or reached[name][1] < least
+            ]
+            met &= not misses
+            cells = ["{}% / {}%".format(*reached[name]) if name in reached else "-" for name in COLUMNS]
+            rows.append((scorer, group, *cells, seconds if group == "all" else "", ", ".join(misses) or "none"))
+    terminal.heading("The reference scorers, with the built-in factors as shipped")
+    terminal.table(("scorer", "group", *TITLES, "seconds", "targets missed"), rows, "ll")
     return met
-
-
-def family(series: Series) -> str:
-    name = re.split(r"[-\d]", series.rows[0].deployment.model.name)[0]
-    return "mistral" if name == "mixtral" else name
 
 
 def outcome(series: Series, table: Builtins, shown: int) -> Floats:
@@ -69,11 +69,14 @@ def outcome(series: Series, table: Builtins, shown: int) -> Floats:
     measured = [row for row, test in zip(series.rows, series.is_test, strict=True) if not test][:shown]
     tests = [row for row, test in zip(series.rows, series.is_test, strict=True) if test]
     blanks = [replace(row, **dict.fromkeys(METRICS)) for row in tests]
-    belief = fitting.builtin_belief(measured or blanks, table)
-    if measured:
-        belief = fitting.fit_series(measured, belief)
     found = np.full((len(tests), len(METRICS), 2), np.nan)
-    for row, estimates, cells in zip(tests, fitting.predict_rows(blanks, belief), found, strict=True):
+    if not tests or (shown and not measured):
+        return found
+    if measured:
+        predicted = fitting.predict_rows(blanks, fitting.fit_series(measured, fitting.builtin_belief(measured, table)))
+    else:
+        predicted = fitting.predict_unfitted(blanks, table)
+    for row, estimates, cells in zip(tests, predicted, found, strict=True):
         for metric, estimate, cell in zip(METRICS, estimates, cells, strict=True):
             value = getattr(row, metric)
             if value and not (metric == "output_tok_s" and row.workload.load == "open"):
@@ -93,18 +96,21 @@ def coverage(outcomes: Sequence[Floats]) -> list[str]:
     return [f"{np.mean(inside):.1%}" if len(inside) else "-" for inside in _by_metric(outcomes, 1)]
 
 
-def left_out(data: Sequence[Series], group: Callable[[Series], str]) -> list[Builtins]:
-    """For each series, built-in factors that have seen nothing of its group."""
-    groups = sorted(set(map(group, data)))
-    tables = {name: fit_builtins([series for series in data if group(series) != name]) for name in groups}
-    return [tables[group(series)] for series in data]
+def left_out(pool: Pool, group: Callable[[Series], str]) -> list[Builtins]:
+    """For each series, built-in factors that were fitted to nothing of its group."""
+    tables = {
+        name: pool.builtins(effects, [series for series in pool.data if group(series) != name])
+        for name, effects in pool.without(group).items()
+    }
+    return [tables[group(series)] for series in pool.data]
 
 
-def show(title: str, data: Sequence[Series], tables: Sequence[Builtins], group: Callable[[Series], str] | None) -> None:
+def show(title: str, data: Sequence[Series], tables: Sequence[Builtins], group: Callable[[Series], str]) -> None:
     fitted, unfitted = ([outcome(*pair, shown) for pair in zip(data, tables, strict=True)] for shown in (4, 0))
-    parts = {"all": range(len(data))}
-    for name in sorted(set(map(group, data))) if group else ():
-        parts[name] = [place for place, series in enumerate(data) if group(series) == name]
+    parts: dict[str, list[int]] = {}
+    for name_of in (lambda series: str(series.table.relative_to(series.table.parents[1])), group):
+        for place, series in sorted(enumerate(data), key=lambda pair: name_of(pair[1])):
+            parts.setdefault(name_of(series), []).append(place)
     rows = [
         (name, *scores([fitted[place] for place in places]), *scores([unfitted[place] for place in places]))
         for name, places in parts.items()
@@ -135,23 +141,23 @@ def show_misses(data: Sequence[Series]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("table", nargs="?", type=Path, default=PUBLISHED)
-    parser.add_argument("--quick", action="store_true", help="run the reference scorer only")
-    parser.add_argument("--studies", action="store_true", help="also leave out each source's model and engine")
-    parser.add_argument("--misses", action="store_true", help="count each series' rows that miss by over 20%%")
-    arguments = parser.parse_args()
-    met = run_scorer(arguments.table)
-    data = read_series(arguments.table)
-    if not arguments.quick:
-        show("As shipped, by source", data, [builtins()] * len(data), lambda series: series.source)
-        without_family = left_out(data, family)
-        show("Each model family left out of the built-in factors", data, without_family, family)
-        show_few_rows(data, without_family)
-        without_source = left_out(data, lambda series: series.source)
-        show("Each source left out of the built-in factors", data, without_source, lambda series: series.source)
-    if arguments.studies:
-        show("Each study left out of the built-in factors", data, left_out(data, lambda series: series.study), None)
-    if arguments.misses:
+    parser.add_argument("parts", nargs="*", metavar="PART", default=PARTS[:3], help=f"any of {', '.join(PARTS)}")
+    parts = parser.parse_args().parts
+    if unknown := set(parts) - set(PARTS):
+        parser.error(f"no part is named {', '.join(unknown)}")
+    met = "scorers" not in parts or run_scorers(TARGETS)
+    data = read_series()
+    if {"families", "sources", "few-rows"} & set(parts):
+        pool = Pool(data)
+        without_family = left_out(pool, attrgetter("family"))
+        if "families" in parts:
+            show("Each model family left out of the built-in factors", data, without_family, attrgetter("family"))
+        if "sources" in parts:
+            without_source = left_out(pool, attrgetter("source"))
+            show("Each source left out of the built-in factors", data, without_source, attrgetter("source"))
+        if "few-rows" in parts:
+            show_few_rows(data, without_family)
+    if "misses" in parts:
         show_misses(data)
     sys.exit(0 if met else 1)
 

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from roofcal.calibration.factors.builtin import builtin_factors
+from roofcal.calibration.factors.builtin import builtin_estimates
 from roofcal.calibration.model import memory
 from roofcal.calibration.model.closed_form import Predictor, batch_cap
 from roofcal.calibration.model.simulation import simulate
@@ -86,7 +86,7 @@ def grid(seed: int) -> Iterator[Case]:
         one = Deployment(kv_dtype="bf16", **{name: rng.choice(values) for name, values in CHOICES.items()})
         prompt, output = rng.choice(PROMPTS), rng.choice(OUTPUTS)
         if supports(one.gpu, one.dtype) and memory.splits(one.model, one.tp) and memory.fits(one, prompt + 2 * output):
-            factors = central(builtin_factors(one.gpu, one.engine, one.dtype, one.model)[0])
+            factors = central(builtin_estimates(one))
             yield Case(one, factors, Workload(prompt_tokens=prompt, output_tokens=output, load="offline"))
 
 

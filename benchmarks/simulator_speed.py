@@ -2,7 +2,7 @@
 
 import time
 
-from roofcal.calibration.factors.builtin import builtin_factors
+from roofcal.calibration.factors.builtin import builtin_estimates
 from roofcal.calibration.model.simulation import simulate
 from roofcal.calibration.model.step import central
 from roofcal.harness.resolve import resolve_deployment
@@ -23,7 +23,7 @@ def main() -> None:
     schedule = open_loop(20, prompt, output, duration_s=600)
     for case in CASES:
         deployment = resolve_deployment(**case)
-        factors = central(builtin_factors(deployment.gpu, deployment.engine, deployment.dtype, deployment.model)[0])
+        factors = central(builtin_estimates(deployment))
         start = time.perf_counter()
         done = simulate(deployment, factors, schedule)
         took_s = time.perf_counter() - start

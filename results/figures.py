@@ -54,7 +54,8 @@ def kernel_factors(record: Record) -> dict[str, Shown]:
 
 def series_factors(fit: SeriesFit) -> dict[str, Shown]:
     """List the factors that apply to one series of a fitted table."""
-    present = features(tp=fit.tp, experts=fit.shape.get("experts"), draft=fit.settings.get("draft_method"))
+    draft, ranks = fit.settings.get("draft_method"), fit.settings.get("attention_dp", 1)
+    present = features(tp=fit.tp, experts=fit.shape.get("experts"), draft=draft, attention_dp=ranks)
     names = [name for name, factor in FACTORS.items() if factor.usual and factor.applies(present)]
     return _shown_factors({name: getattr(fit.factors, name) for name in (*names, "plain_mbu", "plain_mfu")})
 

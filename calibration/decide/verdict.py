@@ -64,6 +64,7 @@ class CheckOutput(Tabular, Struct, kw_only=True):
     assumptions: list[str] = []
     explanations: list[str] = []
     expected_tok_s: float | None = None
+    expected_range_tok_s: tuple[float, float] | None = None  # 95%, from the built-in factors' error
     expected_speculates: bool = False  # that takes --draft-method: --speculative alone names no draft to time
     factors: FactorsUsed | None = None
     usd_per_mtok: float | None = None

@@ -1,33 +1,78 @@
 """Factors for users who have no measurement yet, fitted to published ones by benchmarks/builtin_factors.py.
 
-In each factor's coordinate they are a sum of effects: a common one, and one each for the engine, the GPU, the weight
-precision and MoE. An engine or GPU that the data lacks adds no effect.
+In each factor's coordinate they are a sum of effects: a common one, and one each for the engine, its age, the GPU, the
+weight precision and the features in use. An engine or GPU that the data lacks adds no effect.
 """
 
+import math
 from functools import cache
 from importlib.resources import files
 
 import msgspec
 from msgspec import Struct
 
-from roofcal.calibration.specs.deployment import Gpu, ModelShape
+from roofcal.calibration.model.counts import kernels_per_layer
+from roofcal.calibration.specs.deployment import Deployment, Gpu, ModelShape
 from roofcal.calibration.specs.dtypes import bytes_per_weight
+from roofcal.calibration.specs.engines.engine import release
+from roofcal.calibration.specs.models import kinds_of
 from roofcal.results.schema.factors import DEFAULTS, FACTORS, EngineFactors
 from roofcal.results.schema.findings import Estimate, exact
 
 Z_95 = 1.96
+
+# Engines get faster. From each of these releases on, roughly the years by which it came out before 2026.
+_AGES: dict[str, dict[tuple[int, ...], float]] = {
+    "vllm": {(0, 0): 1.3, (0, 7): 1.0, (0, 8): 0.7, (0, 10): 0.45, (0, 11): 0.25, (0, 12): 0.1, (0, 14): -0.15},
+    "sglang": {(0, 0): 0.9, (0, 5): 0.3, (0, 5, 6): 0.0},
+    "trtllm": {(0, 0): 0.9, (1, 0): 0.45, (1, 1): 0.3, (1, 2): 0.0},
+}
+_USUAL_AGE = 0.3  # of a version that is not known
+# The per-layer times are fitted for a Llama layer, and scale with a layer's kernels.
+_LLAMA_KERNELS = 10
+_PER_KERNEL = ("layer_overhead_s", "layer_launch_s")
+
+
+class Ratios(Struct, frozen=True):
+    """The range of measured / predicted that holds 95% of measurements."""
+
+    low: float
+    high: float
+
+    def about(self, predicted: float) -> Estimate:
+        return Estimate(predicted, predicted * self.low, predicted * self.high)
+
+
+class ModelError(Struct, frozen=True, kw_only=True):
+    """The error of the built-in factors on published measurements of a model family that they were not fitted to."""
+
+    ttft: Ratios
+    tpot: Ratios
+    output_tok_s: Ratios
+
+    def at_rate(self, predicted: float, offered: float, capacity: float) -> Estimate:
+        """Throughput under an arrival rate, which is in doubt only as far as the capacity may be below the rate."""
+        range_ = self.output_tok_s.about(capacity)
+        return Estimate(predicted, min(predicted, range_.low), max(predicted, min(offered, range_.high)))
 
 
 class Builtins(Struct, frozen=True, kw_only=True):
     sources: list[str]
     effects: dict[str, dict[str, float]]
     spread: dict[str, float]  # the standard deviation of one deployment about the sum of its effects
-    seen: list[tuple[str, ...]]  # the combinations of effects that were measured
+    correlations: dict[str, dict[str, float]]  # of those departures, each pair once
+    error: ModelError
+    seen: list[tuple[str, ...]]  # the values of `combination` that were measured
+    layer_kinds: list[str]
     largest_tp: int
 
-    def centre(self, effects: tuple[str, ...]) -> dict[str, float]:
-        known = [self.effects[effect] for effect in effects if effect in self.effects]
-        return {name: sum(effect.get(name, 0) for effect in known) for name in self.spread}
+    def centre(self, effects: dict[str, float], model: ModelShape) -> dict[str, float]:
+        known = [(self.effects[name], weight) for name, weight in effects.items() if name in self.effects]
+        offsets = kernel_offsets(model)
+        return {
+            name: offsets.get(name, 0) + sum(weight * effect.get(name, 0) for effect, weight in known)
+            for name in self.spread
+        }
 
 
 @cache
@@ -41,35 +86,60 @@ def builtins() -> Builtins:
     return table
 
 
-def effects_of(gpu: Gpu, engine: str | None, dtype: str, model: ModelShape | None) -> tuple[str, ...]:
-    """An unknown engine is taken for vLLM, as it is in its limits."""
-    bits = 4 * round(2 * bytes_per_weight(dtype))
-    sparse = ("experts",) if model and model.experts else ()
-    return ("all", engine or "vllm", gpu.id, f"{bits}-bit", *sparse)
+def kernel_offsets(model: ModelShape) -> dict[str, float]:
+    """What the count of a layer's kernels adds to the factors' coordinates. It is not fitted."""
+    return dict.fromkeys(_PER_KERNEL, math.log(kernels_per_layer(model) / _LLAMA_KERNELS))
 
 
-def extrapolation(gpu: Gpu, engine: str | None, dtype: str, model: ModelShape | None, tp: int) -> str | None:
+def combination(deployment: Deployment) -> tuple[str, ...]:
+    """The engine, the GPU, the weights' width, and whether it has experts. An unnamed engine is taken for vLLM."""
+    bits = 4 * round(2 * bytes_per_weight(deployment.dtype))
+    return (
+        deployment.engine or "vllm",
+        deployment.gpu.id,
+        f"{bits}-bit",
+        *["experts"] * bool(deployment.model.experts),
+    )
+
+
+def effects_of(deployment: Deployment) -> dict[str, float]:
+    """The effects that apply to a deployment, each with its weight."""
+    features = ["attention_dp"] * (deployment.attention_dp > 1) + ["mtp"] * (deployment.draft_method == "mtp")
+    features += ["pools"] * bool(deployment.prefill_workers)
+    return dict.fromkeys(("all", *combination(deployment), *features), 1.0) | {"age": _age(deployment)}
+
+
+def _age(deployment: Deployment) -> float:
+    version, ages = release(deployment), _AGES.get(deployment.engine or "vllm")
+    return ages[max(since for since in ages if since <= version)] if version and ages else _USUAL_AGE
+
+
+def layer_kinds(model: ModelShape) -> set[str]:
+    return {str(kind.__struct_config__.tag).replace("_", " ") for kind in kinds_of(model)}
+
+
+def extrapolation(deployment: Deployment) -> str | None:
     """Say why the published data does not cover this deployment, or return None if it does."""
     table = builtins()
-    _, engine, gpu_id, width, *sparse = effects = effects_of(gpu, engine, dtype, model)
-    if missing := [effect for effect in effects if effect not in table.effects]:
+    engine, gpu_id, width, *sparse = parts = combination(deployment)
+    if missing := [part for part in parts if part not in table.effects]:
         return f"the published data has no {' or '.join(missing)}"
-    if effects not in table.seen:
+    if parts not in table.seen:
         kind = "mixture of experts" if sparse else "dense model"
         return f"the published data has no {width} {kind} under {engine} on {gpu_id}"
-    if model and model.kv_lora_rank:
-        return "the published data has no model with latent attention"
-    if tp > table.largest_tp:
+    if missing := sorted(layer_kinds(deployment.model) - set(table.layer_kinds)):
+        return f"the published data has no model with {' or '.join(missing)}"
+    if deployment.tp > table.largest_tp:
         return f"the published data has no TP size above {table.largest_tp}"
+    if deployment.pp > 1:
+        return "the published data has hardly any run with pipeline stages"
     return None
 
 
-def builtin_factors(
-    gpu: Gpu, engine: str | None, dtype: str, model: ModelShape | None = None, tp: int = 1
-) -> tuple[EngineFactors, str | None]:
-    """Return the built-in factors, with the range that deployments span, and the reason if they are extrapolated."""
+def builtin_estimates(deployment: Deployment) -> EngineFactors:
+    """The built-in factors, each with the range that published deployments span."""
     table = builtins()
-    centre = table.centre(effects_of(gpu, engine, dtype, model))
+    centre = table.centre(effects_of(deployment), deployment.model)
 
     def estimate(name: str) -> Estimate:
         factor = FACTORS[name]
@@ -78,5 +148,8 @@ def builtin_factors(
         values = (factor.value(centre[name] + z * table.spread[name]) for z in (0, -Z_95, Z_95))
         return Estimate(*(min(value, 1.0) if factor.kind == "efficiency" else value for value in values))
 
-    factors = EngineFactors(**{name: estimate(name) for name in FACTORS})  # type: ignore[arg-type]
-    return factors, extrapolation(gpu, engine, dtype, model, tp)
+    return EngineFactors(**{name: estimate(name) for name in FACTORS})  # type: ignore[arg-type]
+
+
+def builtin_factors(gpu: Gpu, engine: str | None, dtype: str, model: ModelShape) -> tuple[EngineFactors]:
+    return (builtin_estimates(Deployment(gpu=gpu, engine=engine, dtype=dtype, kv_dtype=dtype, model=model)),)

@@ -6,7 +6,7 @@ from typing import Literal
 
 from msgspec import Struct, structs
 
-from roofcal.calibration.factors.builtin import builtin_factors
+from roofcal.calibration.factors.builtin import ModelError, builtin_estimates, builtins, extrapolation
 from roofcal.calibration.factors.recorded import (
     Calibrated,
     as_calibrated,
@@ -38,6 +38,7 @@ class FactorsUsed(Struct, frozen=True, kw_only=True):
     series: str | None = None
     simulated: bool = False
     extrapolation: str | None = None
+    error: ModelError | None = None  # of the built-in factors
     given: list[str] = []
     values: dict[str, float]
 
@@ -74,8 +75,8 @@ class FactorSource:
             return self._from_record(deployment, self.record)
         if self.first_order:
             return self._choice(first_order.DEFAULTS, [], FactorsUsed(source="default", values={}))
-        fitted, extrapolation = _builtin(deployment)
-        return self._choice(central(fitted), [], FactorsUsed(source="builtin", extrapolation=extrapolation, values={}))
+        used = FactorsUsed(source="builtin", extrapolation=extrapolation(deployment), error=builtins().error, values={})
+        return self._choice(central(builtin_estimates(deployment)), [], used)
 
     def knows_acceptance(self, deployment: Deployment) -> bool:
         """Whether the record measured or fitted how well this deployment's drafts are accepted."""
@@ -108,9 +109,9 @@ class FactorSource:
     def _choice(self, factors: Factors, spread: list[Factors], used: FactorsUsed) -> Choice:
         changes = dict(self.overrides)
         if "bandwidth_efficiency" in changes:
-            changes["kv_efficiency"] = changes["bandwidth_efficiency"]
+            changes |= {"kv_efficiency": changes["bandwidth_efficiency"], "expert_efficiency": 1.0}
         if "mfu" in changes:
-            changes["attention_mfu"] = 0.0
+            changes |= {"attention_mfu": 0.0, "expert_mfu": 1.0}
         factors = structs.replace(factors, **changes)
         names = ("bandwidth_efficiency", "mfu") if self.first_order else FACTOR_NAMES
         values = {name: getattr(factors, name) for name in names}
@@ -119,15 +120,14 @@ class FactorSource:
         return Choice(factors, [structs.replace(draw, **changes) for draw in spread], used)
 
 
-def _builtin(deployment: Deployment) -> tuple[EngineFactors, str | None]:
-    return builtin_factors(deployment.gpu, deployment.engine, deployment.dtype, deployment.model, deployment.tp)
-
-
 def _with_builtin_draft(
     factors: Factors, spread: list[Factors], deployment: Deployment
 ) -> tuple[Factors, list[Factors]]:
     """Fill in the factors of speculation, which a calibration without it cannot show, with their uncertainty."""
-    builtin, names = _builtin(deployment)[0], [name for name, factor in FACTORS.items() if factor.needs == "draft"]
+    builtin, names = (
+        builtin_estimates(deployment),
+        [name for name, factor in FACTORS.items() if factor.needs == "draft"],
+    )
     pairs = zip([factors, *spread], [central(builtin), *_independent_draws(builtin)], strict=False)
     factors, *spread = (structs.replace(own, **{name: getattr(it, name) for name in names}) for own, it in pairs)
     return factors, spread
@@ -148,7 +148,9 @@ def _over_builtin(kernel: KernelFactors, deployment: Deployment) -> tuple[Factor
     """Kernels tell nothing of an engine's fixed costs, so those stay as uncertain as the built-in ones."""
     kv_efficiency = None if kernel.attention_is_slow else kernel.kv_efficiency  # an engine has a better kernel
     fitted = structs.replace(
-        _builtin(deployment)[0],
+        builtin_estimates(deployment),
+        expert_efficiency=exact(1.0),  # the kernels that were timed include the experts'
+        expert_mfu=exact(1.0),
         bandwidth_efficiency=kernel.bandwidth_efficiency,
         kv_efficiency=kv_efficiency or kernel.bandwidth_efficiency,
         mfu=kernel.mfu,

@@ -15,6 +15,7 @@ from roofcal.calibration.specs.layers import AnyAttention, Experts, Mlp, Part, R
 from roofcal.calibration.specs.models import kinds_of
 
 SPLIT_PARTS = ("experts", "mlp")
+ATTENTION_PARTS: tuple[Part, ...] = ("qkv", "attention_out", "recurrent")
 
 _MOST_SKEW = 30.0  # beyond it the powers overflow, and hardly more experts are touched than by one token
 _STATE_FLOPS = 6  # a token decays each element of a recurrent state, adds to it and reads it out
@@ -98,8 +99,9 @@ def _precisions(shape: ModelShape, dtype: str, part: Part) -> list[tuple[str, fl
     if scheme and (scheme.dtype == dtype or max(bytes_per_weight(scheme.dtype), bytes_per_weight(dtype)) < 1):
         others = [(other, share) for name, other, share in scheme.exceptions if name == part]
         return [(dtype, max(0.0, 1 - sum(share for _, share in others))), *others]
-    # MXFP4 checkpoints of a mixture of experts quantise the experts alone.
-    return [(unquantised(dtype) if dtype == "mxfp4" and shape.experts and part != "experts" else dtype, 1.0)]
+    # Of a mixture, MXFP4 checkpoints quantise the experts alone, and most of NVIDIA's NVFP4 ones all but attention.
+    wide = part != "experts" if dtype == "mxfp4" else dtype == "nvfp4" and part in ATTENTION_PARTS
+    return [(unquantised(dtype) if wide and shape.experts else dtype, 1.0)]
 
 
 @lru_cache(maxsize=256)
@@ -158,6 +160,10 @@ def streamed_weight_bytes(shape: ModelShape, dtype: str, tokens: float = 1, tp: 
 def blocks(shape: ModelShape) -> int:
     """How many attention, recurrent and MLP blocks a token passes. Under TP, each ends in an all-reduce."""
     return min(2 * shape.layers, sum(kind.layers for kind in kinds_of(shape)))
+
+
+def kernels_per_layer(shape: ModelShape) -> float:
+    return sum(kind.layers * kind.kernels for kind in kinds_of(shape)) / shape.layers
 
 
 @lru_cache(maxsize=256)

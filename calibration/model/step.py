@@ -66,16 +66,17 @@ class _Prefill(NamedTuple):
     memory_s: float
     compute_s: float
 
-    def busiest(self, groups: int, budget_tokens: float, *, divisible: bool) -> "_Prefill":
+    def busiest(self, groups: int, budget_tokens: float, *, divisible: bool, balance: float = 0.0) -> "_Prefill":
         """The part that falls to the busiest of so many groups: an even share and one prompt more, within its budget.
 
-        Only where prompts are `divisible` do the chunks of one go to several groups.
+        Only where prompts are `divisible` do the chunks of one go to several groups. `balance` is the share of that
+        unevenness that the engine avoids.
         """
         if not self.tokens:
             return self
         one = 1 / max(1.0, self.prompts)
         within_budget = max(budget_tokens / self.tokens, 1 / groups, 0.0 if divisible else one)
-        share = min(1 / groups + (1 - 1 / groups) * one, within_budget)
+        share = min(1 / groups + (1 - 1 / groups) * one * (1 - balance), within_budget)
         return _Prefill(*(share * value for value in self))
 
 
@@ -94,7 +95,7 @@ class Steps:
         shape, gpu, dtype, tp = deployment.model, deployment.gpu, deployment.dtype, deployment.tp
         ranks, rank_gpus = deployment.attention_dp, deployment.attention_tp
         self._shape, self._skew, self._exposed = shape, factors.routing_skew, 1 - factors.overlap
-        self._ranks, self._stages, self._ep = ranks, deployment.pp, deployment.ep
+        self._ranks, self._stages, self._balance = ranks, deployment.pp, factors.prefill_balance
         self._queries = queries or 1 + speculation.draft_tokens(deployment)
         self._draft = _Draft(deployment, factors) if deployment.draft_method else None
         self._rank_tokens = step_limits(deployment)[1] / ranks
@@ -102,7 +103,7 @@ class Steps:
         weight_byte_s = 1 / (gpu.bandwidth_bytes_per_s * tp * factors.bandwidth_efficiency)
         kv_byte_s = 1 / (gpu.bandwidth_bytes_per_s * rank_gpus * factors.kv_efficiency)
         self._weights_s = counts.streamed_weight_bytes(shape, dtype, 0, tp, ranks) * weight_byte_s
-        self._experts_s = counts.expert_bytes(shape, dtype) * weight_byte_s
+        self._experts_s = counts.expert_bytes(shape, dtype) * weight_byte_s / factors.expert_efficiency
         self._state_s = counts.state_bytes(shape) * kv_byte_s
 
         def flop_s(precision: str, gpus: int) -> float:
@@ -113,8 +114,10 @@ class Steps:
         self._rank_compute_s, self._split_compute_s = counts.state_flops(shape) * flop_s(wide, rank_gpus), 0.0
         for part, precision, params, _ in counts.layer_weights(shape, dtype, tp, ranks):
             token_s = 2 * params * flop_s(precision, tp)
+            if part == "experts":
+                token_s *= shape.active_experts / shape.experts / factors.expert_mfu
             if part in counts.SPLIT_PARTS:
-                self._split_compute_s += token_s * (shape.active_experts / shape.experts if part == "experts" else 1)
+                self._split_compute_s += token_s
             else:
                 self._rank_compute_s += token_s
 
@@ -187,7 +190,9 @@ class Steps:
         rank_sequences, rank_prefill = sequences, prefill
         if self._ranks > 1:
             rank_sequences = _busiest(sequences, self._ranks)
-            rank_prefill = prefill.busiest(self._ranks, self._rank_tokens, divisible=False)
+            # A busy engine can hold a prompt back until other ranks have one too. An idle one has none to wait for.
+            balance = self._balance * sequences / (sequences + self._ranks)
+            rank_prefill = prefill.busiest(self._ranks, self._rank_tokens, divisible=False, balance=balance)
         decoded, rank_tokens = sequences * self._queries, rank_sequences * self._queries + rank_prefill.tokens
 
         memory_s, compute_s = self._roofline(decoded + prefill.tokens, rank_sequences, context, rank_prefill)

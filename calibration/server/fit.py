@@ -103,8 +103,8 @@ class _Problem:
     def __init__(
         self, deployment: Deployment, probes: Sequence[Probe], start: Factors, kernels: KernelFactors | None
     ) -> None:
-        # A server's timing cannot separate the small operations from the arithmetic, so MFU holds both.
-        self.start = replace(start, activation_traffic=0.0)
+        # A server's timing cannot separate the small operations or the experts from the rest, so MFU holds them all.
+        self.start = replace(start, activation_traffic=0.0, expert_efficiency=1.0, expert_mfu=1.0)
         self.times_s, self.reduces = probe_timer(deployment, probes), deployment.tp > 1
         self.log_times = np.log([probe.time_s.value for probe in probes])
         self.noise = np.array([_relative_error(probe) for probe in probes])

@@ -39,6 +39,11 @@ class _Kind(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknow
     def caches(self) -> list[Cache]:
         return []
 
+    @property
+    def kernels(self) -> int:
+        """About how many kernels it launches in a step, with its norm. Each has a fixed cost."""
+        raise NotImplementedError
+
 
 class _Attention(_Kind, frozen=True, kw_only=True):
     """Sparse attention scores every token with a small indexer, and attends to the `top_k` best."""
@@ -56,6 +61,10 @@ class _Attention(_Kind, frozen=True, kw_only=True):
         window = self.window or math.inf
         return window, min(window, self.top_k or math.inf)
 
+    @property
+    def _index_kernels(self) -> int:
+        return 8 * bool(self.index_heads)  # three projections, norm, RoPE, cache write, scores, top-k
+
     def _indexer(self, hidden: int, query_width: int) -> Weights:
         queries = query_width * self.index_heads * self.index_dim
         return Weights("qkv", queries + hidden * (self.index_dim + self.index_heads) if queries else 0, shards=1)
@@ -72,6 +81,10 @@ class Attention(_Attention, frozen=True, kw_only=True, tag="attention"):
     value_dim: int = 0  # where it is not `head_dim`
     output_gate: bool = False
     keys_as_values: bool = False  # one projection makes both. Both are still cached.
+
+    @property
+    def kernels(self) -> int:
+        return 6 + self._index_kernels  # norm, QKV, RoPE, cache write, attention, output
 
     def weights(self, hidden: int) -> list[Weights]:
         value_dim = self.value_dim or self.head_dim
@@ -98,6 +111,10 @@ class LatentAttention(_Attention, frozen=True, kw_only=True, tag="latent_attenti
     value_dim: int
     q_rank: int = 0
     output_gate: bool = False
+
+    @property
+    def kernels(self) -> int:
+        return 10 + self._index_kernels  # also the latents' norm, the queries' up projection and two absorbed products
 
     def weights(self, hidden: int) -> list[Weights]:
         queries, values = self.heads * self.head_dim, self.heads * self.value_dim
@@ -127,6 +144,10 @@ class CompressedAttention(_Attention, frozen=True, kw_only=True, tag="compressed
     out_rank: int
     out_groups: int
     ratio: int = 0  # 0 where the layer has only its window
+
+    @property
+    def kernels(self) -> int:
+        return 10 + 4 * bool(self.ratio) + self._index_kernels  # as latent attention, and a compressor
 
     def weights(self, hidden: int) -> list[Weights]:
         queries = self.heads * self.head_dim
@@ -164,6 +185,10 @@ class Recurrent(_Kind, frozen=True, kw_only=True, tag="recurrent"):
     state_bytes: int = 4  # an element
 
     @property
+    def kernels(self) -> int:
+        return 8  # norm, two projections, convolution, decay, recurrence, gated norm, output
+
+    @property
     def _channels(self) -> int:
         """Queries, keys and values, which the convolution spans."""
         return 2 * self.key_heads * self.key_dim + self.heads * self.value_dim
@@ -188,6 +213,10 @@ class Mlp(_Kind, frozen=True, kw_only=True, tag="mlp"):
     width: int
     gated: bool = True  # three matrices, not two
 
+    @property
+    def kernels(self) -> int:
+        return 4  # norm, two GEMMs and the activation
+
     def weights(self, hidden: int) -> list[Weights]:
         return [Weights("mlp", (2 + self.gated) * hidden * self.width)]
 
@@ -201,6 +230,10 @@ class Experts(_Kind, frozen=True, kw_only=True, tag="experts"):
     shared_width: int = 0  # of all shared experts together
     latent: int = 0  # the routed experts' input width, where the hidden state is projected down for them
     gated: bool = True
+
+    @property
+    def kernels(self) -> int:
+        return 7 + 3 * bool(self.shared_width)  # as an MLP, with the router, top-k and the sum; and the shared experts
 
     def weights(self, hidden: int) -> list[Weights]:
         return [

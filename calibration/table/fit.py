@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 from scipy.optimize import least_squares
 
 from roofcal.calibration.factors.builtin import Z_95, Builtins, effects_of
@@ -44,17 +45,21 @@ class Belief:
     scatter: Floats
 
 
-def table_effects(rows: Sequence[Observation]) -> tuple[str, ...]:
+def table_effects(rows: Sequence[Observation]) -> dict[str, float]:
     """Published static batches come from scripts around engines of 2023 and 2024, whose steps cost more."""
-    first = rows[0].deployment
-    static = ("static",) if all(row.workload.load == "static" for row in rows) else ()
-    return (*effects_of(first.gpu, first.engine, first.dtype, first.model), *static)
+    static = {"static": 1.0} if all(row.workload.load == "static" for row in rows) else {}
+    each = [effects_of(row.deployment) for row in rows]
+    # Layouts can differ from row to row, and each effect counts for the share of the rows that have it.
+    names = dict.fromkeys(name for effects in each for name in effects)
+    return {name: sum(effects.get(name, 0) for effects in each) / len(each) for name in names} | static
 
 
 def builtin_belief(rows: Sequence[Observation], table: Builtins) -> Belief:
-    centre = table.centre(table_effects(rows))
+    centre = table.centre(table_effects(rows), rows[0].deployment.model)
     spread = np.array([table.spread[name] for name in NAMES])
-    return Belief(np.array([centre[name] for name in NAMES]), np.diag(spread**2), SCATTER)
+    above = np.array([[table.correlations.get(one, {}).get(other, 0.0) for other in NAMES] for one in NAMES])
+    covariance = (np.eye(len(NAMES)) + above + above.T) * np.outer(spread, spread)
+    return Belief(np.array([centre[name] for name in NAMES]), covariance, SCATTER)
 
 
 def independent_belief(priors: dict[str, tuple[float, float]]) -> Belief:
@@ -202,6 +207,20 @@ def engine_factors(belief: Belief, measured: Sequence[Observation], seed: int = 
         for name, column in zip(FITTED_FACTORS, points, strict=False)
     }
     return EngineFactors(**estimates, draws=draws)  # type: ignore[arg-type]
+
+
+def predict_unfitted(rows: Sequence[Observation], table: Builtins) -> list[list[Estimate]]:
+    """For each row and metric, the built-in factors' prediction, and the range of their error on left-out data."""
+    model, centre = RowModel(rows), builtin_belief(rows, table).centre
+    found = []
+    for row, predictor, values in zip(rows, model.predictors(centre), np.exp(model.log_predicted(centre)), strict=True):
+        ttft_s, tpot_s, tok_s = values.tolist()
+        throughput = table.error.output_tok_s.about(tok_s)
+        if row.workload.rate:
+            capacity = predictor.predict(replace(row.workload, load="offline", rate=None)).output_tok_s
+            throughput = table.error.at_rate(tok_s, row.workload.rate * row.workload.output_tokens, capacity)
+        found.append([table.error.ttft.about(ttft_s), table.error.tpot.about(tpot_s), throughput])
+    return found
 
 
 def predict_rows(rows: Sequence[Observation], belief: Belief) -> list[list[Estimate]]:

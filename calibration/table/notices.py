@@ -82,8 +82,9 @@ def _mixed(entries: Sequence[TableRow]) -> bool:
 
 
 def _unseen(entries: Sequence[TableRow]) -> str | None:
-    first = entries[0].observation.deployment
-    return extrapolation(first.gpu, entries[0].other_engine or first.engine, first.dtype, first.model, first.tp)
+    if engine := entries[0].other_engine:
+        return f"the published data has no {engine}"
+    return extrapolation(entries[0].observation.deployment)
 
 
 def _above_peak(fit: SeriesFit) -> bool:

@@ -81,7 +81,7 @@ def fit_rows(name: str, entries: list[TableRow], seed: int) -> FittedSeries:
     factors = fitting.engine_factors(belief, measured, seed)
     first, lines = (measured or rows)[0], {entry.line for entry in chosen}
     mbu, mfu = plain_ratios(first, central(factors))
-    predictions = fitting.predict_rows(rows, belief)
+    predictions = fitting.predict_rows(rows, belief) if measured else fitting.predict_unfitted(rows, builtins())
     predictors = RowModel(rows).predictors(belief.centre)
     deployment = first.deployment
     fitted_kv_tokens = predictors[rows.index(first)].caps.kv_tokens if fitting.shows_cache(belief) else None

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from roofcal.calibration.decide.claims import above_prediction, claim_of, judge, setting_of
 from roofcal.calibration.decide.verdict import CheckOutput
-from roofcal.calibration.factors.builtin import builtin_factors
+from roofcal.calibration.factors.builtin import builtin_estimates
 from roofcal.calibration.factors.choice import FactorSource
 from roofcal.calibration.model.ceiling import Setting
 from roofcal.calibration.model.memory import context_warnings
@@ -75,6 +75,12 @@ def _check_claim(options: CheckOptions, tok_s: float, asked: Facts, source: Fact
         answer.expected_tok_s = scenario.at(concurrency=setting.concurrency).output_tok_s
         answer.expected_speculates = bool(scenario.deployment.draft_method)
         answer.factors = source.choose(scenario.deployment).used
+        if error := answer.factors.error:
+            expected = error.output_tok_s.about(answer.expected_tok_s)
+            answer.expected_range_tok_s = (
+                expected.low,
+                min(expected.high, max(expected.value, answer.ceiling_tok_s or 0)),
+            )
         if answer.verdict == "plausible":
             answer.explanations += above_prediction(claim, scenario, answer.expected_tok_s)
     return answer
@@ -94,7 +100,7 @@ def _tokens_per_step(options: CheckOptions, asked: Facts) -> float | None:
 def _typical_tok_s(scenario: Scenario, setting: Setting) -> float:
     """The prediction of the built-in factors, as the user's own must not change a verdict."""
     one = scenario.deployment
-    factors = central(builtin_factors(one.gpu, one.engine, one.dtype, one.model)[0])
+    factors = central(builtin_estimates(one))
     typical = replace(scenario, factors=factors, first_order=False)
     return typical.at(concurrency=setting.concurrency).output_tok_s if typical.max_batch else 0.0
 

@@ -181,7 +181,7 @@ def _agrees(fit: SeriesFit, rows: list[Observation], point: dict[str, float]) ->
 
 
 def _centred(estimate: Estimate) -> bool:
-    """Whether a prediction is the geometric mean of its interval, as it is under every version of the model."""
+    """Whether a prediction is the geometric mean of its interval, as a fitted one is under every method."""
     return not (estimate.low and estimate.high) or math.isclose(
         estimate.value * estimate.value, estimate.low * estimate.high, rel_tol=1e-4
     )
@@ -191,11 +191,12 @@ def recheck_fit(stored: Stored) -> list[str]:
     """The series whose stored factors and table no longer give their stored predictions."""
     if stored.record.status != "complete":
         return []
-    if stored.record.methods.get("fit") != METHOD:
+    if (method := stored.record.methods.get("fit", 1)) != METHOD:
+        # From method 2 on, the interval of a series with no measurement is lopsided.
         return [
             f"the predictions of series {fit.series} do not match their intervals"
             for fit in stored.record.fits
-            if not all(_centred(value.predicted) for value in fit.values)
+            if not all(_centred(value.predicted) for value in fit.values) and (fit.measured_rows or method == 1)
         ]
     try:
         table, state = _stored_table(stored)

@@ -8,6 +8,7 @@ from msgspec import structs
 
 from roofcal.calibration.decide import advice, training
 from roofcal.calibration.decide.speculation_gain import Basis, speculation_gain, without_speculation
+from roofcal.calibration.factors.builtin import ModelError
 from roofcal.calibration.factors.choice import Choice, FactorSource
 from roofcal.calibration.model import counts, memory
 from roofcal.calibration.model.closed_form import Prediction
@@ -130,6 +131,9 @@ def _row(scenario: Scenario, choice: Choice, load: Load, answer: PredictOutput) 
     drawn = [
         _figures(replace(scenario, factors=draw).at(concurrency=clients, rate=rate), answer) for draw in choice.draws
     ]
+    intervals = {name: _interval(value, [draw[name] for draw in drawn]) for name, value in figures.items() if drawn}
+    if choice.used.error:
+        intervals = _error_intervals(choice.used.error, figures, rate, scenario)
     speculates = scenario.deployment.draft_method and not scenario.first_order
     plain = without_speculation(scenario) if speculates else None
     steady = math.isfinite(point.ttft_s)
@@ -149,12 +153,25 @@ def _row(scenario: Scenario, choice: Choice, load: Load, answer: PredictOutput) 
         bound=scenario.bound(point),
         saturated=point.saturated,
         speculation_speedup=plain.at(concurrency=clients, rate=rate).tpot_s / point.tpot_s if plain else None,
-        intervals={
-            name: _interval(value, [draw[name] for draw in drawn])
-            for name, value in figures.items()
-            if drawn and math.isfinite(value)
-        },
+        intervals={name: intervals[name] for name, value in figures.items() if intervals and math.isfinite(value)},
     )
+
+
+def _error_intervals(
+    error: ModelError, figures: dict[str, float], rate: float | None, scenario: Scenario
+) -> dict[str, Interval]:
+    """The figures' range under the model's own error."""
+    req_s, may_saturate = error.output_tok_s.about(figures["req_s"]), False
+    if rate:
+        req_s = error.at_rate(figures["req_s"], rate, scenario.peak.req_s)
+        may_saturate = req_s.low < req_s.value
+    low, high = req_s.low / req_s.value, req_s.high / req_s.value
+    ratios = {"req_s": (low, high), "output_tok_s": (low, high), "usd_per_mtok": (1 / high, 1 / low)}
+    ratios |= {"ttft_ms": (error.ttft.low, error.ttft.high), "tpot_ms": (error.tpot.low, error.tpot.high)}
+    return {
+        name: Interval(value * ratios[name][0], None if may_saturate and name == "ttft_ms" else value * ratios[name][1])
+        for name, value in figures.items()
+    }
 
 
 def _interval(value: float, drawn: list[float]) -> Interval:
@@ -231,7 +248,9 @@ def _training(options: PredictOptions, source: FactorSource, deployment: Deploym
     mfu = used.values["mfu"]
     if "mfu" in used.given or used.source == "builtin":
         mfu = mfu if used.given else training.DEFAULT_MFU
-        used = structs.replace(used, source="default", record=None, series=None, simulated=False, extrapolation=None)
+        used = structs.replace(
+            used, source="default", record=None, series=None, simulated=False, extrapolation=None, error=None
+        )
     elif used.record:
         used = structs.replace(used, extrapolation="prefill's MFU, with no backward pass, optimiser or communication")
     sequence_tokens = None if options.first_order else options.prompt_tokens

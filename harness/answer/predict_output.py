@@ -16,7 +16,10 @@ from roofcal.results.schema.findings import Notice
 
 
 class Interval(Struct, frozen=True):
-    """95% of the calibration's draws. `high` is null where some of them saturate."""
+    """95% of the calibration's draws or, with no calibration, of published measurements about the model.
+
+    `high` is null where the server may be saturated.
+    """
 
     low: float
     high: float | None

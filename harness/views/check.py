@@ -63,7 +63,8 @@ def _grounds(answer: CheckOutput) -> Iterator[tuple[str, str]]:
         return  # the rest is about the user's conditions, and follows the discounts
     if answer.expected_tok_s:
         plainly = " without speculative decoding" if claim.speculative and not answer.expected_speculates else ""
-        yield "Predicted", f"{figure(answer.expected_tok_s)} tok/s{plainly}"
+        ends = " to ".join(figure(end, 2) for end in answer.expected_range_tok_s or ())
+        yield "Predicted", f"{figure(answer.expected_tok_s)} tok/s{plainly}" + (ends and f" (95%: {ends})")
     if answer.usd_per_mtok:
         yield "Cost", f"{_cost(answer)}, if the claim holds"
 

@@ -28,5 +28,9 @@ def show_factors(used: FactorsUsed, verb: str = "Predicted") -> None:
         if name in used.values
     )
     say(f"{verb}{' to first order' if used.first_order else ''} with {source_name(used)}: {values}.")
+    if error := used.error:
+        ranges = {"throughput": error.output_tok_s, "TPOT": error.tpot, "TTFT": error.ttft}
+        times = ", ".join(f"{name} {it.low:.2g}-{it.high:.2g}x" for name, it in ranges.items())
+        say(f"Uncalibrated. In 95% of published runs, measured / predicted is: {times}.")
     if used.extrapolation:
         say(f"An extrapolation: {used.extrapolation.rstrip('.')}.", "yellow")

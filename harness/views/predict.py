@@ -123,8 +123,9 @@ def _draft_verdict(gain: Speculation) -> str:
     return f"Speculation pays at no load: {speeds}. {needed}."
 
 
-def _cell(row: PredictedRow, name: str, digits: int) -> str:
-    value, interval = getattr(row, name), row.intervals.get(name)
+def _cell(answer: PredictOutput, row: PredictedRow, name: str, digits: int) -> str:
+    # The built-in factors' error is the same in every row, and is shown once.
+    value, interval = getattr(row, name), None if answer.factors.error else row.intervals.get(name)
     if interval is None or not value:
         return figure(value, digits)
     if interval.high is None:
@@ -146,10 +147,10 @@ def _show_curve(answer: PredictOutput) -> None:
         }
     cells |= {
         "req/s": [figure(row.req_s, digits) for row in rows],
-        "output tok/s": [_cell(row, "output_tok_s", digits) for row in rows],
+        "output tok/s": [_cell(answer, row, "output_tok_s", digits) for row in rows],
         "tok/s/user": [figure(row.user_tok_s) for row in rows],
-        "TTFT ms": [_cell(row, "ttft_ms", digits) for row in rows],
-        "TPOT ms": [_cell(row, "tpot_ms", digits) for row in rows],
+        "TTFT ms": [_cell(answer, row, "ttft_ms", digits) for row in rows],
+        "TPOT ms": [_cell(answer, row, "tpot_ms", digits) for row in rows],
         "prefill share": [f"{row.prefill_share:.1%}" for row in rows],
     }
     if answer.speculation:
@@ -165,7 +166,7 @@ def _show_curve(answer: PredictOutput) -> None:
     if any(row.ttft_ms is None for row in rows):
         most = next(row.req_s for row in rows if row.ttft_ms is None)
         say(f"Above {figure(most)} req/s the server is saturated: the queue and TTFT grow without limit.", "yellow")
-    if any(row.intervals for row in rows):
+    if any(row.intervals for row in rows) and not answer.factors.error:
         say("Intervals are 95%. They cover the uncertainty of the factors, but not the model's own error.")
 
 

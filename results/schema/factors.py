@@ -13,7 +13,7 @@ from msgspec import Struct, defstruct, field, structs
 from roofcal.results.schema.findings import Estimate, exact
 
 Prior = tuple[float, float]  # a value, and the standard deviation of its coordinate
-Feature = Literal["tp", "experts", "draft"]
+Feature = Literal["tp", "experts", "draft", "attention_dp"]
 
 USUAL_ACCEPTANCE_RATE = 0.7
 
@@ -74,6 +74,16 @@ class Factors(Struct, frozen=True, kw_only=True):
     # One series cannot tell small kernels from MFU, so the wide prior leaves them to it.
     activation_traffic: Annotated[float, Factor("activation traffic", usual=(0.5, 0.5), wide=(0.01, 0.5))] = 0.0
     routing_skew: Annotated[float, Factor("expert routing skew", usual=(1, 1), wide=(0.1, 2), needs="experts")] = 0.0
+    # An expert's matrices are small and its tokens few, so grouped GEMMs reach only a share of what dense ones do.
+    expert_efficiency: Annotated[
+        float, Factor("experts' relative bandwidth", usual=(0.8, 0.25), wide=(0.99, 0.01), needs="experts")
+    ] = 1.0
+    expert_mfu: Annotated[
+        float, Factor("experts' relative MFU", usual=(0.7, 0.3), wide=(0.99, 0.01), needs="experts")
+    ] = 1.0
+    prefill_balance: Annotated[
+        float, Factor("prefill balance across ranks", usual=(0.5, 1.5), kind="fraction", needs="attention_dp")
+    ] = 0.0
     layer_launch_s: Annotated[
         float, Factor("per-layer launch time (eager prefill)", "µs", usual=(400e-6, 0.6), wide=(5e-5, 2))
     ] = 0.0
@@ -96,9 +106,9 @@ _BARE = Factors(bandwidth_efficiency=1, kv_efficiency=1, mfu=1)
 DEFAULTS: dict[str, float] = {name: getattr(_BARE, name) for name in FACTORS}
 
 
-def features(*, tp: int, experts: object, draft: object = None) -> set[Feature]:
+def features(*, tp: int, experts: object, draft: object = None, attention_dp: object = 1) -> set[Feature]:
     """List what a deployment has that some factors need."""
-    has: dict[Feature, object] = {"tp": tp > 1, "experts": experts, "draft": draft}
+    has: dict[Feature, object] = {"tp": tp > 1, "experts": experts, "draft": draft, "attention_dp": attention_dp != 1}
     return {feature for feature, present in has.items() if present}
 
 

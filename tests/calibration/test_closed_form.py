@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from benchmarks.closed_form import agrees, errors_of, grid, simulated_loads, simulated_means, ttft_falls
-from roofcal.calibration.factors.builtin import builtin_factors
+from roofcal.calibration.factors.builtin import builtin_estimates, extrapolation
 from roofcal.calibration.model.closed_form import batch_cap, predict
 from roofcal.calibration.model.scenario import Scenario
 from roofcal.calibration.model.step import Factors, central, step_timer
@@ -110,7 +110,7 @@ def test_a_prefill_queue_matches_queueing_theory(replicas, wait):
 
 def short_requests(prompt, output):
     deployment = replace(H100, model=PRESETS["llama-3.1-70b"], gpu=GPUS["b200"], dtype="fp8", tp=4)
-    return Scenario(deployment, central(builtin_factors(deployment.gpu, "vllm", "fp8")[0]), prompt, output)
+    return Scenario(deployment, central(builtin_estimates(deployment)), prompt, output)
 
 
 def test_ttft_has_no_pole_where_steps_outgrow_their_graphs():
@@ -198,7 +198,7 @@ def cases(draw):
         rate=10 ** draw(st.floats(-2, 2)) if load == "open" else None,
     )
     deployment = replace(H100, model=model, engine=engine, tp=tp)
-    return deployment, central(builtin_factors(H100.gpu, engine, "bf16", model)[0]), workload
+    return deployment, central(builtin_estimates(deployment)), workload
 
 
 @given(cases(), st.floats(1.01, 3))
@@ -230,14 +230,16 @@ def test_more_load_is_never_quicker(case):
         ("h100-sxm", "vllm", "bf16", "llama-3.1-8b", None),
         ("h100-sxm", None, "fp8", "qwen3-32b", None),
         ("l40s", "vllm", "bf16", "llama-3.1-8b", "no l40s"),
-        ("h100-sxm", "sglang", "bf16", "llama-3.1-8b", "no sglang"),
+        ("h100-sxm", "sglang", "bf16", "llama-3.1-8b", "no 16-bit dense model under sglang"),
+        ("h100-sxm", "llamacpp", "bf16", "llama-3.1-8b", "no llamacpp"),
         ("b200", "vllm", "bf16", "llama-3.1-8b", "no 16-bit dense model under vllm on b200"),
         ("h100-sxm", "vllm", "int4", "llama-3.1-8b", "no 4-bit dense model"),
-        ("h100-sxm", "trtllm", "fp8", "deepseek-v3", "latent attention"),
+        ("b200", "trtllm", "fp8", "deepseek-v4-pro", "compressed attention"),
     ],
 )
 def test_builtin_factors_say_what_the_data_lacks(gpu, engine, dtype, model, lack):
-    factors, why = builtin_factors(GPUS[gpu], engine, dtype, PRESETS[model])
+    deployment = replace(H100, gpu=GPUS[gpu], engine=engine, dtype=dtype, model=PRESETS[model])
+    factors, why = builtin_estimates(deployment), extrapolation(deployment)
     assert why is None if lack is None else lack in why
     assert 0.3 < factors.mfu.low < factors.mfu.value < factors.mfu.high <= 1
     assert max(factors.bandwidth_efficiency.value, factors.kv_efficiency.value) < 0.97

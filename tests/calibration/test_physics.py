@@ -6,7 +6,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from msgspec import structs
 
-from roofcal.calibration.factors.builtin import builtin_factors
+from roofcal.calibration.factors.builtin import builtin_estimates
 from roofcal.calibration.model.bisection import fewest, largest
 from roofcal.calibration.model.ceiling import Setting, ceiling
 from roofcal.calibration.model.memory import splits
@@ -37,7 +37,7 @@ def scenarios(draw):
         replicas=draw(st.integers(1, 3)),
         engine=draw(st.sampled_from([None, "vllm", "trtllm", "sglang"])),
     )
-    usual = central(builtin_factors(gpu, deployment.engine, deployment.dtype, model, deployment.tp)[0])
+    usual = central(builtin_estimates(deployment))
     scenario = Scenario(
         deployment, draw(st.sampled_from([PERFECT, usual])), draw(sizes), draw(sizes), draw(st.booleans())
     )

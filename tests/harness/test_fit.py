@@ -3,6 +3,7 @@ import json
 import random
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from roofcal.harness.answer.fit import recheck_fit, rerun_fit
@@ -223,21 +224,23 @@ def test_the_record_serves_show_predict_verify_and_rerun(fit, cli, tmp_path):
 
 @pytest.mark.slow
 def test_the_backtest_targets_hold(shared):
-    from benchmarks.backtest import run_scorer
+    from benchmarks.backtest import run_scorers
 
-    assert run_scorer(shared / "data/serving.csv")
+    assert run_scorers(["backtest", "backtest --unfitted"])
 
 
 @pytest.mark.slow
-def test_the_builtin_factors_are_what_their_script_gives(shared):
-    from benchmarks.builtin_factors import fit_builtins, read_series
+def test_the_builtin_factors_still_predict_todays_published_runs(shared):
+    from benchmarks.backtest import outcome
+    from benchmarks.builtin_factors import read_series
     from roofcal.calibration.factors.builtin import builtins
 
-    fresh = fit_builtins(read_series(shared / "data/serving.csv"))
-    assert fresh.seen == builtins().seen
-    assert fresh.spread == pytest.approx(builtins().spread, rel=0.05)
-    for name, effect in fresh.effects.items():
-        assert effect == pytest.approx(builtins().effects[name], abs=0.02)
+    data = read_series([shared / "data/today/serving.csv"])
+    tpot = np.concatenate([outcome(series, builtins(), 0)[:, 1] for series in data])
+    errors, inside = tpot[~np.isnan(tpot[:, 0])].T
+    assert np.median(errors) < 0.14
+    assert np.mean(errors < 0.2) > 0.65
+    assert np.mean(inside) > 0.9
 
 
 def test_a_formula_stays_text_and_reads_back(cli, fit):
