@@ -70,10 +70,13 @@ class PrefixCache:
             entry = self._used.setdefault(key, _Entry(tokens))
             entry.users += 1
 
-    def release(self, blocks: Sequence[Block], rest_key: Hashable, computed: int) -> None:
-        """Free a request's blocks, last first. Of its `computed` tokens, those past the blocks go under `rest_key`."""
-        start = sum(tokens for _, tokens in blocks)
-        self._keep(rest_key, computed - start)
+    def release(self, blocks: Sequence[Block], later: Sequence[Block], computed: int) -> None:
+        """Free a request's `computed` tokens, last first: what is in no block, `later` blocks, and those it held."""
+        start = sum(tokens for _, tokens in (*blocks, *later))
+        self._keep(object(), computed - start)
+        for key, tokens in reversed(later):
+            start -= tokens
+            self._keep(key, min(tokens, computed - start))
         for key, tokens in reversed(blocks):
             start -= tokens
             entry = self._used[key]
@@ -111,7 +114,7 @@ class Sharing(NamedTuple):
     """What one request has in common with others."""
 
     blocks: tuple[Block, ...] = ()  # that its prompt opens with
-    rest_key: Hashable = None  # by which a later prompt knows the rest of this one, with the reply
+    later: tuple[Block, ...] = ()  # that follow, to the end of its reply. Others can hit them once it has ended.
 
 
 def _forks(texts: list[list[int]]) -> list[list[int]]:
@@ -158,20 +161,19 @@ def sharing(schedule: "Schedule") -> tuple[list[Sharing], tuple[Block, ...]]:
     found: list[Sharing] = []
     warm: tuple[Block, ...] = ()
     for row, blocks in enumerate(_openings(schedule)):
-        if carries[row]:
-            before = found[-1].blocks
-            history = min(ends[row - 1], int(schedule.prompt_tokens[row])) - sum(tokens for _, tokens in before)
-            blocks = (*before, Block(found[-1].rest_key, history)) if history > 0 else blocks
+        if carries[row] and ends[row - 1] <= schedule.prompt_tokens[row]:  # or else the history was cut to fit
+            blocks = found[-1].blocks + found[-1].later
         elif schedule.prefix_tokens and not schedule.prefixes:
             warm = max(warm, blocks, key=len)
-        found.append(Sharing(blocks, ("row", row)))
+        rest = Block(("row", row), ends[row] - sum(tokens for _, tokens in blocks))
+        found.append(Sharing(blocks, (rest,)))
     return found, warm
 
 
 def ideal_hit_tokens(schedule: "Schedule", shared: list[Sharing], warm: Sequence[Block]) -> int:
     """The hits of all requests in one cache that evicts nothing."""
     seen, hits = {key for key, _ in warm}, 0
-    for (blocks, rest_key), prompt in zip(shared, schedule.prompt_tokens.tolist(), strict=True):
+    for (blocks, later), prompt in zip(shared, schedule.prompt_tokens.tolist(), strict=True):
         hits += min(sum(tokens for key, tokens in blocks if key in seen), prompt - 1)
-        seen.update((rest_key, *(key for key, _ in blocks)))
+        seen.update(key for key, _ in blocks + later)
     return hits

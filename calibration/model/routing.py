@@ -57,8 +57,8 @@ def _scattered(schedule: Schedule, sharing: list[Sharing], replicas: int) -> lis
     if not schedule.sessions or not schedule.has_history:
         return sharing
     rng, found, opening = random.Random(0), [], 0
-    for (blocks, rest_key), carries in zip(sharing, schedule.sessions.carries_history.tolist(), strict=True):
+    for (blocks, later), carries in zip(sharing, schedule.sessions.carries_history.tolist(), strict=True):
         opening, copy = opening if carries else len(blocks), rng.randrange(replicas)
-        history = (Block((key, copy), tokens) for key, tokens in blocks[opening:])
-        found.append(Sharing((*blocks[:opening], *history), (rest_key, copy)))
+        history, rest = (tuple(Block((key, copy), size) for key, size in part) for part in (blocks[opening:], later))
+        found.append(Sharing(blocks[:opening] + history, rest))
     return found

@@ -191,9 +191,9 @@ class Scheduler:
 
     def _release(self, request: Request, holding: int) -> None:
         if self.cache:
-            blocks, rest_key = request.sharing
+            blocks, later = request.sharing
             self.cache.evict_to(self.limits.kv_tokens - self.held_tokens)
-            self.cache.release(blocks, rest_key or object(), request.computed)
+            self.cache.release(blocks, later, request.computed)
             shared = self.cache.shared_tokens(blocks)
             self._shared_tokens -= shared
             holding -= shared

@@ -74,6 +74,11 @@ class Counters:
             "finished_prompt_tokens": ended["prompt_tokens"],
             "finished_output_tokens": ended["decode_tokens"] + ended["prompts"],
         }
+        if scheduler.cache:
+            values |= {"cache_hits": counted["cached_tokens"], "cache_queries": counted["prompt_tokens"]}
+        if drafted := scheduler.limits.draft_tokens:
+            steps, tokens = self._live["decodes"], self._live["decode_tokens"]
+            values |= {"verifications": steps, "draft_tokens": drafted * steps, "accepted_tokens": tokens - steps}
         found = {names[0]: values[key] for key, names in metrics.values.items() if key in values}
         for key, (selector, *_) in metrics.counters.items():
             name, label, start = split_selector(selector)

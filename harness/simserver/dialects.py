@@ -35,7 +35,10 @@ def _info(name: str, **labels: object) -> str:
 
 def _vllm_gauges(served: Served) -> dict[str, float]:
     cache = {"cache_dtype": served.deployment.kv_dtype, "kv_cache_size_tokens": served.limits.kv_tokens}
-    return {_info("vllm:cache_config_info", **cache, enable_prefix_caching=False): 1}
+    return {_info("vllm:cache_config_info", **cache, enable_prefix_caching=served.limits.prefix_caching): 1}
+
+
+_SGLANG_ALGORITHMS: dict[str | None, str] = {"mtp": "EAGLE", "eagle": "EAGLE", "eagle3": "EAGLE3", "ngram": "NGRAM"}
 
 
 def _sglang_longest_prompt(served: Served) -> int:
@@ -59,8 +62,8 @@ def _sglang_info(served: Served) -> dict[str, Any]:
         "max_running_requests": limits.max_batch,
         "chunked_prefill_size": limits.max_step_tokens // deployment.pp if limits.chunked_prefill else -1,
         "enable_mixed_chunk": limits.mixed_steps,
-        "disable_radix_cache": True,
-        "speculative_algorithm": None,
+        "disable_radix_cache": not limits.prefix_caching,
+        "speculative_algorithm": _SGLANG_ALGORITHMS.get(deployment.draft_method),
         "internal_states": [{"effective_max_running_requests_per_dp": limits.max_batch // deployment.attention_dp}],
     }
 
@@ -81,7 +84,7 @@ def _trtllm_gauges(served: Served) -> dict[str, float]:
             pipeline_parallel_size=deployment.pp,
             expert_parallel_size=deployment.ep,
         ): 1,
-        _info("trtllm_kv_cache_config_info", cache_dtype=deployment.kv_dtype, enable_block_reuse=False): 1,
+        _info("trtllm_kv_cache_config_info", cache_dtype=deployment.kv_dtype, enable_block_reuse=served.limits.prefix_caching): 1,
         "trtllm_max_num_active_requests": served.limits.max_batch,
         "trtllm_kv_cache_max_blocks": served.limits.kv_tokens,
         "trtllm_kv_cache_tokens_per_block": 1,

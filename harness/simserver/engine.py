@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from roofcal.calibration.model.limits import Limits
+from roofcal.calibration.model.prefix_cache import PrefixCache
 from roofcal.calibration.model.scheduler import Request, Scheduler
 from roofcal.calibration.model.step import StepTimer
 from roofcal.harness.simserver.counters import Counters
@@ -23,7 +24,7 @@ async def sleep_until(deadline_s: float) -> None:
 
 @dataclass
 class _Stream:
-    on_token: Callable[[], None]
+    on_tokens: Callable[[int], None]
     done: asyncio.Event
 
 
@@ -36,18 +37,18 @@ class PacedEngine:
         timer: StepTimer,
         clock: Callable[[], float] = time.monotonic,
         sleep: Callable[[float], Awaitable[None]] = sleep_until,
+        acceptance_length: float = 1.0,
     ) -> None:
-        self.scheduler = Scheduler(limits)
+        self.scheduler = Scheduler(limits, PrefixCache(), acceptance_length)
         self.counters = Counters(self.scheduler)
         self._timer, self._clock, self._sleep_until = timer, clock, sleep
         self._streams: dict[Request, _Stream] = {}
         self._abandoned: list[Request] = []
         self._work = asyncio.Event()
 
-    async def generate(self, prompt_tokens: int, output_tokens: int, on_token: Callable[[], None]) -> None:
-        """Returns after the last token. Cancelling it takes the request out of the batch."""
-        request = Request(prompt_tokens, output_tokens)
-        stream = self._streams[request] = _Stream(on_token, asyncio.Event())
+    async def generate(self, request: Request, on_tokens: Callable[[int], None]) -> None:
+        """Run a request, and report its tokens so far after each step. Cancelling takes it out of the batch."""
+        stream = self._streams[request] = _Stream(on_tokens, asyncio.Event())
         self.scheduler.add(request)
         self.counters.arrive(request, self._clock())
         self._work.set()
@@ -77,7 +78,7 @@ class PacedEngine:
     def _deliver(self, done: list[Request]) -> None:
         for request in self.scheduler.sampled(done):
             if stream := self._streams.get(request):
-                stream.on_token()
+                stream.on_tokens(self.scheduler.generated(request))
         for request in done:
             if stream := self._streams.pop(request, None):
                 stream.done.set()

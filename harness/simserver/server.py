@@ -2,12 +2,11 @@
 
 import asyncio
 import hmac
-import itertools
 import os
 import signal
 import time
 import uuid
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from importlib.metadata import version
 from typing import Annotated, Any
@@ -16,17 +15,20 @@ import msgspec
 from aiohttp import HttpVersion11, web
 
 from roofcal.calibration.model.limits import limits
+from roofcal.calibration.model.prefix_cache import Sharing
+from roofcal.calibration.model.scheduler import Request
+from roofcal.calibration.model.speculation import acceptance_length, draft_steps
 from roofcal.calibration.model.step import Factors, StepTimer, front_end_s, step_timer
 from roofcal.calibration.specs.deployment import Deployment
 from roofcal.calibration.specs.engines import engine_of
 from roofcal.harness.simserver.dialects import DIALECTS, Dialect, Served
 from roofcal.harness.simserver.engine import PacedEngine
+from roofcal.harness.simserver.prompts import TOKEN_TEXT, sharing_of
 from roofcal.results.errors import InputError
 
 HOST = "127.0.0.1"
 MAX_CONTEXT_TOKENS = 131_072
 MAX_BODY_BYTES = 16 * 2**20
-_TOKEN_TEXT = " the"
 
 _Count = Annotated[int, msgspec.Meta(ge=1)]
 _Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
@@ -49,42 +51,46 @@ class _Body(msgspec.Struct):
     max_completion_tokens: _Count | None = None
     stream: bool = False
     stream_options: _StreamOptions | None = None
+    cache_salt: str | None = None
 
-    def prompt_tokens(self) -> int:
-        """There is no tokenizer: a word counts as a token."""
+    def tokens(self) -> Sequence[str | int]:
+        """The prompt's token ids, or its words."""
         if isinstance(self.prompt, list):
-            return len(self.prompt)
+            return self.prompt
         texts = [self.prompt]
         for message in self.messages:
             parts = message.content if isinstance(message.content, list) else [{"text": message.content or ""}]
             texts += [str(part.get("text", "")) for part in parts]
-        return sum(len(text.split()) for text in texts)
+        return [word for text in texts for word in text.split()]
 
 
 class _Reply:
     """Encodes one reply for either API."""
 
-    def __init__(self, model: str, chat: bool, prompt_tokens: int, output_tokens: int) -> None:
-        self.chat, self.prompt_tokens, self.output_tokens = chat, prompt_tokens, output_tokens
+    def __init__(self, model: str, chat: bool, request: Request) -> None:
+        self.chat, self.request, self.output_tokens, self._sent = chat, request, request.output_tokens, 0
         self.head = {"id": f"cmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
 
-    def usage(self, tokens: int) -> dict[str, int]:
-        total = self.prompt_tokens + tokens
-        return {"prompt_tokens": self.prompt_tokens, "completion_tokens": tokens, "total_tokens": total}
+    def usage(self, tokens: int) -> dict[str, Any]:
+        prompt = self.request.prompt_tokens
+        usage = {"prompt_tokens": prompt, "completion_tokens": tokens, "total_tokens": prompt + tokens}
+        return usage | {"prompt_tokens_details": {"cached_tokens": self.request.cached}}
 
     def whole(self) -> dict[str, Any]:
-        text = _TOKEN_TEXT * self.output_tokens
+        text = TOKEN_TEXT * self.output_tokens
         content = {"message": {"role": "assistant", "content": text}} if self.chat else {"text": text}
         choice = {"index": 0, **content, "finish_reason": "length"}
         kind = "chat.completion" if self.chat else "text_completion"
         return {**self.head, "object": kind, "choices": [choice], "usage": self.usage(self.output_tokens)}
 
-    def token(self, number: int, with_usage: bool) -> bytes:
-        content = {"delta": {"content": _TOKEN_TEXT}} if self.chat else {"text": _TOKEN_TEXT}
+    def chunk(self, number: int, with_usage: bool) -> bytes:
+        """Encode the tokens since the last chunk, up to this one."""
+        text, self._sent = TOKEN_TEXT * (number - self._sent), number
+        content = {"delta": {"content": text}} if self.chat else {"text": text}
         choice = {"index": 0, **content, "finish_reason": "length" if number == self.output_tokens else None}
         return self.event([choice], self.usage(number) if with_usage else None)
 
-    def event(self, choices: list[dict[str, Any]], usage: dict[str, int] | None) -> bytes:
+    def event(self, choices: list[dict[str, Any]], usage: dict[str, Any] | None) -> bytes:
         kind = "chat.completion.chunk" if self.chat else "text_completion"
         return b"data: %b\n\n" % msgspec.json.encode({**self.head, "object": kind, "choices": choices, "usage": usage})
 
@@ -103,7 +109,8 @@ class SimulatedServer:
         )
         engine = engine_of(deployment.engine)
         self.metrics, self.dialect = engine.metrics, DIALECTS.get(engine.id, Dialect())
-        self.engine = PacedEngine(self.limits, timer or step_timer(deployment, factors))
+        gained = acceptance_length(deployment, factors)
+        self.engine = PacedEngine(self.limits, timer or step_timer(deployment, factors), acceptance_length=gained)
 
     def app(self) -> web.Application:
         app = web.Application(middlewares=[self._authorise], client_max_size=MAX_BODY_BYTES)
@@ -161,6 +168,10 @@ class SimulatedServer:
             "max_step_tokens": self.limits.max_step_tokens // deployment.pp,
             "kv_tokens": self.limits.kv_tokens,
             "chunked_prefill": self.limits.chunked_prefill,
+            "prefix_caching": self.limits.prefix_caching,
+            "draft_method": deployment.draft_method,
+            "draft_tokens": self.limits.draft_tokens,
+            "draft_steps": draft_steps(deployment),
         }
         return web.json_response({"object": "list", "data": [entry]})
 
@@ -193,33 +204,35 @@ class SimulatedServer:
         name = self.deployment.model.name
         if self.dialect.checks_model and body.model not in (None, name):
             return self._refusal(404, f"The model {body.model} does not exist. This server has {name}.")
-        prompt_tokens, output_tokens = body.prompt_tokens(), body.max_completion_tokens or body.max_tokens or 16
+        prompt, output_tokens = body.tokens(), body.max_completion_tokens or body.max_tokens or 16
+        prompt_tokens = len(prompt)
         if objection := self._objection(fields, body, prompt_tokens, output_tokens):
             return self._refusal(400, objection)
-        reply = _Reply(name, "/chat/" in request.path, prompt_tokens, output_tokens)
+        shared = sharing_of(prompt, output_tokens, body.cache_salt) if self.limits.prefix_caching else Sharing()
+        reply = _Reply(name, "/chat/" in request.path, Request(prompt_tokens, output_tokens, sharing=shared))
         if delay_s := front_end_s(self.factors, prompt_tokens):
             await asyncio.sleep(delay_s)
         if body.stream:
             return await self._stream(request, reply, body.stream_options or _StreamOptions(False, False))
-        await self.engine.generate(prompt_tokens, output_tokens, lambda: None)
+        await self.engine.generate(reply.request, lambda tokens: None)
         return web.json_response(reply.whole())
 
     async def _stream(self, request: web.Request, reply: _Reply, options: _StreamOptions) -> web.StreamResponse:
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})
-        transport, numbers = request.transport, itertools.count(1)
+        transport = request.transport
         asked = (options.include_usage, options.continuous_usage_stats)
         final_usage, running_usage = (self.dialect.usage_by_default if flag is None else flag for flag in asked)
         chunked = request.version >= HttpVersion11
 
-        def send_token() -> None:
+        def send_tokens(number: int) -> None:
             # Straight to the socket: waking a task for each token would make a large batch outlast its step.
-            event = reply.token(next(numbers), running_usage)
+            event = reply.chunk(number, running_usage)
             if transport and not transport.is_closing():
                 transport.write(b"%x\r\n%b\r\n" % (len(event), event) if chunked else event)
 
         with suppress(ConnectionError):  # the client hung up, which ends its request
             await response.prepare(request)
-            await self.engine.generate(reply.prompt_tokens, reply.output_tokens, send_token)
+            await self.engine.generate(reply.request, send_tokens)
             usage = reply.event([], reply.usage(reply.output_tokens)) if final_usage else b""
             await response.write_eof(usage + b"data: [DONE]\n\n")
         return response

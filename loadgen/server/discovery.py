@@ -11,9 +11,10 @@ from roofcal.loadgen.server.http import Session
 from roofcal.loadgen.server.info import PARALLELISM, ServerInfo
 from roofcal.loadgen.server.metrics import parse_reading, read_metrics
 
-_TEXTS = ("engine", "version", "root", "gpu", "dtype", "kv_dtype", "front_end")
+_TEXTS = ("engine", "version", "root", "gpu", "dtype", "kv_dtype", "front_end", "draft_method")
 _FLAGS = ("kv_tokens_at_context", "mixed_chunk", "chunked_prefill", "prefix_caching", "speculative")
-_SIMULATED = ("gpu", "dtype", "kv_dtype", "tp", "replicas", "max_batch", "max_step_tokens", "kv_tokens", "engine")
+_SIMULATED: tuple[str, ...] = ("gpu", "dtype", "kv_dtype", "tp", "replicas", "max_batch", "max_step_tokens", "kv_tokens", "engine")
+_SIMULATED += ("chunked_prefill", "prefix_caching", "draft_method", "draft_tokens", "draft_steps")
 
 
 @dataclass(frozen=True)
@@ -58,13 +59,15 @@ def discover(session: Session, server: ServerInfo, listing: Mapping[str, Any]) -
         "context_tokens": listing.get("max_model_len") or listing.get("context_window") or at(listing, "meta", "n_ctx"),
         "parameters": at(listing, "meta", "n_params"),
     }
-    told = (
-        {name: listing.get(name) for name in (*_SIMULATED, *PARALLELISM, "chunked_prefill")} if server.simulated else {}
-    )
+    told = {name: listing.get(name) for name in (*_SIMULATED, *PARALLELISM)} if server.simulated else {}
     for facts in (common, settings, front, told):
         for name, fact in facts.items():
             if (value := _checked(name, fact)) is not None:
                 setattr(server, name, session.endpoint.scrub(value) if isinstance(value, str) else value)
+    if server.draft_method:
+        server.speculative = True
+    else:  # without its method, a draft cannot be modelled
+        server.draft_tokens = server.draft_steps = None
     if server.workers:
         server.replicas = server.workers * (count(settings.get("replicas")) or 1)
     # A router passes on the page of one worker, whose figures must not be taken for those of several.

@@ -46,6 +46,9 @@ class ServerInfo(Struct, kw_only=True):
     chunked_prefill: bool | None = None
     prefix_caching: bool | None = None
     speculative: bool | None = None
+    draft_method: str | None = None
+    draft_tokens: int | None = None
+    draft_steps: int | None = None
     gpu: str | None = None
     dtype: str | None = None  # in the server's own spelling, as is kv_dtype
     kv_dtype: str | None = None
@@ -84,7 +87,7 @@ _TOLD = (
     "speculative",
 )
 PARALLELISM = {"ep": "expert parallelism", "attention_dp": "DP attention", "pp": "pipeline parallelism"}
-_TOLD_IF_ANY = ("front_end", "workers", "prefill_workers")
+_TOLD_IF_ANY = ("front_end", "workers", "prefill_workers", "draft_method", "draft_tokens", "draft_steps")
 
 
 def server_conditions(server: ServerInfo) -> Conditions:

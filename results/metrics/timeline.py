@@ -123,7 +123,17 @@ def server_load(readings: Sequence[ServerSample], window: Window) -> ServerLoad 
         ttft_ms=_mean_ms(readings, "ttft"),
         queue_ms=_mean_ms(readings, "queue"),
         prefill_ms=_mean_ms(readings, "prefill"),
+        acceptance_length=_acceptance_length(readings),
     )
+
+
+def _acceptance_length(readings: Sequence[ServerSample]) -> float | None:
+    if not (steps := _growth(readings, "verifications")):
+        return None
+    if (accepted := _growth(readings, "accepted_tokens")) is not None:
+        return 1 + accepted / steps
+    generated = _growth(readings, "generated_tokens")  # of which each request's first came from its prefill
+    return max(1.0, (generated - (_growth(readings, "ttft_count") or 0)) / steps) if generated else None
 
 
 def _mean_ms(readings: Sequence[ServerSample], histogram: str) -> float | None:

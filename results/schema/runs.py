@@ -76,6 +76,9 @@ class ServerSample(Struct, kw_only=True, omit_defaults=True):
     cache_hits: float | None = None
     cache_queries: float | None = None
     draft_tokens: float | None = None
+    verifications: float | None = None  # one for each sequence in each speculative step
+    accepted_tokens: float | None = None  # of the drafts
+    generated_tokens: float | None = None  # read only where the server does not count those
     ttft_sum_s: float | None = None
     ttft_count: float | None = None
     queue_sum_s: float | None = None
@@ -99,6 +102,7 @@ class ServerLoad(Struct, frozen=True, kw_only=True):
     ttft_ms: float | None
     queue_ms: float | None
     prefill_ms: float | None
+    acceptance_length: float | None = None  # tokens gained in a speculative step, the bonus token included
 
 
 class Moment(Struct, frozen=True, kw_only=True):
