@@ -170,10 +170,10 @@ def sharing(schedule: "Schedule") -> tuple[list[Sharing], tuple[Block, ...]]:
     return found, warm
 
 
-def ideal_hit_tokens(schedule: "Schedule", shared: list[Sharing], warm: Sequence[Block]) -> int:
-    """The hits of all requests in one cache that evicts nothing."""
-    seen, hits = {key for key, _ in warm}, 0
+def ideal_hit_tokens(schedule: "Schedule", shared: list[Sharing], warm: Sequence[Block]) -> list[int]:
+    """Each request's hits in one cache that evicts nothing."""
+    seen, hits = {key for key, _ in warm}, []
     for (blocks, later), prompt in zip(shared, schedule.prompt_tokens.tolist(), strict=True):
-        hits += min(sum(tokens for key, tokens in blocks if key in seen), prompt - 1)
+        hits.append(min(sum(tokens for key, tokens in blocks if key in seen), prompt - 1))
         seen.update(key for key, _ in blocks + later)
     return hits

@@ -27,10 +27,9 @@ def ladder(
     simulated: bool,
 ) -> list[Rung]:
     """Break down throughput by level. The predicted levels queue all requests at once, so each is a capacity."""
-    queued = Schedule(np.zeros(len(schedule)), schedule.prompt_tokens, schedule.output_tokens)
 
     def rung(name: str, factors: Factors, note: str) -> Rung:
-        tok_s = metrics_of(replace(simulator, factors=factors).run(queued).samples)["output_tok_s"]
+        tok_s = metrics_of(replace(simulator, factors=factors).run_queued(schedule, len(schedule)).samples)["output_tok_s"]
         return Rung(name=name, output_tok_s=tok_s, basis="predicted", note=note)
 
     ideal = Factors(bandwidth_efficiency=1, kv_efficiency=1, mfu=1)
@@ -58,9 +57,10 @@ def curve(
 ) -> list[CurvePoint]:
     """Predict latency and throughput under Poisson load at the schedule's mean lengths, up to capacity."""
     prompt, output = float(schedule.prompt_tokens.mean()), float(schedule.output_tokens.mean())
+    share, prefix = float(simulator.hit_tokens(schedule).mean()) / prompt, min(schedule.prefix_tokens, prompt - 1)
     points = []
     for rate in np.linspace(0, capacity_req_s, _CURVE_POINTS + 2)[1:-1].tolist():
-        workload = Workload(prompt_tokens=prompt, output_tokens=output, load="open", rate=rate)
+        workload = Workload(prompt_tokens=prompt, output_tokens=output, load="open", rate=rate, cached_share=share, prefix_tokens=prefix)
         point = closed_form.predict(simulator.deployment, simulator.factors, workload)
         if point.saturated:
             break

@@ -12,6 +12,8 @@ from msgspec import structs
 
 from roofcal.calibration.model.limits import limits
 from roofcal.calibration.model.simulation import Simulation
+from roofcal.calibration.model.speculation import acceptance_length, draft_steps
+from roofcal.calibration.server.draft_steps import in_steps, tokens_per_chunk
 from roofcal.calibration.model.step import front_end_s, step_timer
 from roofcal.calibration.server.forecast import Simulator, metrics_of
 from roofcal.calibration.server.occupancy import client_delays_s, engine_steps, occupancy, served, step_ratio
@@ -147,15 +149,39 @@ def _prefix_cache(trial: ValidationRun, simulator: Simulator, simulation: Simula
         cached[rows["index"]] = rows["cached_tokens"].clip(0)
     elif load and load.cache_hit_share is not None and not load.preemptions:  # a resumed request counts as a hit
         cached[:] = load.cache_hit_share * schedule.prompt_tokens
-    elif schedule.shares_prefixes:
-        message = "The prompts share prefixes, and the server does not report its cache hits. Turn its cache off."
-        yield _Finding("prefix_cache", message)
-    if (share := cached.sum() / schedule.prompt_tokens.sum()) > 0.02:
+    else:
+        if schedule.shares_prefixes:
+            message = "The prompts share prefixes, and the server does not report its cache hits to confirm ours."
+            yield _Finding("prefix_cache", f"{message} If its cache is off, add --no-prefix-caching.")
+        return
+    sent = rows["index"]
+    share, predicted = (
+        hits[sent].sum() / schedule.prompt_tokens[sent].sum()
+        for hits in (cached, simulation.samples.requests["cached_tokens"])
+    )
+    if abs(share - predicted) > 0.02:
         message = (
-            f"{share:.0%} of prompt tokens came from the prefix cache, and the prediction prefills them all. "
-            "Turn the cache off to check the model, or keep it if production has such hits."
+            f"{share:.0%} of prompt tokens came from the prefix cache, and the prediction had {predicted:.0%}. "
+            f"Predict with the measured hits by adding --cached-share {share:.2f}."
         )
-        yield _Finding("prefix_cache", message, replace(simulator, cached_tokens=cached))
+        caching = structs.replace(simulator.deployment, prefix_caching=True)
+        yield _Finding("prefix_cache", message, replace(simulator, deployment=caching, cached_tokens=cached))
+
+
+def _acceptance(trial: ValidationRun, simulator: Simulator, simulation: Simulation) -> Iterator[_Finding]:
+    """Check whether drafts were accepted as often as predicted, which depends on the text."""
+    deployment, load = simulator.deployment, trial.run.server
+    if not deployment.draft_method:
+        return
+    predicted = acceptance_length(deployment, simulator.factors)
+    found = min((load and load.acceptance_length) or tokens_per_chunk(trial.samples), draft_steps(deployment) + 1)
+    if abs(found / predicted - 1) > 0.03:
+        message = (
+            f"A step gained {found:.2f} tokens, and the prediction had {predicted:.2f}. "
+            f"Predict for this text by adding --acceptance-length {found:.2f}."
+        )
+        accepting = structs.replace(deployment, acceptance_length=found)
+        yield _Finding("speculative_decoding", message, replace(simulator, deployment=accepting))
 
 
 def _limits(trial: ValidationRun, simulator: Simulator, simulation: Simulation) -> Iterator[_Finding]:
@@ -270,7 +296,9 @@ def _steps(trial: ValidationRun, simulator: Simulator, simulation: Simulation) -
 def _step_ratio(trial: ValidationRun, simulator: Simulator) -> float | None:
     """Return measured over predicted step time. Both are read from samples, so the reading's bias cancels."""
     timer, replicas = step_timer(simulator.deployment, simulator.factors), simulator.deployment.replicas
-    measured, modelled = (step_ratio(samples, timer, replicas) for samples in (trial.samples, trial.predicted.samples))
+    runs = [trial.samples, trial.predicted.samples]
+    runs = [in_steps(samples) for samples in runs] if simulator.deployment.draft_method else runs
+    measured, modelled = (step_ratio(samples, timer, replicas) for samples in runs)
     return measured / modelled if measured and modelled else None
 
 
@@ -310,11 +338,13 @@ def _noisy_host(trial: ValidationRun, seen: str) -> tuple[str, str]:
     return "noisy_host", f"{seen}, while other work took {share:.0%} of the host's CPU. Calibrate when it is quiet."
 
 
-_SPECULATION = "Speculative decoding varies the tokens per step. Turn it off to calibrate."
+_SPECULATION = "Speculative decoding varies the tokens per step. Name its --draft-method, so that it is modelled."
 
 
 def _speculates(trial: ValidationRun) -> bool:
-    return trial.speculative or bool(trial.run.server and trial.run.server.draft_tokens)
+    """Whether the server speculates, and the prediction does not."""
+    seen = trial.speculative or bool(trial.run.server and trial.run.server.draft_tokens)
+    return seen and not trial.simulator.deployment.draft_method
 
 
 def _signs(trial: ValidationRun, simulator: Simulator, simulation: Simulation) -> Iterator[_Finding]:
@@ -326,4 +356,4 @@ def _signs(trial: ValidationRun, simulator: Simulator, simulation: Simulation) -
 
 
 # Direct observations come first, so that inferences work only on what those leave.
-_SUSPECTS: tuple[_Suspect, ...] = (_client, _prefix_cache, _limits, _drift, _steps, _front_end, _signs)
+_SUSPECTS: tuple[_Suspect, ...] = (_client, _prefix_cache, _acceptance, _limits, _drift, _steps, _front_end, _signs)

@@ -7,6 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from roofcal.calibration.gaps import take_gap
+from roofcal.calibration.model.prefix_cache import ideal_hit_tokens, sharing
+from roofcal.calibration.model.routing import route
 from roofcal.calibration.model.simulation import Simulation, simulate
 from roofcal.calibration.model.step import Chunk, Factors, step_timer
 from roofcal.calibration.server.probe_times import mean_estimate
@@ -28,6 +30,7 @@ class Simulator:
     deployment: Deployment
     factors: Factors
     late_tokens: bool = field(default=False, kw_only=True)  # see `simulate`
+    cached_share: float | None = field(default=None, kw_only=True)  # as stated, in place of the schedule's own hits
     slowdown: float = 1.0  # of every step
     cached_tokens: NDArray[np.int32] | None = None
     delay_s: NDArray[np.float64] | None = None
@@ -42,11 +45,32 @@ class Simulator:
             self.deployment,
             self.factors,
             schedule,
-            cached_tokens=self.cached_tokens,
+            cached_tokens=self._stated_hits(schedule) if self.cached_tokens is None else self.cached_tokens,
             delay_s=self.delay_s,
             late_tokens=self.late_tokens,
             timer=modelled if self.slowdown == 1 else slowed,
         )
+
+    def _stated_hits(self, schedule: Schedule) -> NDArray[np.int32] | None:
+        if self.cached_share is None:
+            return None
+        return np.maximum(self.cached_share * schedule.prompt_tokens, schedule.prefix_tokens).astype(np.int32)
+
+    def hit_tokens(self, schedule: Schedule) -> NDArray[np.int32]:
+        """Each request's cache hits if nothing is evicted."""
+        if (stated := self._stated_hits(schedule)) is not None:
+            return stated
+        shared, warm = sharing(schedule)
+        shared = route(schedule, shared, self.deployment.routing, self.deployment.replicas)[1]
+        return np.array(ideal_hit_tokens(schedule, shared, warm), np.int32)
+
+    def run_queued(self, schedule: Schedule, count: int) -> Simulation:
+        """Queue so many of these requests at once, each with the hits that it would have had in its turn."""
+        columns = (schedule.prompt_tokens, schedule.output_tokens, self.hit_tokens(schedule))
+        prompts, outputs, hits = (np.resize(column, count) for column in columns)
+        common = 0.0 if schedule.sessions else schedule.shared_prefix
+        queued = Schedule(np.zeros(count), prompts, outputs, shared_prefix=common, prefix_tokens=schedule.prefix_tokens)
+        return replace(self, cached_tokens=hits).run(queued)
 
 
 @dataclass(frozen=True)
@@ -114,13 +138,11 @@ def take_gaps(case: str, predicted: Forecast, samples: Samples, threshold: float
     ]
 
 
-def capacity_req_s(simulator: Simulator, prompt_tokens: NDArray[np.int32], output_tokens: NDArray[np.int32]) -> float:
+def capacity_req_s(simulator: Simulator, schedule: Schedule) -> float:
     """Predict req/s with a queue so deep that its ramp-up and drain do not count."""
     count = 200 * simulator.deployment.replicas
     while True:
-        done = simulator.run(
-            Schedule(np.zeros(count), np.resize(prompt_tokens, count), np.resize(output_tokens, count))
-        )
+        done = simulator.run_queued(schedule, count)
         if count >= min(6 * done.peak_batch * simulator.deployment.replicas, 20_000):
             return count / float(done.samples.requests["last_s"].max())
         count *= 3

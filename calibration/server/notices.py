@@ -116,8 +116,8 @@ def binding_limits(simulator: Simulator, schedule: Schedule, capacity: float, th
     else:
         lifted = replace(deployment, kv_tokens=max(caps.kv_tokens, kv_capacity_tokens(free)))
         code, limit, fix = "kv_capacity", f"{caps.kv_tokens:,} KV cache tokens", "a KV cache that fills the GPU"
-    more = Simulator(lifted, simulator.factors)
-    gain = capacity_req_s(more, schedule.prompt_tokens, schedule.output_tokens) / capacity
+    more = Simulator(lifted, simulator.factors, cached_share=simulator.cached_share)
+    gain = capacity_req_s(more, schedule) / capacity
     if gain > 1 + threshold:
         message = f"Capacity is limited by the maximum of {limit}. With {fix}, it is predicted to be {gain:.1f}x."
         yield Notice(code, message)

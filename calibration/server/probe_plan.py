@@ -5,6 +5,7 @@ the batch cap. Batches of long ones give the bandwidth, as only their KV bytes d
 batch show how much of a prefill holds the GPU. Each probe is sized from a rough fit of those before it.
 """
 
+import dataclasses
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ from numpy.typing import NDArray
 
 from roofcal.calibration.model.limits import limits
 from roofcal.calibration.model.memory import held_tokens
+from roofcal.calibration.model.speculation import draft_steps
+from roofcal.calibration.server.draft_steps import in_steps, tokens_per_chunk
 from roofcal.calibration.model.step import Factors, front_end_s, step_timer
 from roofcal.calibration.server.fit import fit_roughly
 from roofcal.calibration.server.occupancy import served
@@ -29,6 +32,7 @@ CONTEXT_FILL = 0.98  # as text is counted only roughly
 _PROMPT_LENGTHS = (32, 128, 512, 1024, 2048, 4096, 8192, 16384)
 REPLICA_TOLERANCE = 1.4  # a few prompts count a large fleet only roughly
 _KV_FILL = 0.8  # of the cache, which leaves room for its rounding to blocks
+_FEWEST_GAINS = 16  # steps of a reply, for its acceptance length to count
 _ARRIVAL_S = 0.003  # allowed a request for a front end to take in a batch
 
 
@@ -88,11 +92,17 @@ class Prober:
         self._longest, self._chunk_tokens = 0, 1.0
         self._start = self._rough = start
         self._run, self._runs = run, 0
+        self._gains: list[float] = []  # each probe's tokens per step, where the server speculates
 
     @property
     def replicas_seen(self) -> int | None:
         """How many replicas the last joining prompts found the batch spread over, if they showed it."""
         return next((probe.replicas_seen for probe in reversed(self.probes) if probe.replicas_seen), None)
+
+    @property
+    def acceptance_length(self) -> float | None:
+        """As the probes' own text was accepted."""
+        return round(float(np.median(self._gains)), 2) if self._gains else None
 
     def probe_all(self, prompt_tokens: float, output_tokens: float, replicas_known: bool = True) -> None:
         """Run every probe, sized to cover a workload of these lengths. Count the replicas, unless they are known."""
@@ -251,7 +261,7 @@ class Prober:
     def _send(self, what: str, schedule: Schedule) -> tuple[str, Samples]:
         name = f"probe-{self._runs}"
         self._runs += 1
-        samples = self._run(name, what, schedule)
+        samples = self._run_steps(name, what, schedule) if self.deployment.draft_method else self._run(name, what, schedule)
         longest = int((schedule.prompt_tokens + schedule.output_tokens).max())
         refused = np.isin(samples.requests["error"], (Outcome.HTTP, Outcome.STREAM_ERROR)).all()
         if len(served(samples)):
@@ -265,6 +275,21 @@ class Prober:
                 + (", or raise --timeout." if kind == "timeout" else ".")
             )
         return name, samples
+
+    def _run_steps(self, name: str, what: str, schedule: Schedule) -> Samples:
+        """Run a probe on a speculating server, with replies that last as many steps as it asks for tokens."""
+        steps, most = schedule.output_tokens, draft_steps(self.deployment) + 1
+        room = np.maximum(steps, self.context_tokens - schedule.prompt_tokens)
+        tokens = np.minimum(1 + (steps - 1) * (self.acceptance_length or most), room).astype(np.int32)
+        samples = self._run(name, what, dataclasses.replace(schedule, output_tokens=tokens))
+        if steps.max() >= _FEWEST_GAINS and len(served(samples)):
+            if (gained := tokens_per_chunk(samples)) > most and not self._gains:
+                raise RoofcalError(
+                    f"the server sent {gained:.1f} tokens a chunk, and a step with this draft gains at most {most}. "
+                    "Check --draft-tokens, and have the server stream every step."
+                )
+            self._gains.append(min(gained, most))
+        return in_steps(samples)
 
     def _longest_prompt(self) -> float:
         """Return the longest prompt to probe. Without chunked prefill it must fit in one step."""

@@ -150,9 +150,9 @@ class ServerJob:
                 f"{self.endpoint.url} ends its replies early, as it honours neither ignore_eos nor min_tokens, "
                 "so no batch can be held to be timed. Use roofcal load --allow-eos."
             )
-        if server.speculative:
-            message = "The server decodes speculatively, so its factors are per token, not per step. Turn that off."
-            record.warnings.append(Notice("speculative_decoding", message))
+        if server.speculative and not subject.facts["draft_method"]:
+            message = "The server speculates by a method that it does not name, so its factors are per token, not per step."
+            record.warnings.append(Notice("speculative_decoding", f"{message} Add --draft-method and --draft-tokens."))
         if others := self._other_requests(server):
             message = (
                 f"The server was running {others:,.0f} other requests, which lowers every factor. Use an idle one."

@@ -164,8 +164,22 @@ def _runs(stored: Stored) -> Iterator[Cells]:
         row |= {name: getattr(run, name) / count or None for name in ("prompt_tokens", "output_tokens")}
         row |= {name: getattr(run, name) for name in ("req_s", "goodput_req_s", "output_tok_s", "usd_per_mtok")}
         row |= {name: getattr(run, name) for name in ("input_tok_s", "cached_share", "usd_per_request")}
+        row |= _reuse_and_draft(record, run, row["prompt_tokens"])
         row |= _latencies(run, ("ttft", "tpot", "itl", "e2e", "send_lag"))
         yield row | {"slo_met": run.slo and run.slo.met, "warnings": " ".join(w.code for w in run.warnings) or None}
+
+
+def _reuse_and_draft(record: Record, run: Run, prompt_tokens: float | None) -> Cells:
+    """The columns of `roofcal fit` for a fixed prefix and for speculation, where the run had them."""
+    prefix = condition_value(record, "workload.prefix_tokens")
+    cells: Cells = {}
+    if run.cached_share and isinstance(prefix, int) and 0 < prefix < (prompt_tokens or 0):
+        cells["prefix_tokens"] = min(prefix, round(run.cached_share * (prompt_tokens or 0)))
+    if condition_value(record, "server.draft_method"):
+        names = ("draft_method", "draft_tokens", "draft_steps", "acceptance_length")
+        cells |= {name: condition_value(record, f"server.{name}") for name in names}
+        cells["acceptance_length"] = (run.server and run.server.acceptance_length) or cells["acceptance_length"]
+    return cells
 
 
 def _latencies(owner: Run | RequestGroup, names: Iterable[str]) -> Cells:
