@@ -82,7 +82,7 @@ class Traffic:
         """The hit rate if nothing is evicted or sent to the wrong replica, unless one is stated."""
         if self.cached_share is not None or not self.requests.shares_prefixes:
             return self.cached_share or 0.0
-        return ideal_hit_tokens(self.requests, *self._sharing) / len(self.requests) / self.mean_prompt
+        return sum(ideal_hit_tokens(self.requests, *self._sharing)) / len(self.requests) / self.mean_prompt
 
     @cached_property
     def common_tokens(self) -> float:

@@ -113,7 +113,9 @@ class PrefixFlags(Options):
 
 
 class HitRateFlags(Options):
-    cached_share: float | None = flag("SHARE", "Share of the prompt tokens that hit the prefix cache.", share(least=0))
+    cached_share: float | str | None = flag(
+        "SHARE", "Share of prompt tokens that hit the prefix cache, or a record that measured it.", parsers.share_or_record
+    )
 
 
 class WorkloadFlags(PrefixFlags, SeedFlags):

@@ -10,6 +10,7 @@ from roofcal.harness.flags.groups import (
     GateFlags,
     LabelFlags,
     PriceFlags,
+    HitRateFlags,
     RateFlags,
     SloFlags,
     WorkloadFlags,
@@ -63,7 +64,7 @@ class LoadOptions(
     pass
 
 
-class CalibrateOptions(LoadOptions, without=LoadTestFlags.flags):
+class CalibrateOptions(LoadOptions, HitRateFlags, without=LoadTestFlags.flags):
     """Its validation runs are load tests."""
 
     quick: bool = switch("Take fewer and shorter measurements.")

@@ -1,6 +1,7 @@
 """The parsers that flags carry. Those of lower layers are imported on use, so that `--help` stays fast."""
 
 import math
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -43,6 +44,12 @@ def seconds(most: float = quantities.MOST_SECONDS, least: float | None = None) -
 
 def share(least: float | None = None) -> Numeric:
     return Numeric(quantities.parse_share, 1.0, least)
+
+
+def share_or_record(text: str, name: str) -> float | str:
+    """A share, or else the name of a record that measured one."""
+    is_number = re.fullmatch(r"\s*[+-]?(\d{0,3}([.,]\d*)?([eE]-\d+)?\s*%?|nan|inf)\s*", text)
+    return share(least=0)(text, name) if is_number else text  # type: ignore[no-any-return]
 
 
 def or_infinite(parse: Parser) -> Parser:

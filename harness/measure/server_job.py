@@ -11,6 +11,7 @@ from roofcal.calibration.server.probe_plan import FULL, QUICK
 from roofcal.calibration.specs.deployment import Gpu
 from roofcal.calibration.specs.engines import ENGINES
 from roofcal.calibration.specs.facts import Facts
+from roofcal.harness.answer.hits import cached_share
 from roofcal.harness.flags.measure import CalibrateOptions
 from roofcal.harness.measure.device import (
     DeviceOptions,
@@ -56,15 +57,17 @@ class ServerJob:
         self.traffic = dataclasses.replace(plan_traffic(options, earlier), earlier_capacity_req_s=capacity)
         self.endpoint = endpoint_for(options, url, self.traffic.workload)
         self.kernels = open_kernels(options.kernels, options.archive, earlier) if options.kernels else None
+        self.cached_share = cached_share(options.cached_share, options.archive)
         self.is_local = is_this_machine(self.endpoint)
         if options.launch is not None:
             check_launch(options.launch, self.endpoint)
 
     def stored_options(self) -> dict[str, Any]:
         launch = self.options.launch
-        return without_secrets(self.options, self.endpoint, self.traffic.workload) | (
-            {"launch": redact_line(launch)} if launch else {}
-        )
+        stored = without_secrets(self.options, self.endpoint, self.traffic.workload)
+        if isinstance(self.options.cached_share, str):  # `latest` would be another record in a rerun
+            stored["cached_share"] = str(self.cached_share)
+        return stored | ({"launch": redact_line(launch)} if launch else {})
 
     def run(self, writer: Writer, progress: Progress) -> None:
         record, launch = writer.record, self.options.launch
@@ -103,6 +106,7 @@ class ServerJob:
                 declared_limits=subject.declared_limits,
                 context_tokens=server.context_tokens,
                 speculative=bool(server.speculative),
+                cached_share=self.cached_share,
                 data_sheet=subject.facts.gpu is not None,
                 budget=QUICK if self.options.quick else FULL,
                 traffic=traffic,
