@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from roofcal.calibration.factors.recorded import CARD
 from roofcal.calibration.model import counts
+from roofcal.calibration.model.speculation import DRAFT_FIELDS
 from roofcal.calibration.specs.deployment import Gpu, ModelShape
 from roofcal.calibration.specs.dtypes import (
     DTYPES,
@@ -88,6 +89,8 @@ def identify(
     if "attention_dp" in given:
         restated = ranks_in_step(evidence | given.only("model", "engine"), server, command)
         evidence = pooled(evidence, restated)
+    if "draft_method" not in evidence | given:  # without its method, a draft cannot be modelled
+        evidence = evidence.without(*DRAFT_FIELDS)
     known, warnings = given.against(evidence, unchecked=LIMITS)
     if (missing := [name for name in _EXAMPLES if name not in known]) or shape is None:
         raise _ask(missing, [shape.name for shape, _, _ in models])

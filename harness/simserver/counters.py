@@ -79,6 +79,7 @@ class Counters:
         if drafted := scheduler.limits.draft_tokens:
             steps, tokens = self._live["decodes"], self._live["decode_tokens"]
             values |= {"verifications": steps, "draft_tokens": drafted * steps, "accepted_tokens": tokens - steps}
+            values["generated_tokens"] = values["output_tokens"]
         found = {names[0]: values[key] for key, names in metrics.values.items() if key in values}
         for key, (selector, *_) in metrics.counters.items():
             name, label, start = split_selector(selector)

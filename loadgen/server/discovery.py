@@ -66,8 +66,6 @@ def discover(session: Session, server: ServerInfo, listing: Mapping[str, Any]) -
                 setattr(server, name, session.endpoint.scrub(value) if isinstance(value, str) else value)
     if server.draft_method:
         server.speculative = True
-    else:  # without its method, a draft cannot be modelled
-        server.draft_tokens = server.draft_steps = None
     if server.workers:
         server.replicas = server.workers * (count(settings.get("replicas")) or 1)
     # A router passes on the page of one worker, whose figures must not be taken for those of several.

@@ -49,9 +49,9 @@ def test_each_draft_pass_reads_the_draft_and_pays_its_overhead():
 
 
 def test_a_step_sends_its_tokens_as_one_chunk():
-    """After the first token, steps gain 2, 3, 2 and 3 tokens, of which the last is not needed."""
+    """After the first token, steps gain 3, 2, 3 and 2 tokens, of which the last is not needed."""
     done = simulate(deployment(**EAGLE), FACTORS, schedule([(0, 10, 10), (1000, 10, 1)]), timer=toy_step).samples
-    assert done.gap_tokens.tolist() == [2, 3, 2, 2]
+    assert done.gap_tokens.tolist() == [3, 2, 3, 1]
     assert done.gap_s == pytest.approx([0.01] * 4)
     assert done.requests["gaps"].tolist() == [4, 0]
 

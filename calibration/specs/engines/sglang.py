@@ -1,5 +1,6 @@
 """SGLang, as of 1.0."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from roofcal.calibration.specs.deployment import Deployment, Gpu
@@ -55,6 +56,14 @@ def _memory(deployment: Deployment) -> MemoryRule:
     )
 
 
+def _draft_method(info: Mapping[str, Any]) -> str | None:
+    """MTP runs as EAGLE, with a draft from the model's own checkpoint."""
+    algorithm = str(info.get("speculative_algorithm"))
+    if algorithm == "EAGLE" and info.get("speculative_draft_model_path") in (None, info.get("model_path")):
+        return "mtp"
+    return {"NEXTN": "mtp", "EAGLE": "eagle", "EAGLE3": "eagle3", "NGRAM": "ngram"}.get(algorithm)
+
+
 def _read_settings(pages: Pages) -> dict[str, Any]:
     info = pages.document("/server_info") or pages.document("/get_server_info")
     chunk = info.get("chunked_prefill_size")
@@ -80,6 +89,9 @@ def _read_settings(pages: Pages) -> dict[str, Any]:
         "chunked_prefill": chunk > 0 if isinstance(chunk, int) else None,
         "prefix_caching": not info["disable_radix_cache"] if "disable_radix_cache" in info else None,
         "speculative": bool(info["speculative_algorithm"]) if "speculative_algorithm" in info else None,
+        "draft_method": _draft_method(info),
+        "draft_tokens": (count(info.get("speculative_num_draft_tokens")) or 1) - 1,  # its count includes the root
+        "draft_steps": None if info.get("speculative_algorithm") == "NGRAM" else info.get("speculative_num_steps"),
     }
 
 
@@ -135,6 +147,8 @@ SGLANG = Engine(
             "preemptions": ("sglang:num_retracted_requests_total",),
             "cache_hits": ("sglang:cached_tokens_total",),
             "cache_queries": ("sglang:prompt_tokens_total",),
+            "verifications": ("sglang:spec_verify_calls_total",),  # these two grow as a request ends
+            "generated_tokens": ("sglang:generation_tokens_total",),
         },
         counters={
             # The scheduler counts these at each step. Older releases have only the second names, counted at the end.

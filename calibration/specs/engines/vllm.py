@@ -54,6 +54,11 @@ def _memory(deployment: Deployment) -> MemoryRule:
     )
 
 
+def _draft_method(name: str) -> str | None:
+    """Each family's MTP had a name of its own, such as deepseek_mtp."""
+    return "mtp" if name.endswith("mtp") else name if name in ("eagle", "eagle3", "ngram") else None
+
+
 def _read_settings(pages: Pages) -> dict[str, Any]:
     cache = pages.labels("vllm:cache_config_info")
     config = pages.document("/server_info?config_format=json").get("vllm_config")  # in dev mode only
@@ -66,6 +71,9 @@ def _read_settings(pages: Pages) -> dict[str, Any]:
         "kv_dtype": cache.get("cache_dtype"),
         "prefix_caching": cache.get("enable_prefix_caching"),
         "speculative": "vllm:spec_decode_" in pages.metrics if engines else None,
+        "draft_method": _draft_method(str(at(config, "speculative_config", "method"))),
+        "draft_tokens": at(config, "speculative_config", "num_speculative_tokens")
+        or len(pages.values("vllm:spec_decode_num_accepted_tokens_per_pos_total")) // (engines or 1),
         "replicas": engines if engines > 1 else None,
         "max_batch": at(config, "scheduler_config", "max_num_seqs"),
         "max_step_tokens": at(config, "scheduler_config", "max_num_batched_tokens"),
@@ -127,6 +135,8 @@ VLLM = Engine(
             "cache_hits": ("vllm:prefix_cache_hits_total",),
             "cache_queries": ("vllm:prefix_cache_queries_total",),
             "draft_tokens": ("vllm:spec_decode_num_draft_tokens_total",),
+            "verifications": ("vllm:spec_decode_num_drafts_total",),
+            "accepted_tokens": ("vllm:spec_decode_num_accepted_tokens_total",),
         },
         counters={
             "steps": ("vllm:iteration_tokens_total_count",),  # those that sampled a token
