@@ -8,6 +8,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import structs
 
+from roofcal.calibration.model.speculation import DRAFT_FIELDS
 from roofcal.calibration.specs.deployment import Gpu, ModelShape
 from roofcal.calibration.specs.dtypes import DTYPES
 from roofcal.calibration.specs.engines import ENGINES
@@ -173,6 +174,8 @@ def with_settings(asked: Facts, calibrated: Sequence[Calibrated]) -> Facts:
     if on.unlike(complete, _MATCHED):
         return asked
     resized = asked["gpu_memory_utilization"] not in (None, on["gpu_memory_utilization"])
+    if any(asked[name] not in (None, on[name]) for name in DRAFT_FIELDS[:-1]):
+        on = on.without("draft_steps", "acceptance_length")  # these were of another draft
     return on.only(*SETTINGS).without(*["kv_tokens"] * resized) | asked
 
 

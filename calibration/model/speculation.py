@@ -7,6 +7,7 @@ from functools import lru_cache
 from msgspec.structs import replace
 
 from roofcal.calibration.model import counts
+from roofcal.calibration.model.bisection import largest
 from roofcal.calibration.specs.deployment import Deployment, ModelShape
 from roofcal.calibration.specs.dtypes import unquantised
 from roofcal.calibration.specs.layers import AnyAttention, Attention, Experts, Kind, Mlp
@@ -17,6 +18,7 @@ from roofcal.results.schema.factors import USUAL_ACCEPTANCE_RATE, Factors
 DRAFT_FIELDS = ("draft_method", "draft_tokens", "draft_steps", "acceptance_length")
 
 _DEFAULT_DRAFT_TOKENS = 3
+_LEAST_RATE = 1e-3
 _EAGLE3_VOCAB = 32_000  # its published heads draft from the commonest tokens only
 _EAGLE_HEAD_DIM, _EAGLE_KV_HEADS = 128, 8
 
@@ -42,6 +44,12 @@ def acceptance_length(deployment: Deployment, factors: Factors) -> float:
         return 1.0
     rate = factors.acceptance_rate or USUAL_ACCEPTANCE_RATE
     return deployment.acceptance_length or sum(rate**depth for depth in range(draft_steps(deployment) + 1))
+
+
+def acceptance_rate(deployment: Deployment, length: float) -> float:
+    """The rate at which each draft must be accepted for this acceptance length."""
+    depths = range(draft_steps(deployment) + 1)
+    return largest(lambda rate: sum(rate**depth for depth in depths) <= length, _LEAST_RATE, 1) or _LEAST_RATE
 
 
 def decode_steps(tokens: float, gained: float) -> float:

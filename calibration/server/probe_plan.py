@@ -92,17 +92,12 @@ class Prober:
         self._longest, self._chunk_tokens = 0, 1.0
         self._start = self._rough = start
         self._run, self._runs = run, 0
-        self._gains: list[float] = []  # each probe's tokens per step, where the server speculates
+        self.gains: list[float] = []  # each probe's tokens per step, where the server speculates
 
     @property
     def replicas_seen(self) -> int | None:
         """How many replicas the last joining prompts found the batch spread over, if they showed it."""
         return next((probe.replicas_seen for probe in reversed(self.probes) if probe.replicas_seen), None)
-
-    @property
-    def acceptance_length(self) -> float | None:
-        """As the probes' own text was accepted."""
-        return round(float(np.median(self._gains)), 2) if self._gains else None
 
     def probe_all(self, prompt_tokens: float, output_tokens: float, replicas_known: bool = True) -> None:
         """Run every probe, sized to cover a workload of these lengths. Count the replicas, unless they are known."""
@@ -280,15 +275,15 @@ class Prober:
         """Run a probe on a speculating server, with replies that last as many steps as it asks for tokens."""
         steps, most = schedule.output_tokens, draft_steps(self.deployment) + 1
         room = np.maximum(steps, self.context_tokens - schedule.prompt_tokens)
-        tokens = np.minimum(1 + (steps - 1) * (self.acceptance_length or most), room).astype(np.int32)
+        tokens = np.minimum(1 + (steps - 1) * (np.median(self.gains) if self.gains else most), room).astype(np.int32)
         samples = self._run(name, what, dataclasses.replace(schedule, output_tokens=tokens))
         if steps.max() >= _FEWEST_GAINS and len(served(samples)):
-            if (gained := tokens_per_chunk(samples)) > most and not self._gains:
+            if (gained := tokens_per_chunk(samples)) > most and not self.gains:
                 raise RoofcalError(
                     f"the server sent {gained:.1f} tokens a chunk, and a step with this draft gains at most {most}. "
                     "Check --draft-tokens, and have the server stream every step."
                 )
-            self._gains.append(min(gained, most))
+            self.gains.append(min(gained, most))
         return in_steps(samples)
 
     def _longest_prompt(self) -> float:

@@ -14,6 +14,7 @@ from roofcal.calibration.model.step import Factors, central, draws, step_timer
 from roofcal.calibration.server import notices as engine_checks
 from roofcal.calibration.server.breakdown import curve, ladder
 from roofcal.calibration.server.causes import DRIFT, Surroundings, ValidationRun, explain
+from roofcal.calibration.server.draft_steps import with_acceptance
 from roofcal.calibration.server.fit import described, fit_probes, sends_tokens_late
 from roofcal.calibration.server.forecast import Simulator, capacity_req_s, forecast, metrics_of, take_gaps
 from roofcal.calibration.server.occupancy import client_delays_s
@@ -55,6 +56,7 @@ class ServerPlan:
     declared_limits: dict[str, int]  # the user's, which the predictions use even where the server differs
     context_tokens: int | None
     speculative: bool = False
+    cached_share: float | None = None  # to predict with, in place of the hits that follow from the workload
     data_sheet: bool = True
     budget: Budget
     traffic: Validation
@@ -95,7 +97,8 @@ def calibrate_server(plan: ServerPlan, bench: Bench, record: Record, progress: P
 
 def _fit(plan: ServerPlan, prober: Prober, published: Factors, record: Record) -> Simulator:
     found = prober.deployment
-    fitted = record.factors.engine = fit_probes(found, prober.probes, published, record.factors.kernel, plan.seed)
+    fitted = fit_probes(found, prober.probes, published, record.factors.kernel, plan.seed)
+    fitted = record.factors.engine = with_acceptance(fitted, found, prober.gains)
     factors = central(fitted)
     prober.probes[:] = described(found, factors, prober.probes)
     for name in ("max_batch", "kv_tokens"):
@@ -122,7 +125,7 @@ def _fit(plan: ServerPlan, prober: Prober, published: Factors, record: Record) -
         record.warnings.append(Notice("probe_lost", message))
     if late := sends_tokens_late(found, prober.probes):
         record.conditions["server.late_tokens"] = detected(True, "a step's tokens left after the next step")
-    return Simulator(replace(found, **plan.declared_limits), factors, late_tokens=late)
+    return Simulator(replace(found, **plan.declared_limits), factors, late_tokens=late, cached_share=plan.cached_share)
 
 
 class _Validator:
@@ -151,7 +154,7 @@ class _Validator:
         )
         traffic = traffic.paced(simulator, plan.budget)
         sample = traffic.sample()
-        capacity = self.report.capacity_req_s = capacity_req_s(simulator, sample.prompt_tokens, sample.output_tokens)
+        capacity = self.report.capacity_req_s = capacity_req_s(simulator, sample)
         self.report.capacity_tok_s = capacity * float(sample.output_tokens.mean())
         self.cases = traffic.cases(capacity, plan.budget)
         record.conditions |= traffic.conditions()

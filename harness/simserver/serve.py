@@ -31,6 +31,8 @@ def _simulated(options: ServeOptions) -> tuple[Deployment, Factors]:
         # What no flag states, and a calibration cannot see, is as published.
         allreduce_latency_s=published.allreduce_latency_s,
         routing_skew=published.routing_skew,
+        draft_overhead_s=published.draft_overhead_s,
+        acceptance_rate=published.acceptance_rate,
         bandwidth_efficiency=options.bandwidth_efficiency,
         kv_efficiency=options.bandwidth_efficiency,
         mfu=options.mfu,

@@ -87,7 +87,8 @@ _TOLD = (
     "speculative",
 )
 PARALLELISM = {"ep": "expert parallelism", "attention_dp": "DP attention", "pp": "pipeline parallelism"}
-_TOLD_IF_ANY = ("front_end", "workers", "prefill_workers", "draft_method", "draft_tokens", "draft_steps")
+_TOLD_IF_ANY = ("front_end", "workers", "prefill_workers")
+_DRAFT = ("draft_method", "draft_tokens", "draft_steps")
 
 
 def server_conditions(server: ServerInfo) -> Conditions:
@@ -105,6 +106,7 @@ def server_conditions(server: ServerInfo) -> Conditions:
         "server.rejected_fields": ", ".join(server.rejected) or "none",
     } | {f"server.{name}": getattr(server, name) for name in _TOLD}
     facts |= {f"server.{name}": fact for name in _TOLD_IF_ANY if (fact := getattr(server, name))}
+    facts |= {f"server.{name}": fact for name in _DRAFT if server.draft_method and (fact := getattr(server, name))}
     facts |= {f"server.{name}": size for name in PARALLELISM if (size := getattr(server, name) or 1) > 1}
     found = {
         key: unknown("the server does not tell") if fact is None else detected(fact) for key, fact in facts.items()
