@@ -29,7 +29,9 @@ def ladder(
     """Break down throughput by level. The predicted levels queue all requests at once, so each is a capacity."""
 
     def rung(name: str, factors: Factors, note: str) -> Rung:
-        tok_s = metrics_of(replace(simulator, factors=factors).run_queued(schedule, len(schedule)).samples)["output_tok_s"]
+        tok_s = metrics_of(replace(simulator, factors=factors).run_queued(schedule, len(schedule)).samples)[
+            "output_tok_s"
+        ]
         return Rung(name=name, output_tok_s=tok_s, basis="predicted", note=note)
 
     ideal = Factors(bandwidth_efficiency=1, kv_efficiency=1, mfu=1)
@@ -60,7 +62,9 @@ def curve(
     share, prefix = float(simulator.hit_tokens(schedule).mean()) / prompt, min(schedule.prefix_tokens, prompt - 1)
     points = []
     for rate in np.linspace(0, capacity_req_s, _CURVE_POINTS + 2)[1:-1].tolist():
-        workload = Workload(prompt_tokens=prompt, output_tokens=output, load="open", rate=rate, cached_share=share, prefix_tokens=prefix)
+        workload = Workload(
+            prompt_tokens=prompt, output_tokens=output, load="open", rate=rate, cached_share=share, prefix_tokens=prefix
+        )
         point = closed_form.predict(simulator.deployment, simulator.factors, workload)
         if point.saturated:
             break

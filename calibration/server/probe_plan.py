@@ -256,7 +256,9 @@ class Prober:
     def _send(self, what: str, schedule: Schedule) -> tuple[str, Samples]:
         name = f"probe-{self._runs}"
         self._runs += 1
-        samples = self._run_steps(name, what, schedule) if self.deployment.draft_method else self._run(name, what, schedule)
+        samples = (
+            self._run_steps(name, what, schedule) if self.deployment.draft_method else self._run(name, what, schedule)
+        )
         longest = int((schedule.prompt_tokens + schedule.output_tokens).max())
         refused = np.isin(samples.requests["error"], (Outcome.HTTP, Outcome.STREAM_ERROR)).all()
         if len(served(samples)):

@@ -114,7 +114,9 @@ class PrefixFlags(Options):
 
 class HitRateFlags(Options):
     cached_share: float | str | None = flag(
-        "SHARE", "Share of prompt tokens that hit the prefix cache, or a record that measured it.", parsers.share_or_record
+        "SHARE",
+        "Share of prompt tokens that hit the prefix cache, or a record that measured it.",
+        parsers.share_or_record,
     )
 
 

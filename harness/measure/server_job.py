@@ -155,7 +155,9 @@ class ServerJob:
                 "so no batch can be held to be timed. Use roofcal load --allow-eos."
             )
         if server.speculative and not subject.facts["draft_method"]:
-            message = "The server speculates by a method that it does not name, so its factors are per token, not per step."
+            message = (
+                "The server speculates by a method that it does not name, so its factors are per token, not per step."
+            )
             record.warnings.append(Notice("speculative_decoding", f"{message} Add --draft-method and --draft-tokens."))
         if others := self._other_requests(server):
             message = (

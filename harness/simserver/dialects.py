@@ -84,7 +84,11 @@ def _trtllm_gauges(served: Served) -> dict[str, float]:
             pipeline_parallel_size=deployment.pp,
             expert_parallel_size=deployment.ep,
         ): 1,
-        _info("trtllm_kv_cache_config_info", cache_dtype=deployment.kv_dtype, enable_block_reuse=served.limits.prefix_caching): 1,
+        _info(
+            "trtllm_kv_cache_config_info",
+            cache_dtype=deployment.kv_dtype,
+            enable_block_reuse=served.limits.prefix_caching,
+        ): 1,
         "trtllm_max_num_active_requests": served.limits.max_batch,
         "trtllm_kv_cache_max_blocks": served.limits.kv_tokens,
         "trtllm_kv_cache_tokens_per_block": 1,

@@ -13,7 +13,17 @@ from roofcal.loadgen.server.metrics import parse_reading, read_metrics
 
 _TEXTS = ("engine", "version", "root", "gpu", "dtype", "kv_dtype", "front_end", "draft_method")
 _FLAGS = ("kv_tokens_at_context", "mixed_chunk", "chunked_prefill", "prefix_caching", "speculative")
-_SIMULATED: tuple[str, ...] = ("gpu", "dtype", "kv_dtype", "tp", "replicas", "max_batch", "max_step_tokens", "kv_tokens", "engine")
+_SIMULATED: tuple[str, ...] = (
+    "gpu",
+    "dtype",
+    "kv_dtype",
+    "tp",
+    "replicas",
+    "max_batch",
+    "max_step_tokens",
+    "kv_tokens",
+    "engine",
+)
 _SIMULATED += ("chunked_prefill", "prefix_caching", "draft_method", "draft_tokens", "draft_steps")
 
 

@@ -94,7 +94,10 @@ def test_ideal_hits_are_those_of_a_search_over_all_earlier_prompts():
     rng = random.Random(0)
     texts = [[rng.randrange(3) for _ in range(rng.randint(1, 6))] for _ in range(150)]
     longest = [
-        max((size for earlier in texts[:at] for size in range(len(text) + 1) if earlier[:size] == text[:size]), default=0)
+        max(
+            (size for earlier in texts[:at] for size in range(len(text) + 1) if earlier[:size] == text[:size]),
+            default=0,
+        )
         for at, text in enumerate(texts)
     ]
     expected = [min(100 * size, 100 * len(text) - 1) for size, text in zip(longest, texts, strict=True)]

@@ -33,7 +33,8 @@ def token_times_ms(requests, oversleep_s=0.0, give_up_after=None):
                 tasks[0].cancel()
 
         tasks = [
-            asyncio.create_task(engine.generate(Request(*lengths), lambda _, i=i: note(i))) for i, lengths in enumerate(requests)
+            asyncio.create_task(engine.generate(Request(*lengths), lambda _, i=i: note(i)))
+            for i, lengths in enumerate(requests)
         ]
         stepping = asyncio.create_task(engine.run())
         await asyncio.wait(tasks)
@@ -76,7 +77,12 @@ def test_a_stream_has_a_chunk_a_token_then_usage():
     *events, done, end = ask("POST", "/v1/completions", body)[1].split("\n\n")
     *tokens, usage = (json.loads(event.removeprefix("data: ")) for event in events)
     assert [token["choices"][0]["finish_reason"] for token in tokens] == [None, None, "length"]
-    assert usage["usage"] == {"prompt_tokens": 4, "completion_tokens": 3, "total_tokens": 7, "prompt_tokens_details": {"cached_tokens": 0}}
+    assert usage["usage"] == {
+        "prompt_tokens": 4,
+        "completion_tokens": 3,
+        "total_tokens": 7,
+        "prompt_tokens_details": {"cached_tokens": 0},
+    }
     assert (done, end) == ("data: [DONE]", "")
 
 
