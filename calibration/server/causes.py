@@ -13,8 +13,8 @@ from msgspec import structs
 from roofcal.calibration.model.limits import limits
 from roofcal.calibration.model.simulation import Simulation
 from roofcal.calibration.model.speculation import acceptance_length, draft_steps
-from roofcal.calibration.server.draft_steps import in_steps, tokens_per_chunk
 from roofcal.calibration.model.step import front_end_s, step_timer
+from roofcal.calibration.server.draft_steps import in_steps, tokens_per_chunk
 from roofcal.calibration.server.forecast import Simulator, metrics_of
 from roofcal.calibration.server.occupancy import client_delays_s, engine_steps, occupancy, served, step_ratio
 from roofcal.results.metrics.validity import TAIL_SHARE

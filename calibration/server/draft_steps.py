@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 from msgspec import structs
 
-from roofcal.calibration.server.occupancy import served
 from roofcal.calibration.model.speculation import acceptance_rate
+from roofcal.calibration.server.occupancy import served
 from roofcal.calibration.specs.deployment import Deployment
 from roofcal.results.schema.factors import EngineFactors
 from roofcal.results.schema.findings import Estimate

@@ -17,8 +17,8 @@ from numpy.typing import NDArray
 from roofcal.calibration.model.limits import limits
 from roofcal.calibration.model.memory import held_tokens
 from roofcal.calibration.model.speculation import draft_steps
-from roofcal.calibration.server.draft_steps import in_steps, tokens_per_chunk
 from roofcal.calibration.model.step import Factors, front_end_s, step_timer
+from roofcal.calibration.server.draft_steps import in_steps, tokens_per_chunk
 from roofcal.calibration.server.fit import fit_roughly
 from roofcal.calibration.server.occupancy import served
 from roofcal.calibration.server.probe_times import read_probe
