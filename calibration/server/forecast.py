@@ -54,7 +54,7 @@ class Simulator:
     def _stated_hits(self, schedule: Schedule) -> NDArray[np.int32] | None:
         if self.cached_share is None:
             return None
-        return np.maximum(self.cached_share * schedule.prompt_tokens, schedule.prefix_tokens).astype(np.int32)
+        return np.array(np.maximum(self.cached_share * schedule.prompt_tokens, schedule.prefix_tokens), np.int32)
 
     def hit_tokens(self, schedule: Schedule) -> NDArray[np.int32]:
         """Each request's cache hits if nothing is evicted."""

@@ -49,7 +49,7 @@ def share(least: float | None = None) -> Numeric:
 def share_or_record(text: str, name: str) -> float | str:
     """A share, or else the name of a record that measured one."""
     is_number = re.fullmatch(r"\s*[+-]?(\d{0,3}([.,]\d*)?([eE]-\d+)?\s*%?|nan|inf)\s*", text)
-    return share(least=0)(text, name) if is_number else text  # type: ignore[no-any-return]
+    return share(least=0)(text, name) if is_number else text
 
 
 def or_infinite(parse: Parser) -> Parser:
