@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from benchmarks.kernel_fits import data_folder, rows
 from roofcal.calibration.device.cases import pass_parts, why_no_pass
 from roofcal.calibration.device.plan import layers_that_fit, planned_cases, rank_cases, rotation_bytes, why_skip
-from roofcal.calibration.device.setup import DeviceInfo, Setup
+from roofcal.calibration.device.setup import DeviceInfo, DeviceSetup
 from roofcal.calibration.device.summary import summarise
 from roofcal.calibration.model.memory import splits
 from roofcal.calibration.specs.gpus import GPUS
@@ -128,7 +128,7 @@ def replay_setup(gpu, model, dtype, tp):
         cache_bytes=50 << 20,
         lacks={} if gpu == "b200" else {"nvfp4": "Hopper has no nvfp4"},
     )
-    setup = Setup(
+    setup = DeviceSetup(
         device=device,
         sheet=sheet,
         model=PRESETS[model],

@@ -12,7 +12,7 @@ import torch
 
 from roofcal.calibration.device.cases import layer_ops_case, moe_ops_case
 from roofcal.calibration.device.operations import operation
-from roofcal.calibration.device.setup import Setup
+from roofcal.calibration.device.setup import DeviceSetup
 from roofcal.calibration.device.trials import WRONG_VALUES
 from roofcal.kernels import stop_rule, timing, work
 from roofcal.kernels.nvml import Watcher, error_counts
@@ -27,7 +27,7 @@ _OPENMP_SPIN_S = 0.03  # torch's idle threads spin for less than this, on the co
 
 
 class CaseRunner:
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: DeviceSetup) -> None:
         self.setup, self.cuda = setup, setup.device.kind == "cuda"
         self.device = torch.device("cuda", setup.device.index) if self.cuda else torch.device("cpu")
         self.watcher = Watcher(setup.device.uuid) if self.cuda else None

@@ -11,7 +11,7 @@ from roofcal.calibration.device import trials
 from roofcal.calibration.device.cases import cold_bytes, label
 from roofcal.calibration.device.operations import operation
 from roofcal.calibration.device.plan import effort_of, planned_cases, rank_cases, why_skip
-from roofcal.calibration.device.setup import Setup
+from roofcal.calibration.device.setup import DeviceSetup
 from roofcal.kernels import processes
 from roofcal.kernels.protocol import Order, Response
 from roofcal.kernels.rounds import Rounds
@@ -62,7 +62,7 @@ class DeviceRun:
     """Decides how to run each case from what has happened so far. `send` carries out one order."""
 
     def __init__(
-        self, setup: Setup, send: Callable[[Order], Response], clock: Callable[[], float] = time.monotonic
+        self, setup: DeviceSetup, send: Callable[[Order], Response], clock: Callable[[], float] = time.monotonic
     ) -> None:
         self.setup, self.effort, self.samples = setup, effort_of(setup), list[CaseSamples]()
         self._send, self._clock, self._start = send, clock, clock()
@@ -246,7 +246,7 @@ class DeviceRun:
         return self._attempt(case, seconds)
 
 
-def _run_ranks(setup: Setup, keep: Keep, elapsed_s: float) -> None:
+def _run_ranks(setup: DeviceSetup, keep: Keep, elapsed_s: float) -> None:
     """Load all GPUs at once. Each runs for the same long time, so that all are busy while each is sampled."""
     cases, effort = rank_cases(setup), effort_of(setup)
     seconds = effort.heat_s or effort.case_s
@@ -262,7 +262,7 @@ def _run_ranks(setup: Setup, keep: Keep, elapsed_s: float) -> None:
             note(CaseSamples(case=case, skipped=failure or "no rank reported it"))
 
 
-def run_cases(setup: Setup, keep: Keep, progress: Callable[[str], None]) -> None:
+def run_cases(setup: DeviceSetup, keep: Keep, progress: Callable[[str], None]) -> None:
     """Measure every planned case, and pass each to `keep`. On return no process holds the device's memory."""
     progress(f"starting torch on the {setup.device.name}")
     if reason := setup.device.lacks.get(setup.dtype):

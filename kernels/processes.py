@@ -16,7 +16,7 @@ from typing import IO
 import msgspec
 import psutil
 
-from roofcal.calibration.device.setup import Setup
+from roofcal.calibration.device.setup import DeviceSetup
 from roofcal.kernels.protocol import RANKS_JOB, Order, Response, Survey
 from roofcal.results.schema.device import CaseSamples
 
@@ -78,7 +78,7 @@ def survey(index: int, untouched: list[str]) -> Survey:
             return Survey([], _last_words(process, log))
 
 
-def _tuning(setup: Setup) -> dict[str, str]:
+def _tuning(setup: DeviceSetup) -> dict[str, str]:
     """Environment variables that tune a CPU worker. The user's own take precedence."""
     if setup.device.kind == "cuda":
         return {}
@@ -94,7 +94,7 @@ def _tuning(setup: Setup) -> dict[str, str]:
 class DeviceProcess:
     """Runs orders in a process of its own, and starts a new one after any crash, hang or CUDA error."""
 
-    def __init__(self, setup: Setup, timeout_s: float = _CASE_TIMEOUT_S) -> None:
+    def __init__(self, setup: DeviceSetup, timeout_s: float = _CASE_TIMEOUT_S) -> None:
         self._setup, self._timeout_s = setup, timeout_s
         self._stack = ExitStack()
         self._running: tuple[subprocess.Popen[bytes], IO[bytes]] | None = None
@@ -131,7 +131,7 @@ class DeviceProcess:
         self._stack.close()
 
 
-def run_ranks(setup: Setup, orders: list[Order], keep: Callable[[CaseSamples], None]) -> str | None:
+def run_ranks(setup: DeviceSetup, orders: list[Order], keep: Callable[[CaseSamples], None]) -> str | None:
     """Run the orders on all of the setup's GPUs through torchrun. Returns why the job failed, if it did."""
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))

@@ -7,13 +7,13 @@ from msgspec import Struct
 from roofcal.calibration.device.setup import DeviceInfo
 from roofcal.results.schema.device import Case, CaseSamples
 
-RANKS_JOB = "job.json"  # the Setup and the Orders of a torchrun job
+RANKS_JOB = "job.json"  # the DeviceSetup and the Orders of a torchrun job
 
 
 class Order(Struct, frozen=True):
     """Time one case for about `seconds`, after heating the GPU for at least `heat_s`.
 
-    Where the Setup is interleaved, an order yields one sample.
+    Where the DeviceSetup is interleaved, an order yields one sample.
     """
 
     case: Case

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from msgspec.structs import replace
 
-from roofcal.calibration.device.setup import Setup
+from roofcal.calibration.device.setup import DeviceSetup
 from roofcal.kernels import timing
 from roofcal.kernels.case_runner import CaseRunner
 from roofcal.kernels.linear import FLOATS, relative_error
@@ -68,7 +68,7 @@ def _uuid(index: int) -> str:
     return f"GPU-{torch.cuda.get_device_properties(index).uuid}"
 
 
-def run_rank(setup: Setup, orders: list[Order], keep: Callable[[CaseSamples], None]) -> None:
+def run_rank(setup: DeviceSetup, orders: list[Order], keep: Callable[[CaseSamples], None]) -> None:
     rank, cuda = int(os.environ["RANK"]), setup.device.kind == "cuda"
     card = setup.cards[rank]
     if cuda:
@@ -95,7 +95,7 @@ def run_rank(setup: Setup, orders: list[Order], keep: Callable[[CaseSamples], No
 
 def main() -> None:
     folder = Path(sys.argv[1])
-    setup, orders = msgspec.json.decode((folder / RANKS_JOB).read_bytes(), type=tuple[Setup, list[Order]])
+    setup, orders = msgspec.json.decode((folder / RANKS_JOB).read_bytes(), type=tuple[DeviceSetup, list[Order]])
     with (folder / f"{int(os.environ['RANK']):03}.jsonl").open("ab", buffering=0) as file:
 
         def keep(samples: CaseSamples) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from roofcal.calibration.device.cases import attention_widths, cold_bytes, new_tokens, phase_of
 from roofcal.calibration.device.plan import copies
-from roofcal.calibration.device.setup import Setup
+from roofcal.calibration.device.setup import DeviceSetup
 from roofcal.kernels.after_gemm import AfterGemmOps
 from roofcal.kernels.attention import PAGED, attend
 from roofcal.kernels.checks import (
@@ -95,7 +95,7 @@ def copy_work(space: Workspace, case: Case) -> Work:
     return Work([recorded], lambda: float(not torch.equal(recorded.take(), source)), 0.0)
 
 
-def gemm_weights(setup: Setup, case: Case, device: torch.device) -> list[Operand]:
+def gemm_weights(setup: DeviceSetup, case: Case, device: torch.device) -> list[Operand]:
     weight = random_operand(case.n, case.k, case.dtype, device, case.k**-0.5)
     return repeated(weight, copies(setup, cold_bytes(case)))
 
@@ -138,7 +138,7 @@ def attention_work(space: Workspace, case: Case) -> Work:
     return Work([*calls, recorded], error, TOLERANCES[setup.activation_dtype])
 
 
-def _tolerance(setup: Setup, dtype: str) -> float:
+def _tolerance(setup: DeviceSetup, dtype: str) -> float:
     """Of operations that write both `dtype` and the KV cache."""
     return max(QUANTISER_TOLERANCES[dtype], QUANTISER_TOLERANCES[setup.kv_dtype])
 

@@ -1,11 +1,11 @@
-"""The process that holds the device. It reads a Setup and then Orders, one JSON line each, and answers each Order."""
+"""The process that holds the device. It reads a DeviceSetup and then Orders, a JSON line each, and answers those."""
 
 import os
 import sys
 
 import msgspec
 
-from roofcal.calibration.device.setup import Setup
+from roofcal.calibration.device.setup import DeviceSetup
 from roofcal.kernels.protocol import Order
 
 
@@ -14,7 +14,7 @@ def main() -> None:
     os.dup2(2, 1)  # libraries print to standard output too
     from roofcal.kernels.case_runner import CaseRunner
 
-    bench = CaseRunner(msgspec.json.decode(sys.stdin.buffer.readline(), type=Setup))
+    bench = CaseRunner(msgspec.json.decode(sys.stdin.buffer.readline(), type=DeviceSetup))
     for line in sys.stdin.buffer:
         reply = bench.run(msgspec.json.decode(line, type=Order))
         replies.write(msgspec.json.encode(reply) + b"\n")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from roofcal.calibration.device.operations import operation
-from roofcal.calibration.device.setup import Setup
+from roofcal.calibration.device.setup import DeviceSetup
 from roofcal.kernels.after_gemm import PausingClock
 from roofcal.kernels.small_ops import PlainOps
 from roofcal.kernels.timing import Call
@@ -43,7 +43,7 @@ class Recorded:
 class Workspace:
     """A device, the small operations in use on it, and the tensors that outlive one case."""
 
-    def __init__(self, setup: Setup, device: torch.device, ops: PlainOps | None = None) -> None:
+    def __init__(self, setup: DeviceSetup, device: torch.device, ops: PlainOps | None = None) -> None:
         self.setup, self.device, self.ops = setup, device, ops or PlainOps(device)
         self.clock = PausingClock()  # of interleaved cases
         self._kept: dict[Hashable, Any] = {}

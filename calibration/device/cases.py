@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 from msgspec.structs import asdict, replace
 
 from roofcal.calibration.device.operations import Phase, operation
-from roofcal.calibration.device.setup import Setup, activation_dtype
+from roofcal.calibration.device.setup import DeviceSetup, activation_dtype
 from roofcal.calibration.model.counts import experts_touched
 from roofcal.calibration.specs.deployment import ModelShape
 from roofcal.calibration.specs.dtypes import bytes_per_weight, unquantised
@@ -61,7 +61,7 @@ def head_matrix(shape: ModelShape) -> Matrix:
     return Matrix("head", shape.vocab, shape.hidden)
 
 
-def why_no_pass(setup: Setup) -> str | None:
+def why_no_pass(setup: DeviceSetup) -> str | None:
     """Why no whole pass is built for this model and precision, or None where one is."""
     if setup.model.experts and setup.dtype == "nvfp4":
         return "there is no grouped GEMM for nvfp4 experts"
@@ -209,7 +209,7 @@ def phase_of(case: Case) -> Phase:
     return phase
 
 
-def parts_of(setup: Setup, case: Case) -> list[tuple[Case, int]]:
+def parts_of(setup: DeviceSetup, case: Case) -> list[tuple[Case, int]]:
     """The kernels of a planned whole pass, each with its number of calls."""
     return pass_parts(phase_of(case), setup.shard, case.batch, case.context, setup.dtype, setup.kv_dtype)
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from roofcal.calibration.device.setup import Setup
+from roofcal.calibration.device.setup import DeviceSetup
 from roofcal.results.schema.device import CaseSamples, HealthCheck
 
 # NVIDIA DCGM's limits: 8 PCIe replays a minute, and no NVLink replay or recovery.
@@ -13,7 +13,7 @@ _SHORTEST_RUN_S = 60.0
 Readings = dict[int, list[int]]  # of one counter: by GPU, in order of time
 
 
-def device_number(setup: Setup, name: str) -> float | None:
+def device_number(setup: DeviceSetup, name: str) -> float | None:
     """The condition `device.NAME`, where it is known."""
     condition = setup.device.conditions.get(f"device.{name}")
     return float(condition.value) if condition and condition.value is not None else None
@@ -23,7 +23,7 @@ def name_gpus(indices: Sequence[int]) -> str:
     return f"GPU{'s' * (len(indices) > 1)} {', '.join(map(str, indices))}"
 
 
-def _readings(setup: Setup, samples: Sequence[CaseSamples]) -> dict[str, Readings]:
+def _readings(setup: DeviceSetup, samples: Sequence[CaseSamples]) -> dict[str, Readings]:
     counters: dict[str, Readings] = defaultdict(lambda: defaultdict(list))
     if (at_start := device_number(setup, "uncorrected_ecc_errors")) is not None:
         counters["uncorrected_ecc_errors"][setup.device.index].append(int(at_start))
@@ -63,7 +63,7 @@ def _growth(name: str, what: str, readings: Readings, allowed: float) -> HealthC
     return HealthCheck(name, True, f"{sum(grown.values()):,} {what} during the run, {earlier:,} before it")
 
 
-def error_checks(setup: Setup, samples: Sequence[CaseSamples]) -> list[HealthCheck]:
+def error_checks(setup: DeviceSetup, samples: Sequence[CaseSamples]) -> list[HealthCheck]:
     counters = _readings(setup, samples)
     run_s = max([_SHORTEST_RUN_S, *(sample.ended_s for sample in samples)])
     ecc = "uncorrected ECC errors since the driver loaded"

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from roofcal.calibration.device.cases import label
 from roofcal.calibration.device.hardware_errors import device_number, error_checks, name_gpus
 from roofcal.calibration.device.multi_gpu import share_of_solo
-from roofcal.calibration.device.setup import Setup
+from roofcal.calibration.device.setup import DeviceSetup
 from roofcal.calibration.device.side_cases import is_side_case
 from roofcal.calibration.device.throttling import SLOWDOWNS, lasting, slowed_cases
 from roofcal.results.schema.device import CaseSamples, DeviceReport, Health, HealthCheck, Telemetry, value_of
@@ -46,7 +46,7 @@ _VERDICTS: dict[str, Literal["mig", "shared", "throttled", "degraded"]] = {
 }
 
 
-def _alone(setup: Setup, readings: Sequence[Telemetry]) -> HealthCheck:
+def _alone(setup: DeviceSetup, readings: Sequence[Telemetry]) -> HealthCheck:
     counts = [reading.other_processes for reading in readings if reading.other_processes is not None]
     if setup.device.shared_with:
         return HealthCheck("alone", False, setup.device.shared_with)
@@ -79,11 +79,11 @@ def _at_least(name: str, what: str, seen: float | None, due: float | None, share
     return HealthCheck(name, seen >= share * due, f"{what} {seen / scale:,.0f} {unit}, expected {due / scale:,.0f}")
 
 
-def _reference(setup: Setup) -> tuple[float, float] | None:
+def _reference(setup: DeviceSetup) -> tuple[float, float] | None:
     return REFERENCES.get(setup.sheet.id) if setup.sheet and not setup.sheet_declared else None
 
 
-def _sm_clock(setup: Setup, readings: Sequence[Telemetry]) -> HealthCheck:
+def _sm_clock(setup: DeviceSetup, readings: Sequence[Telemetry]) -> HealthCheck:
     """Catch a locked clock: one that never nears its maximum, although neither power nor heat holds it down."""
     free = [r for r in readings if lasting(r, ["application_clocks"]) or not lasting(r, ["power_cap", *SLOWDOWNS])]
     if readings and not free:
@@ -93,7 +93,7 @@ def _sm_clock(setup: Setup, readings: Sequence[Telemetry]) -> HealthCheck:
     return _at_least("sm_clock", "highest SM clock", highest, device_number(setup, "max_sm_clock_hz"), share, "MHz")
 
 
-def _memory_temperature(setup: Setup, samples: Sequence[CaseSamples]) -> HealthCheck:
+def _memory_temperature(setup: DeviceSetup, samples: Sequence[CaseSamples]) -> HealthCheck:
     known = [(s.telemetry.memory_temperature_c, s) for s in samples if s.telemetry and s.telemetry.memory_temperature_c]
     if not known:
         return HealthCheck("memory_temperature", None, "NVML does not give the memory's temperature")
@@ -104,7 +104,7 @@ def _memory_temperature(setup: Setup, samples: Sequence[CaseSamples]) -> HealthC
     )
 
 
-def _sustained(setup: Setup, report: DeviceReport) -> HealthCheck:
+def _sustained(setup: DeviceSetup, report: DeviceReport) -> HealthCheck:
     """Compare sustained GEMMs with the same shapes in bursts: the square, and the median of the model's own."""
     bursts = {replace(s.case, suite="ceiling", backend=""): s for s in report.cases if s.case.suite != "drift"}
     ratios: dict[str, list[float]] = defaultdict(list)
@@ -120,7 +120,7 @@ def _sustained(setup: Setup, report: DeviceReport) -> HealthCheck:
     return HealthCheck("sustained", kept >= _OF_BURST if judged else None, text)
 
 
-def _rates(setup: Setup, report: DeviceReport) -> list[HealthCheck]:
+def _rates(setup: DeviceSetup, report: DeviceReport) -> list[HealthCheck]:
     read, burst = value_of(report.read_bytes_per_s), value_of(report.burst_flops_per_s.get("bf16"))
     if reference := _reference(setup):
         return [
@@ -151,7 +151,7 @@ def _late_cases(report: DeviceReport, samples: Sequence[CaseSamples], rates: Seq
     return late | {label(s.case, s.card) for s in together if (share_of_solo(report, s) or 1) < _OF_SOLO}
 
 
-def assess(setup: Setup, report: DeviceReport, samples: Sequence[CaseSamples]) -> tuple[Health, list[Notice]]:
+def assess(setup: DeviceSetup, report: DeviceReport, samples: Sequence[CaseSamples]) -> tuple[Health, list[Notice]]:
     """Return the verdict, and a warning for each failed check. Without figures to meet, no GPU is called healthy."""
     solo = [sample.telemetry for sample in samples if sample.telemetry and sample.card is None]
     memory_clock = max((reading.memory_clock_hz or 0 for reading in solo), default=0)

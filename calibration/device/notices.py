@@ -7,7 +7,7 @@ from roofcal.calibration.device.cases import label, why_no_pass
 from roofcal.calibration.device.hardware_errors import name_gpus
 from roofcal.calibration.device.operations import TRITON_KERNELS
 from roofcal.calibration.device.passes import NOISY_HOST
-from roofcal.calibration.device.setup import Setup
+from roofcal.calibration.device.setup import DeviceSetup
 from roofcal.calibration.device.side_cases import BANDWIDTH_MARGIN, BOOST_MARGIN, beaten_limit, is_side_case
 from roofcal.calibration.device.trials import WRONG_VALUES
 from roofcal.results.schema.device import CaseSamples, CaseSummary, DeviceReport, KernelFactors
@@ -31,7 +31,7 @@ def _cases(count: int) -> str:
     return f"{count} case{'s' * (count != 1)}"
 
 
-def _physics(setup: Setup, report: DeviceReport) -> Iterator[Notice]:
+def _physics(setup: DeviceSetup, report: DeviceReport) -> Iterator[Notice]:
     sheet, pin_rate = setup.sheet, setup.device.pin_rate_bytes_per_s
     measured = (summary for summary in report.cases if not is_side_case(setup, summary.case))
     excesses = [(*beaten, s.label) for s in measured if (beaten := beaten_limit(setup, s.case, s.time_s.value))]
@@ -73,7 +73,7 @@ def _failed_kernels(samples: Sequence[CaseSamples]) -> Iterator[Notice]:
         yield Notice("kernel_failed", f"{message} Only kernels that passed were timed, and they may be slower.")
 
 
-def _stability(setup: Setup, report: DeviceReport) -> Iterator[Notice]:
+def _stability(setup: DeviceSetup, report: DeviceReport) -> Iterator[Notice]:
     kind = setup.device.kind
     if report.drift is not None and abs(report.drift) > _DRIFT[kind]:
         message = f"The first case's time had changed by {report.drift:+.0%} when it was repeated at the end."
@@ -94,7 +94,7 @@ def _stability(setup: Setup, report: DeviceReport) -> Iterator[Notice]:
         yield Notice("slow_card", message)
 
 
-def _coverage(setup: Setup, report: DeviceReport, samples: Sequence[CaseSamples]) -> Iterator[Notice]:
+def _coverage(setup: DeviceSetup, report: DeviceReport, samples: Sequence[CaseSamples]) -> Iterator[Notice]:
     model, device = setup.model, setup.device
     if device.simulated:
         yield Notice(
@@ -156,7 +156,7 @@ def factor_notices(report: DeviceReport, factors: KernelFactors | None) -> Itera
         )
 
 
-def device_notices(setup: Setup, report: DeviceReport, samples: Sequence[CaseSamples]) -> list[Notice]:
+def device_notices(setup: DeviceSetup, report: DeviceReport, samples: Sequence[CaseSamples]) -> list[Notice]:
     return [
         *_physics(setup, report),
         *_method(samples),

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from roofcal.calibration.device.cases import all_reduce_case, new_tokens, parts_of, phase_of
 from roofcal.calibration.device.fit import Roofline
 from roofcal.calibration.device.operations import operation
-from roofcal.calibration.device.setup import Setup
+from roofcal.calibration.device.setup import DeviceSetup
 from roofcal.calibration.gaps import take_gap
 from roofcal.results.schema.device import Case, CaseSummary, DeviceReport, PassSummary
 from roofcal.results.schema.findings import Cause, Estimate, Gap
@@ -32,7 +32,7 @@ def _fitted_s(fits: Fits, kernel: Case) -> float:
     return float(fits[kernel.suite, kernel.dtype].times_s([kernel])[0])
 
 
-def predict_pass(setup: Setup, fits: Fits, case: Case) -> tuple[Estimate | None, dict[str, float]]:
+def predict_pass(setup: DeviceSetup, fits: Fits, case: Case) -> tuple[Estimate | None, dict[str, float]]:
     """The sum of the pass's kernels, and that sum by part. None where some kind of kernel could not be fitted."""
     by_fit, parts = defaultdict(list), dict.fromkeys(_PARTS, 0.0)
     for kernel, calls in parts_of(setup, case):
@@ -48,7 +48,7 @@ def predict_pass(setup: Setup, fits: Fits, case: Case) -> tuple[Estimate | None,
     return Estimate(value, value - below, value + above), parts
 
 
-def _whole_model_s(setup: Setup, fits: Fits, measured: CaseSummary, ranks: int | None) -> float:
+def _whole_model_s(setup: DeviceSetup, fits: Fits, measured: CaseSummary, ranks: int | None) -> float:
     """Extrapolate a pass: add the layers that did not fit and the TP group's all-reduces, where measured."""
     case, time_s, layers = measured.case, measured.time_s.value, setup.model.layers
     once = [kernel for kernel, _ in parts_of(setup, case) if kernel.name in ("head", "token")]
@@ -61,7 +61,7 @@ def _whole_model_s(setup: Setup, fits: Fits, measured: CaseSummary, ranks: int |
     return time_s
 
 
-def summarise_pass(setup: Setup, fits: Fits, measured: CaseSummary, report: DeviceReport) -> PassSummary:
+def summarise_pass(setup: DeviceSetup, fits: Fits, measured: CaseSummary, report: DeviceReport) -> PassSummary:
     case, peak_bytes_per_s, peak_flops_per_s = measured.case, report.peak_bytes_per_s, report.peak_flops_per_s
     ranks = report.all_reduce.ranks if report.all_reduce else None
     predicted, parts = predict_pass(setup, fits, case)
@@ -87,7 +87,9 @@ def _milliseconds(estimate: Estimate) -> Estimate:
     return Estimate(estimate.value * 1e3, estimate.low * 1e3, estimate.high * 1e3)
 
 
-def pass_gap(setup: Setup, fits: Fits, measured: CaseSummary, report: DeviceReport, threshold: float) -> Gap | None:
+def pass_gap(
+    setup: DeviceSetup, fits: Fits, measured: CaseSummary, report: DeviceReport, threshold: float
+) -> Gap | None:
     """Compare a pass with its prediction. The run's drift and any waits for a core widen the measured interval."""
     predicted, _ = predict_pass(setup, fits, measured.case)
     if predicted is None:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from roofcal.calibration.device import cases
 from roofcal.calibration.device.cases import Matrix
 from roofcal.calibration.device.operations import REPACKING_KERNELS, Phase, operation
-from roofcal.calibration.device.setup import DeviceInfo, Setup, padded
+from roofcal.calibration.device.setup import DeviceInfo, DeviceSetup, padded
 from roofcal.calibration.specs.dtypes import bytes_per_weight
 from roofcal.results.schema.device import Case, Op, Suite
 
@@ -101,7 +101,7 @@ _EFFORTS = {
 }
 
 
-def effort_of(setup: Setup) -> Effort:
+def effort_of(setup: DeviceSetup) -> Effort:
     effort = _EFFORTS[setup.device.kind, setup.quick]
     return replace(effort, budget_s=(1 - _RANKS_SHARE) * effort.budget_s) if setup.cards else effort
 
@@ -112,19 +112,19 @@ def rotation_bytes(device: DeviceInfo) -> int:
     return min(max(256 * _MIB, 8 * device.cache_bytes), 2 * _GIB)
 
 
-def copies(setup: Setup, bytes_each: int) -> int:
+def copies(setup: DeviceSetup, bytes_each: int) -> int:
     """How many copies a case rotates through. An interleaved one needs few, as the cache is flushed between turns."""
     return math.ceil(
         (min(_TURN_BYTES, setup.rotation_bytes) if setup.interleaved else setup.rotation_bytes) / bytes_each
     )
 
 
-def expert_pool(setup: Setup, case: Case) -> int:
+def expert_pool(setup: DeviceSetup, case: Case) -> int:
     """How many experts a grouped GEMM holds: a layer's, and enough more to rotate through."""
     return setup.model.experts + copies(setup, cases.cold_bytes(case) // case.experts)
 
 
-def _workspace_bytes(setup: Setup, tokens: int) -> int:
+def _workspace_bytes(setup: DeviceSetup, tokens: int) -> int:
     """A layer's activations, with room for the unfused operations' copies, and for making the weights."""
     shape = setup.shard
     routed = shape.active_experts * (8 * shape.moe_intermediate + 5 * shape.hidden)
@@ -132,11 +132,11 @@ def _workspace_bytes(setup: Setup, tokens: int) -> int:
     return round(tokens * width * bytes_per_weight(setup.activation_dtype)) + 512 * _MIB
 
 
-def _head_bytes(setup: Setup) -> int:
+def _head_bytes(setup: DeviceSetup) -> int:
     return round(setup.shard.vocab * setup.shard.hidden * bytes_per_weight(setup.activation_dtype))
 
 
-def layers_that_fit(setup: Setup) -> int:
+def layers_that_fit(setup: DeviceSetup) -> int:
     """Beside the output head, and the cache and activations of the longest prefill."""
     shape, tokens = setup.shard, max(effort_of(setup).prefill_passes)
     room = _USABLE_SHARE * setup.device.free_bytes - _head_bytes(setup) - _workspace_bytes(setup, tokens)
@@ -148,7 +148,7 @@ def layers_that_fit(setup: Setup) -> int:
     return max(0, min(setup.model.layers, int(room // layer)))
 
 
-def _needed_bytes(setup: Setup, case: Case) -> int:
+def _needed_bytes(setup: DeviceSetup, case: Case) -> int:
     shape = setup.shard
     if case.suite == "pass":
         tokens = case.batch * case.context
@@ -162,11 +162,11 @@ def _needed_bytes(setup: Setup, case: Case) -> int:
     )
 
 
-def _decoder_bytes(setup: Setup) -> int:
+def _decoder_bytes(setup: DeviceSetup) -> int:
     return setup.layers_run * cases.layer_weight_bytes(setup.shard, setup.dtype) + _head_bytes(setup)
 
 
-def has_room_to_repack(setup: Setup) -> bool:
+def has_room_to_repack(setup: DeviceSetup) -> bool:
     """Whether the weights fit in memory once more for each kernel that lays them out anew."""
     largest = max(_decoder_bytes(setup), cases.layer_weight_bytes(setup.shard, setup.dtype), setup.rotation_bytes)
     tokens = max(effort_of(setup).prefill_passes)
@@ -174,7 +174,7 @@ def has_room_to_repack(setup: Setup) -> bool:
     return setup.interleaved or needed <= _USABLE_SHARE * setup.device.free_bytes
 
 
-def can_interleave(setup: Setup) -> bool:
+def can_interleave(setup: DeviceSetup) -> bool:
     """Whether this is a CPU with memory for all of its cases at once, each matrix in every kernel's layout."""
     if setup.device.kind != "cpu":
         return False
@@ -192,7 +192,7 @@ def can_interleave(setup: Setup) -> bool:
     return needed <= _USABLE_SHARE * setup.device.free_bytes
 
 
-def why_skip(setup: Setup, case: Case) -> str | None:
+def why_skip(setup: DeviceSetup, case: Case) -> str | None:
     """Why a case cannot run here. It is never shrunk instead, as it would then measure the cache."""
     if reason := setup.device.lacks.get(case.dtype):
         return reason
@@ -206,19 +206,19 @@ def why_skip(setup: Setup, case: Case) -> str | None:
     return None
 
 
-def _memory_case(setup: Setup, op: Literal["read", "copy"], backend: str, suite: Suite = "ceiling") -> Case:
+def _memory_case(setup: DeviceSetup, op: Literal["read", "copy"], backend: str, suite: Suite = "ceiling") -> Case:
     # A longer stream than the rotation, where it fits, hides the launch and leaves the cache no share to speak of.
     roomy = setup.device.kind == "cuda" and setup.device.free_bytes > 8 * setup.rotation_bytes
     size = math.ceil(setup.rotation_bytes * (4 if roomy else 1) / _MIB) * _MIB
     return Case(suite=suite, op=op, name=op, dtype="fp32", traffic_bytes=size, backend=backend)
 
 
-def _square_case(setup: Setup, dtype: str, suite: Suite = "ceiling") -> Case:
+def _square_case(setup: DeviceSetup, dtype: str, suite: Suite = "ceiling") -> Case:
     size = effort_of(setup).square // (2 if dtype == "fp32" and setup.device.kind == "cuda" else 1)
     return cases.gemm_case(suite, Matrix("square", size, size), size, dtype)
 
 
-def _ceilings(setup: Setup) -> Iterator[Case]:
+def _ceilings(setup: DeviceSetup) -> Iterator[Case]:
     if setup.device.kind == "cuda":
         yield from (_memory_case(setup, "read", "triton"), _memory_case(setup, "copy", "torch"))
         for dtype in dict.fromkeys((setup.dtype, "bf16", "fp16", "fp8", "nvfp4")):
@@ -232,12 +232,12 @@ def _ceilings(setup: Setup) -> Iterator[Case]:
         yield replace(_square_case(setup, setup.dtype), backend="numpy")
 
 
-def _single_matrices(setup: Setup) -> list[Matrix]:
+def _single_matrices(setup: DeviceSetup) -> list[Matrix]:
     """Those that are timed as plain GEMMs. nvfp4 has no grouped GEMM, so its experts are timed one at a time."""
     return [matrix for matrix in cases.layer_matrices(setup.shard) if not matrix.routed or setup.dtype == "nvfp4"]
 
 
-def _decode_gemms(setup: Setup) -> Iterator[Case]:
+def _decode_gemms(setup: DeviceSetup) -> Iterator[Case]:
     matrices = [(matrix, setup.dtype) for matrix in _single_matrices(setup)]
     matrices.append((cases.head_matrix(setup.shard), setup.activation_dtype))
     for matrix, dtype in matrices:
@@ -249,20 +249,20 @@ def _decode_gemms(setup: Setup) -> Iterator[Case]:
         yield from (cases.gemm_case("decode_gemm", anchor, batch, setup.dtype) for batch in _ANCHOR_BATCHES)
 
 
-def _prefill_gemms(setup: Setup, suite: Suite, prompts: tuple[int, ...]) -> Iterator[Case]:
+def _prefill_gemms(setup: DeviceSetup, suite: Suite, prompts: tuple[int, ...]) -> Iterator[Case]:
     for matrix in _single_matrices(setup):
         share = setup.model.active_experts / setup.model.experts if matrix.routed else 1
         for rows in dict.fromkeys(max(1, round(prompt * share)) for prompt in prompts):
             yield cases.gemm_case(suite, matrix, rows, setup.dtype)
 
 
-def _grouped_gemms(setup: Setup, phase: Phase, sizes: tuple[int, ...]) -> Iterator[Case]:
+def _grouped_gemms(setup: DeviceSetup, phase: Phase, sizes: tuple[int, ...]) -> Iterator[Case]:
     for matrix in cases.layer_matrices(setup.shard):
         if matrix not in _single_matrices(setup):
             yield from (cases.matrix_case(phase, setup.shard, matrix, tokens, setup.dtype) for tokens in sizes)
 
 
-def _scaled_gemms(setup: Setup, sizes: tuple[int, ...]) -> Iterator[Case]:
+def _scaled_gemms(setup: DeviceSetup, sizes: tuple[int, ...]) -> Iterator[Case]:
     """In an fp8 run, the largest matrix again with row-wise and with block scales, to set beside per-tensor ones."""
     if setup.dtype != "fp8":
         return
@@ -274,7 +274,7 @@ def _scaled_gemms(setup: Setup, sizes: tuple[int, ...]) -> Iterator[Case]:
         yield replace(cases.gemm_case("scaled_gemm", largest, rows, "fp8"), op=op)
 
 
-def _decode_attention(setup: Setup) -> Iterator[Case]:
+def _decode_attention(setup: DeviceSetup) -> Iterator[Case]:
     """A GPU that can also times an fp8 cache, at fewer sizes where the run's own cache is in 16 bits."""
     effort, device = effort_of(setup), setup.device
     batches = {setup.kv_dtype: effort.attention_batches}
@@ -286,7 +286,7 @@ def _decode_attention(setup: Setup) -> Iterator[Case]:
                 yield cases.attention_case("decode", setup.shard, batch, context, dtype)
 
 
-def _small_ops(setup: Setup) -> Iterator[Case]:
+def _small_ops(setup: DeviceSetup) -> Iterator[Case]:
     effort, shape = effort_of(setup), setup.shard
     batches = sorted({batch for batch, _ in effort.decode_passes})
     sizes = (*batches, *effort.prefill_passes)
@@ -297,11 +297,11 @@ def _small_ops(setup: Setup) -> Iterator[Case]:
     yield from (cases.token_ops_case(shape, batch, setup.dtype) for batch in batches)
 
 
-def _whole_pass(setup: Setup, phase: Phase, batch: int, context: int) -> Case:
+def _whole_pass(setup: DeviceSetup, phase: Phase, batch: int, context: int) -> Case:
     return cases.pass_case(phase, setup.shard, batch, context, setup.dtype, setup.kv_dtype)
 
 
-def planned_cases(setup: Setup) -> list[Case]:
+def planned_cases(setup: DeviceSetup) -> list[Case]:
     """List a run's cases in order: bursts while the GPU is cool, and whole passes after all that predicts them."""
     effort, cuda = effort_of(setup), setup.device.kind == "cuda"
     bursts = _prefill_gemms(setup, "burst_gemm", effort.prefill_passes) if cuda else ()
@@ -328,7 +328,7 @@ def planned_cases(setup: Setup) -> list[Case]:
     ]
 
 
-def rank_cases(setup: Setup) -> list[Case]:
+def rank_cases(setup: DeviceSetup) -> list[Case]:
     """List the cases that several GPUs run at once. The all-reduce spans the TP group, if there are enough GPUs."""
     cuda = setup.device.kind == "cuda"
     ranks = setup.tp if 1 < setup.tp <= len(setup.cards) else len(setup.cards)

@@ -54,7 +54,7 @@ class DeviceInfo(Struct, frozen=True, kw_only=True):
     conditions: Conditions = {}
 
 
-class Setup(Struct, frozen=True, kw_only=True):
+class DeviceSetup(Struct, frozen=True, kw_only=True):
     device: DeviceInfo
     sheet: Gpu | None = None
     sheet_declared: bool = False

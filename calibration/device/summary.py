@@ -18,7 +18,7 @@ from roofcal.calibration.device.multi_gpu import all_reduce_summary, gpu_summari
 from roofcal.calibration.device.notices import device_notices, factor_notices, largest_decode_attention
 from roofcal.calibration.device.operations import operation
 from roofcal.calibration.device.passes import Fits, pass_gap, summarise_pass
-from roofcal.calibration.device.setup import Setup
+from roofcal.calibration.device.setup import DeviceSetup
 from roofcal.calibration.device.side_cases import skip_if_wrong_side_case
 from roofcal.calibration.specs.dtypes import bytes_per_weight, peak_flops_per_s, supports
 from roofcal.results.errors import InputError
@@ -92,7 +92,7 @@ def _drift(timed: Sequence[CaseSummary], *, gemm: bool) -> float | None:
     return again.time_s.value / first.time_s.value - 1 if again and first else None
 
 
-def _ceilings(setup: Setup, timed: Sequence[CaseSummary]) -> DeviceReport:
+def _ceilings(setup: DeviceSetup, timed: Sequence[CaseSummary]) -> DeviceReport:
     """The report as far as it needs no fit."""
     ceilings = [summary for summary in timed if summary.case.suite == "ceiling"]
     squares = [summary for summary in ceilings if summary.case.op == "gemm"]
@@ -181,7 +181,7 @@ def _kv_share_of_ceiling(report: DeviceReport, fit: Roofline | None) -> float | 
     return largest.case.traffic_bytes / busy_s / ceiling.value
 
 
-def _factors(setup: Setup, report: DeviceReport, fits: Fits) -> KernelFactors | None:
+def _factors(setup: DeviceSetup, report: DeviceReport, fits: Fits) -> KernelFactors | None:
     decode, prefill = (fits.get((suite, setup.dtype)) for suite in ("decode_gemm", "prefill_gemm"))
     bandwidth, rate = report.peak_bytes_per_s, report.peak_flops_per_s
     if not (decode and prefill and bandwidth and rate):
@@ -209,7 +209,7 @@ def _factors(setup: Setup, report: DeviceReport, fits: Fits) -> KernelFactors | 
     )
 
 
-def summarise(setup: Setup, samples: Sequence[CaseSamples], threshold: float) -> DeviceFindings:
+def summarise(setup: DeviceSetup, samples: Sequence[CaseSamples], threshold: float) -> DeviceFindings:
     """Summarise a run's samples. Any part of them will do, so an interrupted run keeps what it has."""
     samples = [skip_if_wrong_side_case(setup, sample) for sample in samples]
     timed = [summarise_case(sample) for sample in samples if sample.times_s]
@@ -243,6 +243,6 @@ def rederive(setup: bytes, samples: bytes, threshold: float) -> DeviceFindings:
     try:
         whole_lines = samples[: samples.rfind(b"\n") + 1]
         cases = msgspec.json.Decoder(CaseSamples).decode_lines(whole_lines)
-        return summarise(msgspec.json.decode(setup, type=Setup), cases, threshold)
+        return summarise(msgspec.json.decode(setup, type=DeviceSetup), cases, threshold)
     except (msgspec.DecodeError, ValueError, ArithmeticError, LookupError) as error:
         raise InputError(f"the record's device samples are damaged ({error}). Restore it from a copy.") from None

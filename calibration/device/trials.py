@@ -8,14 +8,14 @@ from msgspec.structs import replace
 from roofcal.calibration.device.cases import parts_of
 from roofcal.calibration.device.operations import REPACKING_KERNELS, operation
 from roofcal.calibration.device.plan import has_room_to_repack
-from roofcal.calibration.device.setup import Setup
+from roofcal.calibration.device.setup import DeviceSetup
 from roofcal.results.schema.device import Case, CaseSamples
 
 WRONG_VALUES = "its values are wrong"
 _MOST_FAILURES = 2  # of a candidate that has never run. Each may cost a compilation or a new process.
 
 
-def candidates(setup: Setup, case: Case) -> tuple[str, ...]:
+def candidates(setup: DeviceSetup, case: Case) -> tuple[str, ...]:
     """The kernels that may run a case. One that the plan names has no rival."""
     declared, kind = operation(case).candidates, setup.device.kind
     names = (case.backend,) if case.backend else declared.get(f"{kind} {case.dtype}", declared.get(kind, ()))
@@ -37,7 +37,7 @@ def _is_out(trials: Sequence[CaseSamples], kernel: str) -> bool:
     return never_ran or any(trial.skipped == WRONG_VALUES for trial in own)
 
 
-def trials_due(setup: Setup, samples: Sequence[CaseSamples], case: Case) -> list[Case]:
+def trials_due(setup: DeviceSetup, samples: Sequence[CaseSamples], case: Case) -> list[Case]:
     """The trials to run before a case. Suites that time the same size share them."""
     names, trials = candidates(setup, case), _trials_like(samples, case)
     done = {trial.case for trial in trials}
@@ -52,7 +52,7 @@ def _undisturbed_s(trial: CaseSamples) -> float:
     return sorted(trial.times_s)[len(trial.times_s) // 4]
 
 
-def ranked(setup: Setup, samples: Sequence[CaseSamples], case: Case) -> list[str]:
+def ranked(setup: DeviceSetup, samples: Sequence[CaseSamples], case: Case) -> list[str]:
     """The candidates that passed their trial, fastest first: at this size, or else at the nearest that was tried."""
     names, trials = candidates(setup, case), _trials_like(samples, case)
     if case.backend or not trials:
@@ -68,7 +68,7 @@ def ranked(setup: Setup, samples: Sequence[CaseSamples], case: Case) -> list[str
     return list(dict.fromkeys(trial.case.backend for trial in rivals))
 
 
-def contenders(setup: Setup, samples: Sequence[CaseSamples], case: Case) -> list[Case]:
+def contenders(setup: DeviceSetup, samples: Sequence[CaseSamples], case: Case) -> list[Case]:
     """The case with its winning kernel, then with the runner-up to stand in. Empty where no candidate passed.
 
     A whole pass runs each of its parts on the kernel that won at that size.
@@ -88,7 +88,7 @@ def contenders(setup: Setup, samples: Sequence[CaseSamples], case: Case) -> list
     return list(dict.fromkeys([placed(0), placed(1)]))
 
 
-def why_no_kernel(setup: Setup, samples: Sequence[CaseSamples], case: Case) -> str:
+def why_no_kernel(setup: DeviceSetup, samples: Sequence[CaseSamples], case: Case) -> str:
     """The reason for a case with no contenders."""
     parts = [part for part, _ in parts_of(setup, case)] if case.suite == "pass" else [case]
     part = next(part for part in parts if candidates(setup, part) and not ranked(setup, samples, part))

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from roofcal.calibration.device.cases import why_no_pass
 from roofcal.calibration.device.plan import can_interleave, layers_that_fit, rotation_bytes
-from roofcal.calibration.device.setup import MEASURED_DTYPES, DeviceInfo, Setup
+from roofcal.calibration.device.setup import MEASURED_DTYPES, DeviceInfo, DeviceSetup
 from roofcal.calibration.device.summary import summarise
 from roofcal.calibration.model.memory import check_split
 from roofcal.calibration.specs.deployment import Gpu, ModelShape
@@ -56,7 +56,7 @@ class DeviceOptions(Struct, frozen=True, kw_only=True):
 @dataclass(frozen=True)
 class DevicePlan:
     options: DeviceOptions
-    setup: Setup
+    setup: DeviceSetup
     notices: list[Notice]
 
 
@@ -81,7 +81,7 @@ def plan_device(options: DeviceOptions) -> DevicePlan:
     _check_model(model, tp)
     weights, cache, notices = _precisions(device, dtype, hint, kv_dtype)
     sheet, sheet_declared = _data_sheet(device, sheet)
-    setup = Setup(
+    setup = DeviceSetup(
         device=device,
         sheet=sheet,
         sheet_declared=sheet_declared,
@@ -152,7 +152,7 @@ def _data_sheet(device: DeviceInfo, given: Gpu | None) -> tuple[Gpu | None, bool
     return None if device.mig else known, False
 
 
-def _layers_to_run(setup: Setup) -> int:
+def _layers_to_run(setup: DeviceSetup) -> int:
     if why_no_pass(setup) or setup.dtype in setup.device.lacks:
         return 0
     if layers := layers_that_fit(setup):

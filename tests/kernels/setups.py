@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from roofcal.calibration.device.cases import pass_parts, why_no_pass
 from roofcal.calibration.device.plan import layers_that_fit, planned_cases, rank_cases, why_skip
-from roofcal.calibration.device.setup import DeviceInfo, Setup
+from roofcal.calibration.device.setup import DeviceInfo, DeviceSetup
 from roofcal.calibration.specs.deployment import ModelShape
 from roofcal.calibration.specs.gpus import GPUS
 from roofcal.calibration.specs.models import PRESETS
@@ -43,12 +43,12 @@ CALM = Telemetry(
 
 def tiny_setup(dtype="fp32", **changes):
     kv_dtype = dtype if dtype in ("fp32", "fp16") else "bf16"
-    setup = Setup(device=CPU, model=TINY, dtype=dtype, kv_dtype=kv_dtype, layers_run=3, rotation_bytes=2**20)
+    setup = DeviceSetup(device=CPU, model=TINY, dtype=dtype, kv_dtype=kv_dtype, layers_run=3, rotation_bytes=2**20)
     return replace(setup, **changes)
 
 
 def h100_setup(model="llama-3.1-8b", **changes):
-    setup = Setup(
+    setup = DeviceSetup(
         device=H100, sheet=GPUS["h100-sxm"], model=PRESETS[model], dtype="bf16", kv_dtype="bf16", rotation_bytes=2**30
     )
     setup = replace(setup, **changes)

@@ -9,7 +9,7 @@ import torch
 from msgspec.structs import replace
 
 from roofcal.calibration.device.cases import pass_case
-from roofcal.calibration.device.setup import DeviceInfo, Setup
+from roofcal.calibration.device.setup import DeviceInfo, DeviceSetup
 from roofcal.calibration.specs.models import PRESETS
 from roofcal.kernels.fused_ops import FusedOps
 from roofcal.kernels.workspace import Workspace
@@ -23,7 +23,7 @@ log.restype = ctypes.c_char_p
 def launched(layers, phase, batch):
     shape = replace(PRESETS[model], layers=layers)
     gpu = DeviceInfo(kind="cuda", name="", memory_bytes=0, free_bytes=0, cache_bytes=0)
-    setup = Setup(device=gpu, model=shape, dtype=dtype, kv_dtype=activations, layers_run=layers, rotation_bytes=1)
+    setup = DeviceSetup(device=gpu, model=shape, dtype=dtype, kv_dtype=activations, layers_run=layers, rotation_bytes=1)
     backend = "flash" if (attention, phase) == ("paged", "prefill") else attention
     grouped = ("expert_gate_up", "triton"), ("expert_down", "triton")
     case = replace(pass_case(phase, shape, batch, 2048, dtype, activations), backend=backend, kernels=grouped)
