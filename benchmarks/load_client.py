@@ -187,7 +187,9 @@ def streams(bench: Bench, args: argparse.Namespace) -> Iterator[Row]:
 def memory(bench: Bench, args: argparse.Namespace, turns: int = 1) -> Iterator[Row]:
     peaks, kind = [], f" in sessions of {turns}" * (turns > 1)
     for requests in (args.many // 10, args.many):
-        flags = f"--rate {5000 // turns} --requests {requests // turns} --prompt-tokens 32 --output-tokens 4"
+        flags = (
+            f"--rate {2000 if turns > 1 else 5000} --requests {requests // turns} --prompt-tokens 32 --output-tokens 4"
+        )
         with bench.server(ttft_ms=1, itl_ms=1, log=False) as server:
             process, run, _ = bench.roofcal(server, flags + f" --turns {turns} --turn-tokens 16" * (turns > 1))
         peaks.append(process.peak_mb)

@@ -43,7 +43,7 @@ def as_messages(entries: list[Any]) -> list[Message]:
 
 
 def _message(entry: Message, place: int) -> Message:
-    speaker = str(entry.get("from", entry.get("role"))).lower()
+    speaker = str(entry.get("from", entry.get("role"))).strip().lower()
     if speaker not in _ROLES:
         raise ValueError(f"has a message from {speaker[:20]!r}")
     message = {"role": _ROLES[speaker], "content": entry.get("value", entry.get("content"))}

@@ -12,7 +12,7 @@ SESSIONS = {"turns": 4, "prompt_tokens": 1000, "turn_tokens": 200, "output_token
 PROMPT_TOKENS, HISTORY_TOKENS = 5500, 1050 + 1300 + 1550
 
 
-@pytest.mark.parametrize("flags", ["--enable-prompt-tokens-details", ""], ids=["usage", "metrics"])
+@pytest.mark.parametrize("flags", ["", "--no-enable-prompt-tokens-details"], ids=["usage", "metrics"])
 def test_cache_hits_come_within_3_points_of_what_the_lengths_give(shared, tmp_path, flags):
     cases = [
         (SESSIONS, HISTORY_TOKENS / PROMPT_TOKENS),
@@ -23,5 +23,5 @@ def test_cache_hits_come_within_3_points_of_what_the_lengths_give(shared, tmp_pa
     with paced_vllm(shared, flags=flags) as port:
         for workload, expected in cases:
             (run,) = api.load(f"127.0.0.1:{port}", **workload, rate=2, requests=10, archive=tmp_path).runs
-            assert (run.requests.failed, run.cached_tokens is not None) == (0, bool(flags))
+            assert (run.requests.failed, run.cached_tokens is not None) == (0, not flags)
             assert run.cached_share == pytest.approx(expected, abs=0.03), workload
