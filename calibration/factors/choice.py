@@ -81,7 +81,8 @@ class FactorSource:
     def knows_acceptance(self, deployment: Deployment) -> bool:
         """Whether the record measured or fitted how well this deployment's drafts are accepted."""
         on = closest(self.calibrated, Facts.of(deployment)).on if self.record else Facts()
-        return bool(on["draft_method"])
+        stated = bool(on["acceptance_length"])  # and so no rate was fitted, for another draft to use
+        return on["draft_method"] == deployment.draft_method and (not stated or bool(deployment.acceptance_length))
 
     def _from_record(self, deployment: Deployment, record: Record) -> Choice:
         asked = Facts.of(deployment)
@@ -100,7 +101,7 @@ class FactorSource:
             factors, spread = _over_builtin(match.factors, deployment)
         else:
             factors, spread = central(match.factors), draws(match.factors) or _independent_draws(match.factors)
-            if deployment.draft_method and not factors.acceptance_rate:
+            if deployment.draft_method and not match.on["draft_method"]:
                 factors, spread = _with_builtin_draft(factors, spread, deployment)
         if match.on["gpu"] != deployment.gpu.id:
             factors, *spread = map(_within_peaks, [factors, *spread[:MOST_DRAWS]])

@@ -140,7 +140,7 @@ class Predictor:
         room = room if self._smooth else math.floor(room)
         cached, gained = (
             workload.cached_tokens * self.caps.prefix_caching,
-            acceptance_length(self.deployment, self.factors),
+            acceptance_length(self.deployment, self.factors, output),
         )
         return Replica(self.steps, self.factors, self.caps, room, prompt, output, cached, gained)
 

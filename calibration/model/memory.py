@@ -164,10 +164,10 @@ def held_tokens(deployment: Deployment, context: float) -> float:
     if not (shape.sliding_layers or shape.kinds):
         return context
     held = counts.kv_bytes(shape, deployment.kv_dtype, context, deployment.attention_tp)
-    held += speculation.draft_tokens(deployment) * counts.state_bytes(shape)  # to go back to, if a draft is rejected
     growing, other_pool = _pools(deployment, _rule(deployment))
     if other_pool:  # whichever pool fills first is the limit
         held = (1 + other_pool) * max(growing * context, (held - growing * context) / other_pool)
+    held += speculation.draft_tokens(deployment) * counts.state_bytes(shape)  # to go back to, if a draft is rejected
     return held / _token_bytes(deployment)
 
 

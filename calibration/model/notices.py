@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from roofcal.calibration.model.network import nvlink_gpus
-from roofcal.calibration.specs.deployment import Gpu
+from roofcal.calibration.specs.deployment import Deployment, Gpu
 from roofcal.results.schema.findings import Notice
 
 
@@ -14,3 +14,9 @@ def hardware_notices(gpu: Gpu, replica_gpus: int) -> Iterator[Notice]:
         message = f"A replica of {replica_gpus} GPUs spans nodes of {nvlink_gpus(gpu)}."
         message += " The model assumes a 400 Gb/s RDMA adapter for each GPU; with less, steps will be slower."
         yield Notice("tp_spans_nodes", message)
+
+
+def draft_notices(deployment: Deployment) -> Iterator[Notice]:
+    if deployment.draft_method == "mtp" and not deployment.model.mtp_layers:
+        message = f"{deployment.model.name} has no MTP layer in its config, and is predicted as if it had one."
+        yield Notice("no_mtp_layers", f"{message} For a separate draft head, use --draft-method eagle3.")

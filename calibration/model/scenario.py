@@ -62,7 +62,7 @@ class Scenario:
 
     @property
     def acceptance_length(self) -> float:
-        return speculation.acceptance_length(self.deployment, self.factors)
+        return speculation.acceptance_length(self.deployment, self.factors, self.output_tokens)
 
     @property
     def stream_tok_s(self) -> float:

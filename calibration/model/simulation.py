@@ -140,6 +140,7 @@ class _Job:
         if self.deployment.prefill_workers:
             fleet *= pool.replicas // self.deployment.replicas
         owners, shared = route(schedule, shared, pool.routing, used, fleet)
+        gained = acceptance_length(pool, self.factors, float(outputs.sum()) / max(1, len(outputs)))
         caches = schedule.shares_prefixes and limits(pool).prefix_caching
         for number in np.unique(owners).tolist() or [0]:
             mine = np.flatnonzero(owners == number)
@@ -147,7 +148,7 @@ class _Job:
             rows = zip(*(column.tolist() for column in columns), strict=True)
             requests = [Request(prompt, output, max(hits, 0), shared[row], hits) for prompt, output, hits, row in rows]
             cache = PrefixCache(warm, self.pause_share) if caches else None
-            scheduler = Scheduler(caps, cache, acceptance_length(pool, self.factors))
+            scheduler = Scheduler(caps, cache, gained)
             workers.append(Worker(mine, requests, scheduler, timer, self.wait_steps))
         return workers
 

@@ -19,6 +19,9 @@ DRAFT_FIELDS = ("draft_method", "draft_tokens", "draft_steps", "acceptance_lengt
 
 _DEFAULT_DRAFT_TOKENS = 3
 _LEAST_RATE = 1e-3
+# A long reply repeats itself, and is easier to draft. Beyond this length, rejections fall as this power of it: in
+# InferenceX's MTP runs, replies eight times as long have a lower TPOT, although their contexts are longer.
+_SHORT_REPLY_TOKENS, _REPETITION = 1000, 0.15
 _EAGLE3_VOCAB = 32_000  # its published heads draft from the commonest tokens only
 _EAGLE_HEAD_DIM, _EAGLE_KV_HEADS = 128, 8
 
@@ -35,21 +38,25 @@ def draft_steps(deployment: Deployment) -> int:
     return min(deployment.draft_steps or draft_tokens(deployment), draft_tokens(deployment))
 
 
-def acceptance_length(deployment: Deployment, factors: Factors) -> float:
+def _length(deployment: Deployment, rate: float) -> float:
+    return sum(rate**depth for depth in range(draft_steps(deployment) + 1))
+
+
+def acceptance_length(deployment: Deployment, factors: Factors, output_tokens: float = 0) -> float:
     """The mean tokens that a sequence gains in a step: the accepted drafts, and one from the model itself.
 
     Unless it is stated, each draft is accepted at one rate, provided that those before it were.
     """
     if not deployment.draft_method:
         return 1.0
-    rate = factors.acceptance_rate or USUAL_ACCEPTANCE_RATE
-    return deployment.acceptance_length or sum(rate**depth for depth in range(draft_steps(deployment) + 1))
+    rejected = 1 - (factors.acceptance_rate or USUAL_ACCEPTANCE_RATE)
+    rate = 1 - rejected * max(1.0, output_tokens / _SHORT_REPLY_TOKENS) ** -_REPETITION
+    return deployment.acceptance_length or _length(deployment, rate)
 
 
 def acceptance_rate(deployment: Deployment, length: float) -> float:
     """The rate at which each draft must be accepted for this acceptance length."""
-    depths = range(draft_steps(deployment) + 1)
-    return largest(lambda rate: sum(rate**depth for depth in depths) <= length, _LEAST_RATE, 1) or _LEAST_RATE
+    return largest(lambda rate: _length(deployment, rate) <= length, _LEAST_RATE, 1) or _LEAST_RATE
 
 
 def decode_steps(tokens: float, gained: float) -> float:

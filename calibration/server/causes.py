@@ -173,7 +173,7 @@ def _acceptance(trial: ValidationRun, simulator: Simulator, simulation: Simulati
     deployment, load = simulator.deployment, trial.run.server
     if not deployment.draft_method:
         return
-    predicted = acceptance_length(deployment, simulator.factors)
+    predicted = acceptance_length(deployment, simulator.factors, float(trial.schedule.output_tokens.mean()))
     found = min((load and load.acceptance_length) or tokens_per_chunk(trial.samples), draft_steps(deployment) + 1)
     if abs(found / predicted - 1) > 0.03:
         message = (

@@ -100,6 +100,8 @@ def fit_rows(name: str, entries: list[TableRow], seed: int) -> FittedSeries:
         max_batch=deployment.max_batch,
         kv_tokens=deployment.kv_tokens or fitted_kv_tokens,
         chunked_prefill=deployment.chunked_prefill,
+        cached_share=sum(row.workload.cached_tokens / row.workload.prompt_tokens / len(measured) for row in measured)
+        or None,
         settings={
             name: fact.shown for name, fact in Facts.of(deployment).without(*SeriesFit.__struct_fields__).known.items()
         },

@@ -16,6 +16,7 @@ _NOTABLE_SHARE = 0.05
 def measured_share(record: Record) -> float | None:
     """The share of prompt tokens that hit the cache, over the record's runs or fitted rows. None if it is not known."""
     parts = [(run.cached_share, run.prompt_tokens) for run in record.runs if run.cached_share is not None]
+    parts += [(fit.cached_share, fit.measured_rows) for fit in record.fits if fit.cached_share is not None]
     total = sum(weight for _, weight in parts)
     return sum(share * weight for share, weight in parts) / total if total else None
 

@@ -166,5 +166,6 @@ class SeriesFit(Struct, frozen=True, kw_only=True):
     max_batch: int | None = None
     kv_tokens: int | None = None
     chunked_prefill: bool | None = None
+    cached_share: float | None = None  # the mean of its measured rows, where they had prefix-cache hits
     settings: dict[str, str | int | float | bool] = {}  # the other fields of its deployment
     values: list[FittedValue] = []
