@@ -10,6 +10,7 @@ from roofcal.calibration.model.notices import hardware_notices
 from roofcal.calibration.model.scenario import Scenario
 from roofcal.calibration.specs.deployment import Gpu, ModelShape
 from roofcal.calibration.specs.facts import Facts
+from roofcal.calibration.specs.pools import PREFILL_SIZES, WORKERS
 from roofcal.results.text import figure, gigabytes
 
 # Drafters seldom get more tokens a step accepted.
@@ -34,6 +35,7 @@ def claim_of(
         dtype=facts["dtype"],
         kv_dtype=facts["kv_dtype"],
         **{name: facts[name] or 1 for name in ("tp", "replicas", "ep", "attention_dp", "pp")},
+        **{name: facts[name] for name in (*WORKERS, *PREFILL_SIZES)},
         concurrency=concurrency,
         prompt_tokens=prompt_tokens,
         output_tokens=output_tokens,
@@ -44,15 +46,16 @@ def claim_of(
 
 def setting_of(claim: Claim, gpu: Gpu, model: ModelShape, *, any_concurrency: bool = False) -> Setting:
     # Only the layout is checked: a GPU can run weights of a precision that it has no units for.
-    sizes = {"tp": claim.tp, "ep": claim.ep, "attention_dp": claim.attention_dp, "pp": claim.pp}
-    check_layout(Facts.declared(gpu=gpu, model=model, dtype="bf16", **sizes).deployment())
+    layout = Facts.declared(gpu=gpu, model=model, dtype="bf16", **claim.sizes).deployment()
+    check_layout(layout)
     return Setting(
         gpu=gpu,
         model=model,
         tp=claim.tp,
         attention_dp=claim.attention_dp,
         pp=claim.pp,
-        replicas=claim.replicas,
+        replicas=layout.decoders,
+        prefill_gpus=layout.gpus - layout.decoders * layout.replica_gpus,
         dtype=claim.dtype,
         kv_dtype=claim.kv_dtype,
         concurrency=math.inf if any_concurrency else claim.concurrency,
@@ -120,6 +123,8 @@ def _assumptions(setting: Setting, limit: Ceiling) -> Iterator[str]:
         return
     yield "no speculative decoding" if setting.tokens_per_step == 1 else "drafting costs nothing"
     yield "all requests share their cached tokens" if setting.cached_share else "no cached prompts"
+    if setting.prefill_gpus:
+        yield "a free KV transfer, with FLOP/s counted in the busier pool"
     if setting.kv_dtype is None:
         yield "an 8-bit KV cache"
     if setting.model.experts and limit.batch > 1:

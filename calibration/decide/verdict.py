@@ -2,12 +2,13 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from roofcal.calibration.decide.translate import Discount
 from roofcal.calibration.factors.choice import FactorsUsed
 from roofcal.calibration.model.ceiling import Ceiling, Verdict
 from roofcal.results.frames import Tabular
+from roofcal.results.schema.conditions import total_gpus
 from roofcal.results.schema.findings import Notice
 
 
@@ -29,10 +30,19 @@ class Claim(Struct, frozen=True, kw_only=True):
     attention_dp: int = 1
     pp: int = 1
     cached_share: float = 0.0  # of the prompt tokens, a fixed prefix included
+    prefill_workers: int | None = None  # with separate pools, where `tp` and the like are a decode worker's
+    decode_workers: int | None = None
+    prefill_tp: int | None = None
+    prefill_ep: int | None = None
+    prefill_attention_dp: int | None = None
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {name: value for name, value in structs.asdict(self).items() if isinstance(value, int)}
 
     @property
     def gpus(self) -> int:
-        return self.tp * self.pp * self.replicas
+        return total_gpus(self.sizes)
 
 
 class Translation(Struct, kw_only=True):

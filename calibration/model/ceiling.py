@@ -36,6 +36,7 @@ class Setting(Struct, frozen=True, kw_only=True):
     attention_dp: int = 1
     pp: int = 1
     replicas: int = 1
+    prefill_gpus: int = 0  # of a separate pool, in all. `replicas` then only decode.
     dtype: str | None = None
     kv_dtype: str | None = None
     concurrency: float | None = None
@@ -144,9 +145,14 @@ def _ceiling(setting: Setting, prompt: float, output: float, even_routing: bool,
     kv_read_bytes = common_read_bytes + micro_batch * (read_bytes - common_read_bytes)
     step_bytes = setting.pp * ((streamed + copied) * nominal_bytes(dtype) + kv_read_bytes * decoded)
     token_flops = decoded * sum(counts.decode_flops(shape, context) for context in ends) / 2
-    token_flops += counts.prefill_flops(shape, prompt - cached, cached) / output if prefill else 0.0
+    prefill_flops = counts.prefill_flops(shape, prompt - cached, cached) / output if prefill else 0.0
 
     flops_per_s = _fastest_flops_per_s(gpu, dtype) * gpus
+    prefill_share = setting.prefill_gpus / (busy * gpus)  # prefill GPUs for each that decodes
+    if not prefill_share:
+        token_flops += prefill_flops
+    elif prefill_flops > prefill_share * token_flops:
+        token_flops, flops_per_s = prefill_flops, prefill_share * flops_per_s
     running = busy if weight_bytes + last_bytes <= memory_bytes else 0
     steps_per_s = gpu.bandwidth_bytes_per_s * gpus / step_bytes
     bandwidth_tok_s = running * steps_per_s * batch * setting.tokens_per_step

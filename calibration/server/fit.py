@@ -17,9 +17,11 @@ from scipy.stats import t as student
 
 from roofcal.calibration.model import counts
 from roofcal.calibration.model.limits import limits
+from roofcal.calibration.model.network import kv_transfer_s
 from roofcal.calibration.model.step import FACTOR_NAMES, Chunk, Factors, front_end_s, step_timer
 from roofcal.calibration.specs.deployment import Deployment
 from roofcal.calibration.specs.dtypes import bytes_per_weight, peak_flops_per_s
+from roofcal.calibration.specs.pools import prefill_pool
 from roofcal.results.metrics.quantiles import spanning
 from roofcal.results.schema.device import KernelFactors
 from roofcal.results.schema.factors import EngineFactors
@@ -41,14 +43,26 @@ _Floats = NDArray[np.float64]
 
 def probe_timer(deployment: Deployment, probes: Sequence[Probe]) -> Callable[[Factors], _Floats]:
     """Build a function from factors to the predicted time of each probe."""
-    caps = limits(deployment)
+    prefillers = prefill_pool(deployment)
+    caps = limits(prefillers)
     size = caps.max_step_tokens if caps.chunked_prefill else math.inf
-    steps = [_steps(probe, size, deployment.replicas, caps.mixed_steps) for probe in probes]
+    steps = [_steps(probe, size, deployment.decoders, caps.mixed_steps) for probe in probes]
 
     def times_s(factors: Factors) -> _Floats:
         timer = step_timer(deployment, factors)
-        ahead = (front_end_s(factors, probe.prompt_tokens) if probe.kind == "prefill" else 0 for probe in probes)
-        return np.array([sum(timer(*step) for step in work) + s for work, s in zip(steps, ahead, strict=True)])
+        prefill_timer = step_timer(prefillers, factors) if deployment.prefill_workers else timer
+
+        def time_s(probe: Probe, work: list[tuple[float, float, list[Chunk]]]) -> float:
+            if probe.kind != "prefill":
+                return sum(timer(*step) for step in work)
+            tokens, front_s = probe.prompt_tokens, front_end_s(factors, probe.prompt_tokens)
+            # With separate pools, the first token comes from the decode worker.
+            handover_s = (
+                kv_transfer_s(deployment, tokens) + front_s + timer(1, tokens, ()) if deployment.prefill_workers else 0
+            )
+            return front_s + sum(prefill_timer(*step) for step in work) + handover_s
+
+        return np.array([time_s(probe, work) for probe, work in zip(probes, steps, strict=True)])
 
     return times_s
 
@@ -67,7 +81,7 @@ def _steps(probe: Probe, step_tokens: float, replicas: int, mixes: bool) -> list
 def _work(deployment: Deployment, probe: Probe) -> tuple[float, float]:
     """Count the bytes and FLOPs of a probe on one replica, with its prompt taken as one step."""
     shape, tokens = deployment.model, probe.prompt_tokens
-    batch = probe.batch and max(1, probe.batch / deployment.replicas)
+    batch = probe.batch and max(1, probe.batch / deployment.decoders)
     moved = counts.streamed_weight_bytes(shape, deployment.dtype, batch + tokens)
     moved += batch * counts.kv_traffic_bytes(shape, deployment.kv_dtype, probe.context, deployment.attention_tp)
     moved += counts.kv_bytes(shape, deployment.kv_dtype, tokens, deployment.attention_tp)
@@ -94,7 +108,8 @@ def plain_ratios(deployment: Deployment, probes: Sequence[Probe]) -> tuple[float
     lightest = _lightest(probes)
     bytes_per_s = _work(deployment, lightest)[0] / lightest.time_s.value
     flops_per_s = max(_work(deployment, probe)[1] / probe.time_s.value for probe in probes if probe.kind == "prefill")
-    return bytes_per_s / (gpu.bandwidth_bytes_per_s * tp), flops_per_s / (peak_flops_per_s(gpu, deployment.dtype) * tp)
+    peak = peak_flops_per_s(gpu, deployment.dtype) * prefill_pool(deployment).replica_gpus
+    return bytes_per_s / (gpu.bandwidth_bytes_per_s * tp), flops_per_s / peak
 
 
 class _Problem:
@@ -108,7 +123,7 @@ class _Problem:
         self.times_s, self.reduces = probe_timer(deployment, probes), deployment.tp > 1
         self.log_times = np.log([probe.time_s.value for probe in probes])
         self.noise = np.array([_relative_error(probe) for probe in probes])
-        self.batches = np.array([probe.batch / deployment.replicas for probe in probes])
+        self.batches = np.array([probe.batch / deployment.decoders for probe in probes])
         self.sigmas = np.hypot(self.noise, _SCATTER)
         self.plain_mbu, mfu = plain_ratios(deployment, probes)
         self.ratio = 1.0
@@ -255,7 +270,7 @@ def _with_wait(deployment: Deployment, factors: Factors, probes: Sequence[Probe]
     waits = []
     for probe in probes:
         if probe.first_token_s is not None:
-            batch = probe.batch / deployment.replicas
+            batch = probe.batch / deployment.decoders
             waited_s = probe.first_token_s - probe.time_s.value - front_end_s(factors, probe.prompt_tokens)
             # Where prefill has a step of its own, the probe's time holds a decode step that follows the first token.
             waits.append(waited_s / timer(batch, batch * probe.context, ()) + (not limits(deployment).mixed_steps))

@@ -140,9 +140,9 @@ def take_gaps(case: str, predicted: Forecast, samples: Samples, threshold: float
 
 def capacity_req_s(simulator: Simulator, schedule: Schedule) -> float:
     """Predict req/s with a queue so deep that its ramp-up and drain do not count."""
-    count = 200 * simulator.deployment.replicas
+    count = 200 * simulator.deployment.decoders
     while True:
         done = simulator.run_queued(schedule, count)
-        if count >= min(6 * done.peak_batch * simulator.deployment.replicas, 20_000):
+        if count >= min(6 * done.peak_batch * simulator.deployment.decoders, 20_000):
             return count / float(done.samples.requests["last_s"].max())
         count *= 3

@@ -136,9 +136,9 @@ def slow_front_end(factors: Factors, published: Factors, prompt_tokens: float, p
 def beyond_probes(
     case: str, deployment: Deployment, schedule: Schedule, predicted: Simulation, probes: Sequence[Probe]
 ) -> Iterator[Notice]:
-    held = max(probe.batch * probe.context for probe in probes) / deployment.replicas
+    held = max(probe.batch * probe.context for probe in probes) / deployment.decoders
     reach = {
-        "a batch of": (predicted.peak_batch, max(probe.batch for probe in probes) / deployment.replicas, _BEYOND),
+        "a batch of": (predicted.peak_batch, max(probe.batch for probe in probes) / deployment.decoders, _BEYOND),
         # The cache's cost is a straight line, which carries further.
         "KV tokens up to": (predicted.peak_kv_tokens, held, 3 * _BEYOND),
         "prompts of": (np.quantile(schedule.prompt_tokens, 0.9), max(probe.prompt_tokens for probe in probes), _BEYOND),

@@ -23,6 +23,7 @@ from roofcal.calibration.server.fit import fit_roughly
 from roofcal.calibration.server.occupancy import served
 from roofcal.calibration.server.probe_times import read_probe
 from roofcal.calibration.specs.deployment import Deployment
+from roofcal.calibration.specs.pools import prefill_pool
 from roofcal.results.errors import RoofcalError
 from roofcal.results.schema.requests import Outcome, Samples, Schedule
 from roofcal.results.schema.server import Probe, ProbeKind
@@ -111,7 +112,7 @@ class Prober:
             )
         context = held_tokens(self.deployment, prompt_tokens + output_tokens / 4)
         given, single = self.deployment, list(self.probes)
-        self._batches(context, self.deployment.replicas * (1 if replicas_known else 2))
+        self._batches(context, self.deployment.decoders * (1 if replicas_known else 2))
         if not replicas_known and (replicas := self.replicas_seen or 1) > REPLICA_TOLERANCE * given.replicas:
             # The batches so far were spread over all replicas, and the limits that they met were the sum of theirs.
             self.deployment, self.probes[:], self.lost = replace(given, replicas=replicas), single, []
@@ -120,7 +121,8 @@ class Prober:
     def _batches(self, workload_context: float, sharing: int) -> None:
         self._batch_sizes(workload_context)
         self._cache_sizes()
-        self._joining_prompts(sharing)
+        if not self.deployment.prefill_workers:  # where a prompt would meet no batch
+            self._joining_prompts(sharing)
 
     def repeat(self) -> tuple[Probe, Probe] | None:
         """Repeat a small decode probe to tell drift from model error. Returns the first and the repeat."""
@@ -162,11 +164,11 @@ class Prober:
             if probe is None:  # a larger batch would be slower still to form
                 return
             if probe.batch < probe.asked_batch:
-                self.deployment = replace(self.deployment, max_batch=math.ceil(probe.batch / self.deployment.replicas))
+                self.deployment = replace(self.deployment, max_batch=math.ceil(probe.batch / self.deployment.decoders))
                 return
 
     def _cache_sizes(self) -> None:
-        replicas = self.deployment.replicas
+        replicas = self.deployment.decoders
         sizes = sorted({probe.batch // replicas or 1 for probe in self.probes if probe.kind == "decode"})
         sample = int(min(4096, self.context_tokens))
         affordable = self.budget.fill_s * sample / self._prefill_s(sample)
@@ -201,7 +203,7 @@ class Prober:
             first_s = (
                 0.1
                 + 2 * batch * self._prefill_s(SHORT_TOKENS)
-                + batch * (self.deployment.replicas - 1) * _ARRIVAL_S
+                + batch * (self.deployment.decoders - 1) * _ARRIVAL_S
                 + 2 * front_end_s(self._rough, 0)
                 + self._edge_steps() * step_s
             )
@@ -212,13 +214,13 @@ class Prober:
             held = batch * (SHORT_TOKENS + outputs) + tokens
             if SHORT_TOKENS + outputs > self.context_tokens or held > _KV_FILL * caps.kv_tokens:
                 continue
-            streams = batch * self.deployment.replicas
+            streams = batch * self.deployment.decoders
             arrivals = np.concatenate([np.zeros(streams), first_s + every_s * np.arange(repeats)])
             lengths = zip(_lengths(streams, SHORT_TOKENS, outputs), _lengths(repeats, tokens, 1), strict=True)
             prompts, replies = map(np.concatenate, lengths)
             what = f"{tokens:,} tokens join batch {streams}"
             probe = self._take("mixed", what, Schedule(arrivals, prompts, replies), streams)
-            if probe and not probe.replicas_seen and (self.deployment.replicas > 1 or self._missed(probe, step_s)):
+            if probe and not probe.replicas_seen and (self.deployment.decoders > 1 or self._missed(probe, step_s)):
                 self.probes.pop()  # it timed streams that the prompts never met
 
     def _missed(self, probe: Probe, step_s: float) -> bool:
@@ -230,7 +232,7 @@ class Prober:
 
     def _decode(self, batch: int, prompt: int) -> Probe | None:
         """Probe one batch size per replica. Retry with longer outputs if the requests never all decode together."""
-        asked, outputs = batch * self.deployment.replicas, self._outputs(batch, prompt)
+        asked, outputs = batch * self.deployment.decoders, self._outputs(batch, prompt)
         room = int(min(self.context_tokens, 0.95 * limits(self.deployment).kv_tokens / batch) - prompt)
         what = f"decode, batch {asked} at {prompt:,} tokens"
         for length in sorted({min(outputs, room), min(3 * outputs, room)}):
@@ -301,7 +303,7 @@ class Prober:
         return step_timer(self.deployment, self._rough)(batch, batch * context, ())
 
     def _prefill_s(self, tokens: int, together: int = 1) -> float:
-        return step_timer(self.deployment, self._rough)(0, 0, [(0, tokens, True)] * together) / together
+        return step_timer(prefill_pool(self.deployment), self._rough)(0, 0, [(0, tokens, True)] * together) / together
 
     def _window_steps(self, batch: int, context: float) -> int:
         # Bandwidth rests on the few probes of long sequences, and their fill costs more than a longer window.
@@ -313,6 +315,9 @@ class Prober:
     def _outputs(self, batch: int, prompt: float) -> int:
         """Choose an output length at which the first request still decodes for a window after the last starts."""
         chunks = batch * prompt / limits(self.deployment).max_step_tokens
+        if prefillers := self.deployment.prefill_workers:  # the first requests decode at full speed meanwhile
+            prompts = batch * (self.deployment.decode_workers or 1) / prefillers
+            chunks = prompts * self._prefill_s(round(prompt), min(batch, 16)) / self._step_s(batch, prompt / 2)
         arriving = min(batch, batch * _ARRIVAL_S / self._step_s(1, 0))
         return self._window_steps(batch, prompt) + math.ceil(max(chunks, arriving)) + self._edge_steps()
 

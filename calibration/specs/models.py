@@ -115,6 +115,13 @@ def find_preset(name: str) -> ModelShape | None:
     return PRESETS[preset] if preset else None
 
 
+def preset_hub_id(name: str) -> str | None:
+    """The Hugging Face id of the preset with this name: the one of that very name, or else its first."""
+    preset, _ = _look_up(name)
+    hub_ids: list[str] = _TABLE[preset]["hub_ids"] if preset else []
+    return min(hub_ids, key=lambda hub_id: not hub_id.lower().endswith(f"/{name.strip().lower()}"), default=None)
+
+
 def preset_dtype(name: str) -> str | None:
     """The precision of the checkpoint with this name. None where the name is not a preset's."""
     preset, suffix = _look_up(name)

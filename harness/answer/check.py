@@ -31,7 +31,7 @@ def run_check(options: CheckOptions) -> CheckOutput:
     if options.draft_method and options.speculative:
         asked |= Facts.declared(acceptance_length=options.speculative)
     if options.mlperf:
-        if flag := options.first_given(["cached_share", "prefix_tokens", *DRAFT_FIELDS]):
+        if flag := options.first_given(["cached_share", "prefix_tokens", "prefill_workers", *DRAFT_FIELDS]):
             raise InputError(f"{flag} does not apply to --mlperf. Leave it out, or use roofcal predict.")
         answer = check_mlperf(options, options.mlperf, asked, source)
     else:

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 from roofcal.calibration.decide.daily import mean_share
 from roofcal.calibration.decide.planning import Budget, Fleet, Goal, Ranking, Rejection, confirm, screen, search
-from roofcal.calibration.decide.pool_planning import confirm_pools, screen_pools
+from roofcal.calibration.decide.pool_planning import confirm_pools, screen_pools, with_workers, workers_of
+from roofcal.calibration.factors.builtin import Ratios
 from roofcal.calibration.model.memory import context_warnings
 from roofcal.calibration.model.notices import hardware_notices
 from roofcal.calibration.specs.dtypes import bytes_per_weight
@@ -13,6 +14,7 @@ from roofcal.calibration.specs.pools import pools
 from roofcal.harness.answer.hits import hit_notices
 from roofcal.harness.answer.plan_day import price_day, read_day
 from roofcal.harness.answer.plan_goal import read_goal, verify_command
+from roofcal.harness.answer.plan_launch import add_commands
 from roofcal.harness.answer.plan_layouts import Space
 from roofcal.harness.answer.plan_output import (
     ApiComparison,
@@ -96,6 +98,8 @@ def run_plan(options: PlanOptions, progress: Progress = silent) -> PlanOutput:
         answer.daily = price_day(best, goal, day, _DAY_WORK) if day else None
         gpu = next(offer.name for offer in offered if offer.gpu is shown.gpu)
         answer.verify_command = verify_command(best, gpu, options.model or shown.model.name, goal, options)
+        stored, model = space.checkpoint(shown).dtype, options.model or shown.model.name
+        add_commands(answer, best.deployment, stored, model, goal.traffic.longest)
         answer.api = api_prices and _against_api(best, goal, utilization, *api_prices)
     return answer
 
@@ -116,11 +120,12 @@ def _planned(fleet: Fleet, goal: Goal, space: Space, utilization: float) -> Plan
         "weights": (deployment.dtype, stored.dtype),
         "kv_cache": (deployment.kv_dtype, stored.kv_dtype),
     }
-    run = fleet.trial.run if fleet.trial else None
+    run, used = fleet.trial.run if fleet.trial else None, source.choose(deployment).used
     return PlannedFleet(
         deployment=setup_of(deployment),
         gpus=fleet.gpus,
         usd_per_hour=fleet.usd_per_hour,
+        usd_per_hour_range=_bill_range(fleet, goal, used.error.output_tok_s) if used.error else None,
         usd_per_mtok=usd_per_mtok(fleet.usd_per_hour, traffic.rate * traffic.mean_output, utilization),
         load=fleet.load(traffic.rate),
         ttft_ms=run.ttft_ms if run else None,
@@ -128,11 +133,27 @@ def _planned(fleet: Fleet, goal: Goal, space: Space, utilization: float) -> Plan
         bounds=run.slo.bounds if run and run.slo else [],
         cached_share=(run and run.cached_share) or 0.0,
         simulated_requests=(run.measured_requests or 0) if run else 0,
-        factors=source.choose(deployment).used,
+        factors=used,
         quantized=[
             part for part, (used, own) in widths.items() if bytes_per_weight(used) < min(2, bytes_per_weight(own))
         ],
     )
+
+
+def _bill_range(fleet: Fleet, goal: Goal, capacity: Ratios) -> tuple[float, float]:
+    """USD an hour at each end of the capacity's range. Where the SLO set a size, one less did not do."""
+    rate, pool_req_s = goal.traffic.rate, fleet.layout.replica.pool_req_s
+    counts = workers_of(fleet) if pool_req_s else (fleet.blocks,)
+    loads = [rate / fleet.replicas / req_s for req_s in pool_req_s] if pool_req_s else [fleet.load(rate)]
+
+    def usd(ratio: float) -> float:
+        sizes = [
+            math.ceil(max(count - 1, count * load / goal.max_load) / ratio)
+            for count, load in zip(counts, loads, strict=True)
+        ]
+        return (with_workers(fleet, *sizes) if pool_req_s else fleet.sized(*sizes)).usd_per_hour
+
+    return min(usd(capacity.high), fleet.usd_per_hour), max(usd(capacity.low), fleet.usd_per_hour)
 
 
 def _ruled_out(rejection: Rejection) -> RuledOut:

@@ -27,6 +27,8 @@ class PlannedFleet(Struct, frozen=True, kw_only=True):
     deployment: Setup
     gpus: int  # rented, which whole nodes can make more than it uses
     usd_per_hour: float
+    # 95%: the bill of the fleet that the load would need, if capacity were off by the built-in factors' error.
+    usd_per_hour_range: tuple[float, float] | None = None
     usd_per_mtok: float
     load: float
     ttft_ms: Latency | None
@@ -118,5 +120,8 @@ class PlanOutput(Tabular, Struct, kw_only=True):
     pools: PoolsVerdict | None = None  # null where pools were ruled out, or are all that `plans` has
     daily: DailyCost | None = None
     left_out: list[str] = []  # of the search
+    serve_command: str | None = None  # starts one replica of the first of `plans`, or one of its decode workers
+    prefill_serve_command: str | None = None
+    serve_notes: list[str] = []
     verify_command: str | None = None
     warnings: list[Notice] = []

@@ -43,11 +43,11 @@ def layout_warnings(facts: Facts, server: ServerInfo | None, command: dict[str, 
             f"The server uses expert parallelism of {facts['ep']}, and the model takes its GPUs to be evenly loaded. "
             "Real prompts may load them otherwise than the probes' random tokens did.",
         )
-    if server and server.prefill_workers:
+    if facts["prefill_workers"] and not facts["prefill_tp"]:
         yield Notice(
             "layout_not_modelled",
-            "The server prefills on separate workers, and the model takes each worker to do both. MFU includes the "
-            "KV transfer, and capacity and cost leave the prefill workers out.",
+            "The server prefills on separate workers, which are taken to have as many GPUs as those that decode. "
+            "If they do not, MFU and cost are wrong: give --prefill-workers, --decode-workers and --prefill-tp.",
         )
     if (server and server.mixed_chunk) or "mixed_chunk" in command:
         yield Notice(

@@ -21,8 +21,10 @@ from roofcal.calibration.model.speculation import acceptance_length, draft_steps
 from roofcal.calibration.model.step import Factors, StepTimer, front_end_s, step_timer
 from roofcal.calibration.specs.deployment import Deployment
 from roofcal.calibration.specs.engines import engine_of
+from roofcal.calibration.specs.pools import PREFILL_SIZES, prefill_pool
 from roofcal.harness.simserver.dialects import DIALECTS, Dialect, Served
 from roofcal.harness.simserver.engine import PacedEngine
+from roofcal.harness.simserver.pools import PacedPools
 from roofcal.harness.simserver.prompts import TOKEN_TEXT, sharing_of
 from roofcal.results.errors import InputError
 
@@ -103,14 +105,19 @@ class SimulatedServer:
     ) -> None:
         self.deployment, self.factors, self.api_key = deployment, factors, api_key
         self.limits = limits(deployment)
-        self.context_tokens = min(MAX_CONTEXT_TOKENS, self.limits.kv_tokens)
+        self.context_tokens = min(MAX_CONTEXT_TOKENS, self.limits.kv_tokens, limits(prefill_pool(deployment)).kv_tokens)
         self.served = Served(
             deployment, self.limits, self.context_tokens, deployment.engine_version or version("roofcal")
         )
         engine = engine_of(deployment.engine)
         self.metrics, self.dialect = engine.metrics, DIALECTS.get(engine.id, Dialect())
         gained = acceptance_length(deployment, factors)
-        self.engine = PacedEngine(self.limits, timer or step_timer(deployment, factors), acceptance_length=gained)
+        timer = timer or step_timer(deployment, factors)
+        self.engine = (
+            PacedPools(deployment, factors, timer)
+            if deployment.prefill_workers
+            else PacedEngine(self.limits, timer, acceptance_length=gained)
+        )
 
     def app(self) -> web.Application:
         app = web.Application(middlewares=[self._authorise], client_max_size=MAX_BODY_BYTES)
@@ -173,6 +180,9 @@ class SimulatedServer:
             "draft_tokens": self.limits.draft_tokens,
             "draft_steps": draft_steps(deployment),
         }
+        if deployment.prefill_workers:
+            entry |= {name: getattr(deployment, name) for name in ("prefill_workers", *PREFILL_SIZES)}
+            entry["workers"] = deployment.decode_workers
         return web.json_response({"object": "list", "data": [entry]})
 
     async def _metrics(self, request: web.Request) -> web.Response:

@@ -7,7 +7,7 @@ from roofcal.calibration.model.ceiling import Ceiling
 from roofcal.harness.terminal import say, show_warnings, table
 from roofcal.harness.views.layout import facts
 from roofcal.harness.views.phrases import show_factors
-from roofcal.results.labels import gpu_layout
+from roofcal.results.labels import hardware_label
 from roofcal.results.text import counted, dollars, figure, gigabytes
 
 _STYLES = {"impossible": "bold red", "implausible": "bold yellow", "underspecified": "bold", "plausible": "bold green"}
@@ -75,8 +75,7 @@ def _cost(answer: CheckOutput) -> str:
 
 
 def _claim(claim: Claim, counted_gpus: bool) -> str:
-    sizes = claim.tp, claim.replicas, claim.ep, claim.attention_dp, claim.pp
-    hardware = claim.gpu and (gpu_layout(claim.gpu, *sizes) if counted_gpus else claim.gpu)
+    hardware = claim.gpu and (hardware_label(claim.gpu, claim.sizes) if counted_gpus else claim.gpu)
     subject = {"{:,.15g} tok/s": claim.tok_s, "of {}": claim.model, "in {}": claim.dtype, "on {}": hardware}
     load = {
         "{} KV cache": claim.kv_dtype,

@@ -46,9 +46,19 @@ def show_plan(answer: PlanOutput) -> None:
         reason = reasons.pop() if len(reasons) == 1 else "the factors were not measured on that setup"
         say(f"* An extrapolation: {reason}.", "yellow")
     show_warnings(answer.warnings)
+    if answer.plans:
+        _show_commands(answer)
     if answer.verify_command:
         heading("To verify the cheapest layout, run this with your server's URL")
         say(answer.verify_command)
+
+
+def _show_commands(answer: PlanOutput) -> None:
+    heading("To serve the cheapest layout")
+    for command in filter(None, [answer.prefill_serve_command, answer.serve_command]):
+        say(command)
+    for note in answer.serve_notes:
+        say(f"# {note}")
 
 
 def _latencies(plan: PlannedFleet) -> dict[str, float | None]:
@@ -74,6 +84,8 @@ def _show_ranking(answer: PlanOutput) -> None:
     title = "Cheapest in one pool" if answer.pools and answer.pools.pays else "Cheapest"
     monthly = f"{dollars(best.usd_per_hour * HOURS_A_MONTH)}/month"
     say(f"{title}: {_described(best)}, {monthly}" + (f", with {spare} idle" if spare else ""), "bold")
+    if (bill := best.usd_per_hour_range) and bill[0] < bill[1]:
+        say(f"Within the model's error, this load may need {dollars(bill[0])} to {dollars(bill[1])}/hour of such GPUs.")
     say()
     setups, latencies = [plan.deployment for plan in plans], [_latencies(plan) for plan in plans]
     cells = {

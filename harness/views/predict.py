@@ -77,7 +77,9 @@ def _show_misfit(answer: PredictOutput, used: Memory) -> None:
 def _show_serving(answer: PredictOutput, used: Memory, stream: SingleStream) -> None:
     show_factors(answer.factors)
     say()
-    each = " per replica" if answer.deployment.replicas > 1 else ""
+    each = (
+        " per decode worker" if answer.deployment.prefill_workers else " per replica" * (answer.deployment.replicas > 1)
+    )
     limit = "the KV cache" if answer.max_batch_by == "memory" else "--max-num-seqs"
     lines = [
         ("Memory", f"fits in {_memory_line(used, answer.deployment.tp * answer.deployment.pp)}"),
@@ -204,7 +206,7 @@ def _gain(new: float | None, old: float | None) -> str:
 
 def _show_what_if(answer: PredictOutput, stream: SingleStream) -> None:
     focus = answer.focus_concurrency
-    at_peak = focus == answer.max_batch * answer.deployment.replicas
+    at_peak = focus == answer.max_batch * answer.deployment.replicas * (answer.deployment.decode_workers or 1)
     rows = answer.what_if
     marks = ["*" if row.extrapolation not in (None, answer.factors.extrapolation) else "" for row in rows]
     cells = {

@@ -20,4 +20,8 @@ def server_facts(server: ServerInfo) -> Facts:
     told = {name: getattr(server, name, None) for name in FIELDS}
     told |= {name: known_precision(told[name]) or told[name] for name in ("dtype", "kv_dtype")}
     told |= {"gpu": GPUS.get(server.gpu or "", server.gpu), "engine_version": server.version}
+    if server.prefill_workers:  # its other workers are then no replicas, as they share those
+        told |= {"replicas": 1, "decode_workers": server.replicas or 1}
+    else:
+        told["prefill_workers"] = None
     return Facts.detected("the server says so", **told)
