@@ -51,7 +51,7 @@ test: $(VENV)/.installed-test ## Run the quick tests, which need no GPU and no n
 test-slow: $(VENV)/.installed-test ## Run whole commands in real time, the README's among them
 	$(PYTEST) -m slow $(ARGS)
 
-test-servers: $(VENV)/.installed-test ## Test against real vLLM, SGLang, Dynamo, vllm-router and llama.cpp (needs ../shared/rigs)
+test-servers: $(VENV)/.installed-test ## Test against real vLLM, SGLang, Dynamo, vllm-router, llama.cpp and Prometheus (needs ../shared/rigs)
 	$(PYTEST) -m servers $(ARGS)
 
 test-browser: $(VENV)/.installed-test ## Open the reports in Chromium

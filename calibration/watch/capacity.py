@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from roofcal.calibration.model.closed_form import batch_cap
 from roofcal.calibration.model.limits import limits
@@ -55,7 +56,8 @@ def slo_req_s(simulator: Simulator, traffic: ObservedTraffic, slo: Slo, capacity
     longest = max(1, limits(simulator.deployment).kv_tokens - output)
     prompts = (lengths / lengths.mean() * (traffic.prompt_tokens or 1)).clip(1, longest).astype(np.int32)
     cached = (prompts * (traffic.cached_share or 0)).astype(np.int32).clip(0, prompts - 1)
-    simulator = Simulator(simulator.deployment, simulator.factors, slowdown=simulator.slowdown, cached_tokens=cached)
+    deployment = replace(simulator.deployment, prefix_caching=True)  # the hits were seen, wherever they came from
+    simulator = Simulator(deployment, simulator.factors, slowdown=simulator.slowdown, cached_tokens=cached)
     arrivals, outputs = rng.exponential(1, count).cumsum(), np.full(count, output, np.int32)
     low, high = 0.0, capacity_req_s
     for _ in range(_HALVINGS):

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import groupby
 from operator import attrgetter
 
@@ -13,17 +12,17 @@ from msgspec.structs import replace
 from roofcal.calibration.factors.builtin import builtin_factors
 from roofcal.calibration.gaps import take_gap
 from roofcal.calibration.model.limits import limits
-from roofcal.calibration.model.step import FACTOR_NAMES, Factors, central, step_timer
+from roofcal.calibration.model.step import FACTOR_NAMES, Factors, StepTimer, central, step_timer
 from roofcal.calibration.server.forecast import Simulator
 from roofcal.calibration.specs.deployment import Deployment
 from roofcal.calibration.watch import observed
 from roofcal.calibration.watch.capacity import saturation, slo_req_s
-from roofcal.calibration.watch.fit import LEAST_WINDOWS, ROOFLINE, Fit, fit_windows, with_builtin
+from roofcal.calibration.watch.fit import LEAST_WINDOWS, ROOFLINE, Fit, fit_windows, refit
 from roofcal.calibration.watch.windows import Window, total, widened
 from roofcal.calibration.watch.work import MeanStep, Timing, timing
 from roofcal.results.metrics.quantiles import spanning
 from roofcal.results.metrics.slo import Slo
-from roofcal.results.schema.factors import FACTORS, EngineFactors, features
+from roofcal.results.schema.factors import EFFICIENCIES, FACTORS, EngineFactors, features
 from roofcal.results.schema.findings import Cause, Estimate, Gap
 from roofcal.results.schema.watch import SpeedChange, WatchReport
 from roofcal.results.text import clock
@@ -31,6 +30,7 @@ from roofcal.results.text import clock
 _MOST_TIMINGS, _NEWEST = 320, 60
 _HELD_OUT = 4  # one window in so many
 _CASES = 6
+_SPECULATES = 1.05  # tokens that a request gains in a step
 _WIDEST_CAPACITY, _WIDEST_STEP = 1.8, 1.25  # the ratio of an interval's ends, beyond which no figure is given
 _REFERENCE_STEPS = {
     f"decode, batch {batch} at {context:,} tokens": MeanStep(batch, context, 0.0, [])
@@ -57,7 +57,8 @@ class Analysis:
         timings = self._timings()
         if timings:
             report.roofline_share, report.typical_share = (
-                self._mean_s(timings, factors) / _measured_s(timings) for factors in (ROOFLINE, central(builtin))
+                self._mean_s(timings, step_timer(deployment, factors)) / _measured_s(timings)
+                for factors in (ROOFLINE, central(builtin))
             )
         # Counted by source, so that each has its share of held-out windows.
         places = np.argsort(np.argsort([one.window.source for one in timings], kind="stable")).tolist()
@@ -65,10 +66,11 @@ class Analysis:
         seen = [one for one, place in zip(timings, places, strict=True) if place % _HELD_OUT < _HELD_OUT - 1]
         if len(seen) < LEAST_WINDOWS:
             return
-        fit = fit_windows(deployment, seen, builtin)
-        self._factors(fit, with_builtin(fit, deployment, seen, builtin))
+        fit = fit_windows(deployment, timings, builtin)
+        unmeasured = [name for name in EFFICIENCIES if name not in fit.measured]
+        self._factors(fit, refit(fit, deployment, timings, builtin, unmeasured) if unmeasured else fit)
         self._steps(fit, timings)
-        self.gaps = list(self._gaps(fit, unseen))
+        self.gaps = list(self._gaps(refit(fit, deployment, seen, builtin), unseen))
         self._capacity(fit)
 
     def _timings(self) -> list[Timing]:
@@ -84,9 +86,8 @@ class Analysis:
         older = np.random.default_rng(0).choice(len(timings) - _NEWEST, _MOST_TIMINGS - _NEWEST, replace=False)
         return [timings[at] for at in sorted(older)] + timings[-_NEWEST:]
 
-    def _mean_s(self, timings: Sequence[Timing], factors: Factors, scale: float = 1.0) -> float:
-        timer = step_timer(self.deployment, factors)
-        return scale * _over_steps(timings, [one.step.time_s(timer, self._caps) for one in timings])
+    def _mean_s(self, timings: Sequence[Timing], timer: StepTimer) -> float:
+        return _over_steps(timings, [one.step.time_s(timer, self._caps) for one in timings])
 
     def _factors(self, fit: Fit, filled: Fit) -> None:
         report, deployment = self.report, self.deployment
@@ -95,7 +96,7 @@ class Analysis:
         estimates = {name: spanning(getattr(filled.factors, name), values) for name, values in columns.items()}
         kept = {name: [float(f"{v:.5g}") for v in values] for name, values in columns.items() if len(set(values)) > 1}
         report.model = EngineFactors(**estimates, draws=kept)  # type: ignore[arg-type]
-        present = features(tp=deployment.tp, experts=deployment.model.experts)
+        present = features(tp=deployment.tp, experts=deployment.model.experts, draft=deployment.draft_method)
         report.built_in = [
             name
             for name, factor in FACTORS.items()
@@ -120,7 +121,7 @@ class Analysis:
         nearest = groupby(timings, lambda one: int(abs(ends - (one.window.start_s + one.window.end_s) / 2).argmin()))
         for at, group in nearest:
             own = list(group)
-            times = {"step_ms": 1e3 * _measured_s(own), "predicted_step_ms": 1e3 * self._mean_s(own, fit.factors)}
+            times = {"step_ms": 1e3 * _measured_s(own), "predicted_step_ms": 1e3 * self._mean_s(own, timers[0])}
             report.timeline[at] = replace(report.timeline[at], **times)
         if period := fit.changed:
             report.change = SpeedChange(
@@ -132,14 +133,14 @@ class Analysis:
 
     def _gaps(self, fit: Fit, unseen: Sequence[Timing]) -> Iterator[Gap]:
         """Predict the held-out windows, a stretch of the watch at a time, as if the speed had never changed."""
+        timer, *drawn = (step_timer(self.deployment, factors) for factors in (fit.factors, *fit.draws))
         cases: dict[tuple[int, bool], list[Timing]] = {}
         for one in unseen:
             stretch = int(_CASES * one.window.start_s / self.report.duration_s)
             cases.setdefault((stretch, bool(fit.changed and fit.changed.holds(one.window))), []).append(one)
         for (_, changed), own in cases.items():
             whole, measured_ms = total(one.window for one in own), 1e3 * _measured_s(own)
-            predicted = _estimate(fit, partial(self._mean_s, own, scale=1e3))
-            timer = step_timer(self.deployment, fit.factors)
+            predicted = spanning(1e3 * self._mean_s(own, timer), [1e3 * self._mean_s(own, other) for other in drawn])
             noise = math.hypot(*(math.hypot(fit.scatter, one.noise(timer, self._caps)) for one in own)) / len(own)
             change = self.report.change if changed else None
             case = f"{clock(whole.start_s)} to {clock(whole.end_s)}" + (
@@ -166,8 +167,11 @@ class Analysis:
             return
         report.capacity_req_s, report.capacity_batch = capacity, full.step.batch
         report.load_share = traffic.req_s * report.replicas / capacity.value
-        if self.slo:
-            replica = Simulator(replace(deployment, replicas=1), fit.factors, slowdown=1 / speed)
+        gained = whole.decode_tokens / whole.decodes
+        if self.slo and (deployment.draft_method or gained < _SPECULATES):
+            accepted = gained if deployment.draft_method else None
+            one = replace(deployment, replicas=1, acceptance_length=accepted)
+            replica = Simulator(one, fit.factors, slowdown=1 / speed)
             report.slo_req_s = report.replicas * slo_req_s(replica, traffic, self.slo, capacity.value / report.replicas)
 
 

@@ -33,7 +33,8 @@ ROOFLINE = Factors(bandwidth_efficiency=1, kv_efficiency=1, mfu=1)
 _WIDEST_RATIO = 1.6  # of the ends of an efficiency's interval, for it to count as measured
 _NARROWING = 3  # an overhead counts as measured when the traffic makes it this much surer than its prior
 _LEAST_STEP_SCATTER, _LEAST_TTFT_SCATTER = 0.015, 0.1
-_MEAN_STEP_ERROR = 0.02  # of taking each window's steps to be alike, which no number of windows averages away
+# Errors that no number of windows averages away: of taking a window's steps to be alike, and of counters that lag.
+_MEAN_STEP_ERROR, _LAG_ERROR = 0.02, 0.06
 _CHANGE_SIGMAS = 5.0
 _SLOWDOWN = "slowdown"
 
@@ -79,7 +80,7 @@ class _Problem:
         timings: Sequence[Timing],
         builtin: EngineFactors,
         changed: Period | None,
-        unmeasured: Collection[str],
+        pinned: Collection[str],
     ) -> None:
         self.deployment, self.timings, self.caps = deployment, timings, limits(deployment)
         self.light = [timing for timing in timings if timing.ttft_s]
@@ -92,7 +93,7 @@ class _Problem:
         self.sigmas = np.where(self.is_step, self.scatter, 3 * _LEAST_TTFT_SCATTER)
         slowness = float(np.median((self.measured_s / self.times_s(ROOFLINE))[self.is_step]))
         priors = self._priors(slowness) | ({_SLOWDOWN: _Parameter(0.0, 3.0, -0.9)} if changed else {})
-        for name in set(unmeasured) & {"kv_efficiency", "mfu"}:
+        for name in set(pinned) & {"kv_efficiency", "mfu"}:
             known = getattr(builtin, name)
             priors[name] = _Parameter(1 / known.value, (1 / known.low - 1 / known.high) / 3.92, 1.0)
         self.names = tuple(priors)
@@ -235,9 +236,9 @@ def _solved(problem: _Problem, changed: Period | None) -> Fit:
     points, rng = list(problem.draws()), np.random.default_rng(1)
     windows = [timing.window for timing in problem.timings]
     doubt = sum(window.context_doubt_s for window in windows) / (sum(window.context_s for window in windows) or 1)
-    draws = []
+    error, draws = _MEAN_STEP_ERROR if any(window.steps for window in windows) else _LAG_ERROR, []
     for factors in map(problem.factors, points):
-        reads, flops = np.exp(rng.normal(0, [math.hypot(_MEAN_STEP_ERROR, doubt / 2), _MEAN_STEP_ERROR])).tolist()
+        reads, flops = np.exp(rng.normal(0, [math.hypot(error, doubt / 2), error])).tolist()
         draws.append(replace(factors, kv_efficiency=factors.kv_efficiency * reads, mfu=factors.mfu * flops))
     best = problem.factors(problem.x)
     spreads = dict(zip(problem.names, np.std(points, axis=0).tolist(), strict=True))
@@ -263,15 +264,16 @@ def fit_windows(deployment: Deployment, timings: Sequence[Timing], builtin: Engi
         problem.solve()
         fit = _solved(problem, period)
         size, error = abs(fit.slowdown.value), (fit.slowdown.high - fit.slowdown.low) / 3.92
-        if size > max(DRIFT, _CHANGE_SIGMAS * error):
+        lag = float(np.mean([timing.lag_doubt for timing in timings if period.holds(timing.window)]))
+        if size > max(DRIFT, _CHANGE_SIGMAS * error) + lag:
             return fit
     return _solved(steady, None)
 
 
-def with_builtin(fit: Fit, deployment: Deployment, timings: Sequence[Timing], builtin: EngineFactors) -> Fit:
-    """Fit again for predictions, with the built-in prior on each efficiency that the traffic did not measure."""
-    if not (unmeasured := [name for name in EFFICIENCIES if name not in fit.measured]):
-        return fit
-    problem = _Problem(deployment, timings, builtin, fit.changed, unmeasured)
+def refit(
+    fit: Fit, deployment: Deployment, timings: Sequence[Timing], builtin: EngineFactors, pinned: Collection[str] = ()
+) -> Fit:
+    """Fit again with the same period of change: to other windows, or with the built-in prior on `pinned` factors."""
+    problem = _Problem(deployment, timings, builtin, fit.changed, pinned)
     problem.solve()
     return _solved(problem, fit.changed)

@@ -39,6 +39,9 @@ def of_report(report: WatchReport, deployment: Deployment) -> Iterator[Notice]:
             f"batch limit, so the default of {limits(deployment).max_batch:,} is assumed. "
             "If it is lower, give --max-num-seqs.",
         )
+    if report.slo and report.capacity_req_s and report.slo_req_s is None:
+        message = "The SLO's rate is not given, as steps yield several tokens. Give --draft-method and --draft-tokens."
+        yield Notice("speculative_decoding", message)
     if report.restarts:
         message = f"The counters started again {counted(report.restarts, 'time')}, as on a restart. "
         yield Notice("server_restarted", message + "The interval around each is left out.")

@@ -190,6 +190,8 @@ def _counted(source: int, then_s: float, now_s: float, then: Reading, now: Readi
 
 def _with_gauges(window: Window, ends: tuple[Reading, Reading], contexts: tuple[_Context, _Context]) -> Window:
     half_s = window.seconds / 2
+    # Between two scrapes, the context may have been anywhere from one's to the other's.
+    unseen = abs(contexts[0].tokens - contexts[1].tokens) / 2
     capped = [end for end in ends if end.get("waiting") and end.get("kv_usage", 0) / end["ranks"] < 0.9]
     return window._replace(
         peak_running=max(end["running"] for end in ends),
@@ -198,7 +200,7 @@ def _with_gauges(window: Window, ends: tuple[Reading, Reading], contexts: tuple[
         waiting_s=half_s * sum(end.get("waiting", 0) for end in ends),
         kv_usage_s=half_s * sum(end.get("kv_usage", 0) / end["ranks"] for end in ends),
         context_s=half_s * sum(context.tokens for context in contexts),
-        context_doubt_s=half_s * sum(context.doubt for context in contexts),
+        context_doubt_s=half_s * (unseen + sum(context.doubt for context in contexts)),
         capped_s=half_s * len(capped),
         capped_running_s=half_s * sum(end["running"] for end in capped),
     )

@@ -82,14 +82,16 @@ class Timing(NamedTuple):
     step: MeanStep
     step_s: float
     prefill_doubt: float  # the relative error in how much prefill the steps held
+    lag_doubt: float  # where requests are counted as they end: the share of the work that is another window's
     # Of a lightly loaded replica only, where a first token's time is mostly that of its own prefill:
     ttft_s: float | None
     starts_per_s: float  # of the other prompts
     busy_share: float
 
     def noise(self, timer: StepTimer, caps: Limits) -> float:
-        """The relative error in `step_s` that comes of that doubt."""
-        return self.prefill_doubt * (1 - self.step.decode_s(timer) / self.step.time_s(timer, caps))
+        """The relative error in `step_s` that comes of how the window was counted."""
+        prefill_share = 1 - self.step.decode_s(timer) / self.step.time_s(timer, caps)
+        return math.hypot(self.prefill_doubt * prefill_share, self.lag_doubt)
 
     def predicted_ttft_s(self, timer: StepTimer, factors: Factors) -> float:
         prompts = mean_prompts(self.window)
@@ -128,7 +130,14 @@ def timing(window: Window, replicas: float, caps: Limits) -> Timing | None:
         step=mean_step(batch, context, seen, prompts, caps),
         step_s=step_s,
         prefill_doubt=doubt,
+        lag_doubt=0.0 if window.steps else _lag_doubt(window),
         ttft_s=window.ttft_s / window.ttft_count if is_light and window.ttft_s else None,
         starts_per_s=max(0.0, starts - 1) / window.seconds * min(1.0, others / max(decoding, 1e-9)),
         busy_share=-math.expm1(-others),
     )
+
+
+def _lag_doubt(window: Window) -> float:
+    """Under steady traffic, the requests that end in a window ran for as long as those that its gauge saw."""
+    ran_s = window.itl_s + window.ttft_s
+    return abs(ran_s - window.running_s) / max(ran_s, window.running_s)

@@ -177,8 +177,9 @@ class _Watcher:
         self.setup_warnings = subject.warnings + [ONE_GPU_ASSUMED] * bool(
             self.options.price and record.conditions["tp"].source == "unknown"
         )
-        if server.speculative:
+        if server.speculative and not self.deployment.draft_method:
             message = "The server decodes speculatively, so its factors include the cost of drafting and verifying."
+            message += " Give --draft-method and --draft-tokens to take that out."
             self.setup_warnings.append(Notice("speculative_decoding", message))
 
     def _status(self, elapsed_s: float, recent: Sequence[Window]) -> str:

@@ -1,7 +1,9 @@
 """Where a watch gets its scrapes: live servers, a Prometheus server, or saved files. None sends a completion."""
 
+import dataclasses
 import heapq
 import math
+import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
@@ -55,7 +57,11 @@ def open_source(options: WatchOptions) -> Source:
 
 
 def endpoint_of(options: WatchOptions, url: str) -> Endpoint:
-    return make_endpoint(url, api_key_env=options.api_key_env, headers=options.headers, ca_file=options.ca_file)
+    endpoint = make_endpoint(url, api_key_env=options.api_key_env, headers=options.headers, ca_file=options.ca_file)
+    if options.prometheus and "api_key_env" not in options.typed:  # the default variable holds the LLM server's key
+        bearer = f"Bearer {os.environ.get(options.api_key_env, '').strip()}"
+        return dataclasses.replace(endpoint, headers={k: v for k, v in endpoint.headers.items() if v != bearer})
+    return endpoint
 
 
 class Live:
@@ -76,14 +82,16 @@ class Live:
 
     def scrapes(self) -> Iterator[Scrape]:
         routes = {url: _metrics_route(session) for url, session in self.sessions.items()}
-        start_s, start_unix_s, tick = self.clock(), time.time(), 0
-        while tick * self.interval_s <= self.duration_s + 1e-6:
+        start_s, start_unix_s = self.clock(), time.time()
+        tick, last_tick = 0, math.floor(self.duration_s / self.interval_s + 1e-6)
+        while tick <= last_tick:
             self.sleep(max(0.0, start_s + tick * self.interval_s - self.clock()))
             for url, session in self.sessions.items():
                 asked_s = self.clock()
                 page = session.text(routes[url], _SCRAPE_TIMEOUT_S) or ""
                 yield Scrape(start_unix_s + (asked_s + self.clock()) / 2 - start_s, url, parse_page(page), page)
-            tick = max(tick + 1, math.floor((self.clock() - start_s) / self.interval_s))
+            # Scrapes that came due during a fit or a slow answer are skipped, but never the last.
+            tick = max(tick + 1, min(math.floor((self.clock() - start_s) / self.interval_s), last_tick))
 
     def describe(self, first: Scrape, engine: Engine, model: str) -> tuple[ServerInfo, dict[str, str]]:
         session = self.sessions[first.source]

@@ -64,6 +64,10 @@ def show_findings(record: Record) -> None:
         from roofcal.harness.views.calibrate import show_calibration
 
         show_calibration(record)
+    elif record.kind == "watch":
+        from roofcal.harness.views.watch import show_watch
+
+        show_watch(record)
     elif record.kind == "fit":
         from roofcal.harness.views.fit import show_fit
 

@@ -13,6 +13,8 @@ from roofcal.results.readers.documents import read_text
 
 MAX_FILE_BYTES = 256 << 20
 
+_MOST_SERIES = 10_000
+_INSTANCE = re.compile(r'[{,]instance="([^"]*)"')
 _UNIX_TIME = r"(?<![\d.])(?P<unix>1\d{9}(?:\d{3}){0,3}(?:[.,]\d+)?)(?!\d)"
 _DATE_TIME = (
     r"(?<!\d)(?P<date>20\d\d-?\d\d-?\d\d)[T _-]?(?P<time>\d\d[:_-]?\d\d[:_-]?\d\d)(?P<part>[.,]\d+)?"
@@ -79,19 +81,22 @@ class SavedScrapes:
             scrapes = scrapes_of(series)
             pages = {name: page_of(series, name) for name in {scrape.source for scrape in scrapes}}
             return [one._replace(source=one.source or source, page=pages[one.source]) for one in scrapes]
-        pages_by_time: dict[tuple[float | None, str], list[Sample]] = defaultdict(list)
-        page_s, first_page, seen = None, [], set[str]()
+        samples_at: dict[tuple[float | None, str], list[Sample]] = defaultdict(list)
+        first_lines: dict[str, dict[str, str]] = defaultdict(dict)  # of each series, by instance
+        page_s = None
         for line in map(str.strip, text.splitlines()):
             if line[:1] in "#=-12" and _TIME_LINE.fullmatch(line):
                 page_s = time_in(line)
-            elif found := parse_line(line):
+                continue
+            if found := parse_line(line):
                 sample, stamp = found
-                pages_by_time[page_s if stamp is None else _unix_s(stamp), source_of(sample.labels)].append(sample)
-            if (series_text := line.rpartition("}")[0] or line.partition(" ")[0]) not in seen and len(seen) < 10_000:
-                seen.add(series_text)
-                first_page.append(line)
-        page, scrapes = "\n".join(first_page), []
-        for (at_s, name), samples in pages_by_time.items():
+                samples_at[page_s if stamp is None else _unix_s(stamp), source_of(sample.labels)].append(sample)
+            own = first_lines[instance[1] if (instance := _INSTANCE.search(line)) else ""]
+            if len(own) < _MOST_SERIES:
+                own.setdefault(line.rpartition("}")[0] or line.partition(" ")[0], line)
+        pages, scrapes = {name: "\n".join(lines.values()) for name, lines in first_lines.items()}, []
+        for (at_s, name), samples in samples_at.items():
+            page = pages.get(samples[0].labels.get("instance", ""), "")
             if at_s is None and len(samples) > len(parse_page(page)):
                 raise InputError(
                     f"{path} holds several pages, and not their times. Put the output of `date +%s.%N` before each."

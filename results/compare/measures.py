@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import NormalDist
+from types import SimpleNamespace
 
 import msgspec
 import numpy as np
@@ -22,6 +23,7 @@ from roofcal.results.schema.findings import Estimate
 from roofcal.results.schema.record import Record
 from roofcal.results.schema.runs import Latency, MaxRate, Run
 from roofcal.results.schema.server import Probe
+from roofcal.results.schema.watch import WatchReport
 from roofcal.results.store.archive import Stored
 from roofcal.results.store.samples import read_pieces, require_intact
 
@@ -88,6 +90,7 @@ def measures(stored: Stored, named: Collection[str] = (), noise: bool = True) ->
     """
     record = stored.record
     found = [*(_device(record.device, record.valid) if record.device else ()), *_server(record, named)]
+    found += _watch(record.watch, named, record.valid) if record.watch else []
     for fit in record.fits:
         found += _factors(fit.series, fit.factors, named, decides=fit.measured_rows > 0, valid=record.valid)
     for run in record.runs:
@@ -281,13 +284,13 @@ def _server(record: Record, named: Collection[str]) -> Iterator[Measure]:
     for kind in ("decode", "prefill", "mixed"):
         times_ms = {shape(probe): probe.time_s.value * 1e3 for probe in probes if probe.kind == kind}
         yield _group(f"server, {kind} probes", "time_ms", times_ms, record.valid, drift)
-    if record.factors.engine and not record.fits:
+    if record.factors.engine and not (record.fits or record.watch):
         # Factors trade off against each other, so the probes decide.
         yield from _factors("engine", record.factors.engine, named, decides=False, valid=record.valid)
 
 
 def _factors(
-    case: str, factors: EngineFactors, named: Collection[str], decides: bool, valid: bool
+    case: str, factors: EngineFactors | SimpleNamespace, named: Collection[str], decides: bool, valid: bool
 ) -> Iterator[Measure]:
     for name in dict.fromkeys([*_USUAL_FACTORS, *(name for name in named if name in FACTORS)]):
         if not isinstance(estimate := getattr(factors, name, None), Estimate):
@@ -299,5 +302,26 @@ def _factors(
             higher_is_better=name.endswith(("efficiency", "mfu")),
             decides=decides and name in _USUAL_FACTORS,
             valid=valid,
-            error=(estimate.high - estimate.low) / 3.92 / (estimate.value or math.nan),
+            error=_relative_error(estimate),
         )
+
+
+def _watch(report: WatchReport, named: Collection[str], valid: bool) -> Iterator[Measure]:
+    """No two watches see the same traffic, so the fitted times of fixed batches and prompts decide."""
+    for case, time_s in report.reference_steps_s.items():
+        yield Measure(case=case, metric="time_ms", value=1e3 * time_s.value, valid=valid, error=_relative_error(time_s))
+    yield from _factors("engine", SimpleNamespace(**report.measured), named, decides=False, valid=valid)
+    if capacity := report.capacity_req_s:
+        yield Measure(
+            case="capacity for its own traffic",
+            metric="req_s",
+            value=capacity.value,
+            higher_is_better=True,
+            decides=False,
+            valid=valid,
+            error=_relative_error(capacity),
+        )
+
+
+def _relative_error(estimate: Estimate) -> float:
+    return (estimate.high - estimate.low) / 3.92 / (estimate.value or math.nan)

@@ -53,6 +53,10 @@ class _Present(Struct):
     """An object whose fields are skipped."""
 
 
+class _Watch(Struct):
+    model: _Present | None = None
+
+
 class _Factors(Struct):
     kernel: _Present | None = None
     engine: _Present | None = None
@@ -82,6 +86,7 @@ class _Head(Struct):
     simulated: bool
     conditions: Conditions
     label: str | None = None
+    watch: _Watch | None = None
     factors: _Factors = msgspec.field(default_factory=_Factors)
     fits: list[_Present] = []
     runs: list[_RunHead] = []
@@ -125,7 +130,8 @@ def read_entry(folder: Path) -> Entry:
         value: Scalar | None = head.conditions[key].value if key in head.conditions else None
         return None if value is None else str(value)
 
-    fitted = {"kernel": head.factors.kernel, "engine": head.factors.engine or head.fits}
+    watched = head.watch and head.watch.model
+    fitted = {"kernel": head.factors.kernel, "engine": head.factors.engine or head.fits or watched}
     entry = Entry(
         id=head.id,
         kind=head.kind,
