@@ -1,6 +1,6 @@
 # A GitHub Actions workflow that calibrates a GPU runner each night and fails if it has become slower.
 # Copy it to .github/workflows/, set the runner's labels and ROOFCAL_SOURCE, and run it once: that run's
-# `records` artifact is the first baseline. Unpack it into baseline/ and commit it. See docs/records.md.
+# `records` artifact is the first baseline. Unpack it into baseline/ and commit it. See docs/ci.md.
 name: GPU calibration
 
 on:
@@ -11,7 +11,7 @@ on:
 permissions:
   contents: read
 
-# Two jobs on one card would measure each other.
+# Two jobs on one GPU would measure each other.
 concurrency: gpu-calibration
 
 jobs:

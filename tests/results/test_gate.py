@@ -27,7 +27,7 @@ def run(tmp_path):
     return lambda name, samples: stored_run(tmp_path, name, samples, rate=10.0)
 
 
-@pytest.mark.parametrize("other_seed", [0, 1])
+@pytest.mark.parametrize("other_seed", [pytest.param(0, marks=pytest.mark.slow), 1])
 def test_false_alarms_are_rare_and_a_doubled_p99_is_found(run, other_seed):
     noise, failed = np.random.default_rng(0), dict.fromkeys(("none", "whole", "stalls"), 0)
     for pair in range(20):
