@@ -14,7 +14,9 @@ from roofcal.results.errors import InputError, did_you_mean
 CONFIG = Flag("FILE", "A TOML file whose keys are these flags. A flag overrides it.", path, key="config")
 MAX_CONFIG_BYTES = 2**20
 
-_NAMES_OR_PATHS = frozenset({"gpu", "model", "calibration", "kernels", "cached_share", "record", "records", "baseline", "candidate"})
+_NAMES_OR_PATHS = frozenset(
+    {"gpu", "model", "calibration", "kernels", "cached_share", "record", "records", "baseline", "candidate"}
+)
 
 
 class _Float(float):

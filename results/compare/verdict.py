@@ -19,7 +19,8 @@ from roofcal.results.schema.record import Record
 from roofcal.results.store.archive import Stored
 
 DEFAULT_TOLERANCE = 0.05
-FALSE_ALARMS = 0.02  # shared among the means that decide, and as much again among the percentiles
+FALSE_ALARMS = 0.02  # shared among the means that decide
+PERCENTILE_FALSE_ALARMS = 0.005  # likewise; lower, since their noise has heavier tails than its estimate assumes
 _PERCENTILE_SLACK = 4  # times the tolerance: how far noise may move a percentile under a verdict of `same`
 
 Pair = tuple[list[Measure], list[Measure]]
@@ -100,6 +101,8 @@ def _figures(found: list[Compared], tolerance: float, same_tool: bool) -> list[F
     deciding = Counter(one.old.percentile is None for one in found if _decides(one.old, one.new, same_tool))
     figures = []
     for one in found:
+        is_mean = one.old.percentile is None
+        miss = (FALSE_ALARMS if is_mean else PERCENTILE_FALSE_ALARMS) / (deciding[is_mean] or 1)
         old, result = one.old, one.ratio
         low, high = result.interval(0.05) or (None, None)
         decides = _decides(old, one.new, same_tool)
@@ -113,7 +116,7 @@ def _figures(found: list[Compared], tolerance: float, same_tool: bool) -> list[F
                 low=low,
                 high=high,
                 higher_is_better=old.higher_is_better,
-                change=_change(one, tolerance, FALSE_ALARMS / deciding[old.percentile is None]) if decides else None,
+                change=_change(one, tolerance, miss) if decides else None,
             )
         )
     return figures
