@@ -2,7 +2,8 @@
 
 usage: python -m benchmarks.closed_form [--cases N] [--seed N] [--misses]
 
-Both use the built-in factors, so this tests the queueing alone. Nothing here is measured.
+Both use the built-in factors, so this tests the queueing alone. Nothing here is measured. For short replies, `predict`
+runs a brief simulation of its own, which is held against a longer one with other arrivals.
 """
 
 import argparse
@@ -19,14 +20,14 @@ from msgspec.structs import replace
 from roofcal.calibration.factors.builtin import builtin_estimates
 from roofcal.calibration.model import memory
 from roofcal.calibration.model.closed_form import Predictor, batch_cap
-from roofcal.calibration.model.simulation import simulate
+from roofcal.calibration.model.scenario import Scenario
+from roofcal.calibration.model.steady_run import Means, simulated_means
 from roofcal.calibration.model.step import Factors, central
 from roofcal.calibration.specs.deployment import Deployment, Workload
 from roofcal.calibration.specs.dtypes import supports
 from roofcal.calibration.specs.gpus import GPUS
 from roofcal.calibration.specs.models import PRESETS
 from roofcal.harness import terminal
-from roofcal.results.schema.requests import Schedule
 
 CHOICES = {
     "gpu": [GPUS[name] for name in ("h100-sxm", "h200-sxm", "b200", "a100-sxm-80", "l40s")],
@@ -73,12 +74,6 @@ class Case(NamedTuple):
         return batch_cap(self.deployment, self.offline.prompt_tokens, self.offline.output_tokens)
 
 
-class Means(NamedTuple):
-    ttft_s: float
-    tpot_s: float
-    req_s: float
-
-
 def grid(seed: int) -> Iterator[Case]:
     """Deployments that can run, without end."""
     rng = random.Random(seed)
@@ -88,31 +83,6 @@ def grid(seed: int) -> Iterator[Case]:
         if supports(one.gpu, one.dtype) and memory.splits(one.model, one.tp) and memory.fits(one, prompt + 2 * output):
             factors = central(builtin_estimates(one))
             yield Case(one, factors, Workload(prompt_tokens=prompt, output_tokens=output, load="offline"))
-
-
-def simulated_means(deployment: Deployment, factors: Factors, load: Workload, count: int, margin: int) -> Means:
-    """The means of one replica's share, less the start and end of the run.
-
-    A closed loop's replies vary in length, so that its clients drift apart.
-    """
-    rng, output, replicas = (
-        np.random.default_rng([count, int(load.prompt_tokens)]),
-        int(load.output_tokens),
-        deployment.replicas,
-    )
-    if load.rate:
-        gaps = rng.gamma(replicas, 1, count) if load.arrivals == "poisson" else np.ones(count)
-        arrival_s, outputs = np.cumsum(gaps / gaps.mean() * replicas / load.rate), np.full(count, output)
-    else:
-        arrival_s, outputs = np.zeros(count), rng.integers(output // 2, output * 3 // 2 + 1, count)
-    clients = load.concurrency and int(load.concurrency / replicas)
-    schedule = Schedule(arrival_s, np.full(count, load.prompt_tokens, np.int32), outputs.astype(np.int32), clients)
-    rows = simulate(replace(deployment, replicas=1), factors, schedule).samples.requests[margin:-margin]
-    return Means(
-        float((rows["first_s"] - rows["scheduled_s"]).mean()),
-        float((rows["last_s"] - rows["first_s"]).sum() / (rows["output_tokens"] - 1).sum()),
-        float(replicas * len(rows) / np.ptp(rows["scheduled_s"])),
-    )
 
 
 def simulated_loads(case: Case, effort: float = 1.0) -> Iterator[tuple[str, Workload, Means, float]]:
@@ -125,7 +95,7 @@ def simulated_loads(case: Case, effort: float = 1.0) -> Iterator[tuple[str, Work
         requests = effort * (min(12_000, 1000 + 250_000 / output) if load.rate else 800)
         margin = math.ceil(max(2 * batch, requests / 20))
         return simulated_means(
-            case.deployment, case.factors, load, round(max(requests, 4 * batch)) + 2 * margin, margin
+            case.deployment, case.factors, load, round(max(requests, 4 * batch)) + 2 * margin, margin, int(prompt)
         )
 
     counts = sorted({max(2, math.ceil(share * largest)) for share in CLIENT_SHARES})
@@ -152,7 +122,8 @@ def ttft_falls(case: Case, points: int = 100) -> bool:
 
 
 def errors_of(case: Case, load: Workload, simulated: Means) -> Means:
-    point = Predictor(case.deployment, case.factors).predict(load)
+    scenario = Scenario(case.deployment, case.factors, load.prompt_tokens, load.output_tokens)
+    point = scenario.refined(Predictor(case.deployment, case.factors).predict(load), load)
     return Means(*(getattr(point, name) / getattr(simulated, name) - 1 for name in Means._fields))
 
 

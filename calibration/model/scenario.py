@@ -16,6 +16,7 @@ from roofcal.calibration.specs.pools import prefill_pool
 Bound = Literal["bandwidth", "compute", "capacity"]
 
 IMPROVEMENT = 0.1
+_SHORT_REPLY = 128  # tokens; see steady_run.py
 _QUEUED = 4  # so many clients for each place keep the batch full
 
 
@@ -90,18 +91,28 @@ class Scenario:
 
     def at(self, *, concurrency: float | None = None, rate: float | None = None) -> Prediction:
         """A closed loop of clients, or Poisson arrivals that go to the replicas round-robin."""
-        workload = self._workload(concurrency, rate)
+        workload = self.workload(concurrency, rate)
         if self.first_order:
             return first_order.predict(self.deployment, self.factors, workload)
         return self._predictor.predict(workload)
 
+    def refined(self, point: Prediction, load: Workload) -> Prediction:
+        """The closed form's `point` for a load, with the TPOT of short replies taken from a simulation."""
+        alone = load.concurrency is not None and load.concurrency < 2 * self.deployment.replicas
+        unsound = 2 <= self.output_tokens <= _SHORT_REPLY and not (self.first_order or point.saturated or alone)
+        if not unsound or self.deployment.prefill_workers:
+            return point
+        from roofcal.calibration.model.steady_run import with_simulated_tpot  # numpy is slow to import
+
+        return with_simulated_tpot(point, self.deployment, self.factors, load)
+
     @property
     def pool_req_s(self) -> tuple[float, float] | None:
         """The capacities of the prefill pool and of the decode pool, where they are separate."""
-        pools = self._predictor.pools(self._workload(None, None))
+        pools = self._predictor.pools(self.workload(None, None))
         return (pools.prefill_req_s, pools.decode_req_s) if pools else None
 
-    def _workload(self, concurrency: float | None, rate: float | None) -> Workload:
+    def workload(self, concurrency: float | None, rate: float | None) -> Workload:
         return Workload(
             prompt_tokens=self.prompt_tokens,
             output_tokens=self.output_tokens,

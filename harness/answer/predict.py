@@ -126,12 +126,17 @@ def _figures(point: Prediction, answer: PredictOutput) -> dict[str, float]:
 
 def _row(scenario: Scenario, choice: Choice, load: Load, answer: PredictOutput) -> PredictedRow:
     clients, rate = load
-    point = scenario.at(concurrency=clients, rate=rate)
-    figures = _figures(point, answer)
+    closed = scenario.at(concurrency=clients, rate=rate)
+    point = scenario.refined(closed, scenario.workload(clients, rate))
+    figures, unrefined = _figures(point, answer), _figures(closed, answer)
     drawn = [
         _figures(replace(scenario, factors=draw).at(concurrency=clients, rate=rate), answer) for draw in choice.draws
     ]
-    intervals = {name: _interval(value, [draw[name] for draw in drawn]) for name, value in figures.items() if drawn}
+    intervals = {
+        name: _interval(value, [draw[name] * value / unrefined[name] for draw in drawn])
+        for name, value in figures.items()
+        if drawn and 0 < value < math.inf
+    }
     if choice.used.error:
         intervals = _error_intervals(choice.used.error, figures, rate, scenario)
     speculates = scenario.deployment.draft_method and not scenario.first_order
@@ -152,8 +157,10 @@ def _row(scenario: Scenario, choice: Choice, load: Load, answer: PredictOutput) 
         usd_per_mtok=figures.get("usd_per_mtok"),
         bound=scenario.bound(point),
         saturated=point.saturated,
-        speculation_speedup=plain.at(concurrency=clients, rate=rate).tpot_s / point.tpot_s if plain else None,
-        intervals={name: intervals[name] for name, value in figures.items() if intervals and math.isfinite(value)},
+        speculation_speedup=plain.at(concurrency=clients, rate=rate).tpot_s / closed.tpot_s if plain else None,
+        intervals={
+            name: intervals[name] for name, value in figures.items() if name in intervals and math.isfinite(value)
+        },
     )
 
 

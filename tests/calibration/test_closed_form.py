@@ -8,10 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from benchmarks.closed_form import agrees, errors_of, grid, simulated_loads, simulated_means, ttft_falls
+from benchmarks.closed_form import agrees, errors_of, grid, simulated_loads, ttft_falls
 from roofcal.calibration.factors.builtin import builtin_estimates, extrapolation
 from roofcal.calibration.model.closed_form import batch_cap, predict
 from roofcal.calibration.model.scenario import Scenario
+from roofcal.calibration.model.steady_run import simulated_means
 from roofcal.calibration.model.step import Factors, central, step_timer
 from roofcal.calibration.specs.deployment import Deployment, Workload
 from roofcal.calibration.specs.gpus import GPUS
@@ -93,6 +94,14 @@ def test_part_of_the_grid_agrees_with_the_simulation():
     cases = list(islice((case for case in grid(2) if case.batch_cap <= 256), 8))
     runs = [(case, load, means) for case in cases for _, load, means, share in simulated_loads(case) if share < 0.8]
     assert sum(agrees(errors_of(*run)) for run in runs) >= 0.9 * len(runs)
+
+
+def test_a_short_reply_between_even_prefills_is_never_stalled():
+    """A 10,000-token prefill takes under 0.4 s and eight tokens under 0.1 s, so at 2 req/s no two requests meet."""
+    scenario = Scenario(replace(H100, engine="sglang"), USUAL, 10_000, 8)
+    load = replace(scenario.workload(None, 2.0), arrivals="constant")
+    closed = predict(scenario.deployment, USUAL, load)
+    assert scenario.refined(closed, load).tpot_s == pytest.approx(1 / scenario.stream_tok_s, rel=0.01)
 
 
 def test_ttft_never_falls_as_the_rate_rises():
