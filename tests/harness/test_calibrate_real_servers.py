@@ -126,11 +126,17 @@ class TestHealthyVllm:
         result = calibrate(tmp_path, port, *DECLARED, "--seed", str(seed))
         assert_healthy(result)
 
-    def test_cached_prefixes(self, tmp_path, port):
-        result = calibrate(
-            tmp_path, port, *DECLARED, "--rate", "5", "--prompt-tokens", "1000", "--shared-prefix", "0.8"
-        )
-        assert first_cause(result) == "prefix_cache"
+    def test_70_percent_cache_hits_are_predicted_from_probes_without_any(self, tmp_path, port):
+        lengths = ("--prompt-tokens", "2000", "--prefix-tokens", "1400", "--output-tokens", "100")
+        result = calibrate(tmp_path, port, *DECLARED, *lengths)
+        assert_factors(result, BANDWIDTH)
+        assert [run["cached_share"] for run in result["runs"]] == pytest.approx([0.7] * 4, abs=0.01)
+        bounds = {"tpot_ms": 0.1, "output_tok_s": 0.1, "ttft_ms": 0.2}  # the last run's throughput is the capacity
+        assert [abs(gap["gap"]) < bounds[gap["metric"]] for gap in result["gaps"]] == [True] * 12
+
+    def test_cache_hits_that_were_not_expected(self, tmp_path, port):
+        workload = ("--rate", "5", "--prompt-tokens", "1000", "--shared-prefix", "0.8")
+        assert first_cause(calibrate(tmp_path, port, *DECLARED, *workload, "--cached-share", "0")) == "prefix_cache"
 
     def test_a_slow_front_end(self, tmp_path, port):
         with serial_front_end(port, 0.08) as slow:
