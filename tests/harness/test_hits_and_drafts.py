@@ -26,7 +26,9 @@ def test_hits_save_their_prefill_and_a_prefix_also_its_memory(cli, tmp_path):
     question = "predict --calibration latest --prompt-tokens 4000 --output-tokens 2 --concurrency 1 --kv-tokens 40k"
     plain, stated, fixed = (ask(cli, f"{question} {it}") for it in ("", "--cached-share 75%", "--prefix-tokens 3000"))
     flops = 1000 * (13.96e9 + 4 * 32 * 4096 * 3500)
-    assert stated["rows"][0]["ttft_ms"] == fixed["rows"][0]["ttft_ms"] == pytest.approx(1e3 * flops / 494.7e12, rel=0.01)
+    assert (
+        stated["rows"][0]["ttft_ms"] == fixed["rows"][0]["ttft_ms"] == pytest.approx(1e3 * flops / 494.7e12, rel=0.01)
+    )
     assert [one["max_batch"] for one in (plain, stated, fixed)] == [9, 9, 36]
     off = ask(cli, f"{question} --cached-share 0.75 --no-prefix-caching")
     assert (off["rows"], [warning["code"] for warning in off["warnings"]]) == (plain["rows"], ["prefixes_ignored"])
