@@ -72,6 +72,7 @@ def _free_ratios(prefills: list[Layout], decodes: list[Layout], goal: Goal) -> I
         else:
             yield Rejection(layout, "latency", "its decode steps are too slow for the SLO")
     sized.sort(key=lambda entry: entry[0] * entry[1].replica.deployment.replica_gpus)
+    yield from (Rejection(layout, "cost", "no fewer GPUs to decode") for _, layout in sized[_DECODE_FINALISTS:])
     for (decoders, decode), prefill in product(sized[:_DECODE_FINALISTS], prefills):
         if _stages(prefill) == _stages(decode):
             yield _with_prefill_pool(_paired(prefill, decode), decoders, goal)

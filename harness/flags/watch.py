@@ -16,8 +16,12 @@ from roofcal.results.errors import InputError
 
 _MONTH_S = 31 * 86400
 
+_POOL_FLAGS = [name for name in DeploymentFlags.flags if name.startswith(("prefill_", "decode_"))]
 
-class WatchOptions(CredentialFlags, SloFlags, DeploymentFlags, PriceFlags, LabelFlags, ArchiveFlags):
+
+class WatchOptions(
+    CredentialFlags, SloFlags, DeploymentFlags, PriceFlags, LabelFlags, ArchiveFlags, without=_POOL_FLAGS
+):
     url: tuple[str, ...] = flag("URL", "A server to watch. Repeat it for each replica.", default=(), repeats=True)
     prometheus: str | None = flag("URL", "Read the history that this Prometheus server holds.")
     selector: str | None = flag("MATCHERS", "Labels that pick the servers in Prometheus, such as 'job=\"vllm\"'.")

@@ -1,5 +1,6 @@
 """`roofcal plan`: the winner, the ranking, what was ruled out, and how to verify it."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import groupby
@@ -172,21 +173,23 @@ def _ruled_out(answer: PlanOutput) -> Iterator[tuple[str, str]]:
     for (gpu, dtype), entries in groupby(answer.ruled_out, lambda it: (it.gpu, it.dtype)):
         causes: defaultdict[str, list[RuledOut]] = defaultdict(list)
         for size, variants in groupby(entries, lambda it: (it.tp, it.pp)):
-            closest = max(variants, key=lambda it: (get_args(Cause).index(it.cause), -(it.usd_per_hour or 0)))
+            closest = max(variants, key=lambda it: (get_args(Cause).index(it.cause), -(it.usd_per_hour or math.inf)))
             if (gpu, dtype, *size) not in ranked:
                 causes[closest.cause].append(closest)
         if causes:
-            yield f"{gpu} {dtype}", "; ".join(map(_grouped, causes.values()))
+            own = (it.usd_per_hour for it in answer.plans if (it.deployment.gpu, it.deployment.dtype) == (gpu, dtype))
+            ranked_usd = min(own, default=0.0)
+            yield f"{gpu} {dtype}", "; ".join(_grouped(group, ranked_usd) for group in causes.values())
 
 
-def _grouped(group: list[RuledOut]) -> str:
+def _grouped(group: list[RuledOut], ranked_usd: float) -> str:
     """Describe the sizes that fail for one cause, by the largest, which comes closest."""
     last, plain = group[-1], ", ".join(str(entry.tp) for entry in group if entry.pp == 1)
     staged = [entry for entry in group if entry.pp > 1]
     pipelines = _size(staged[0]) if len(staged) == 1 else f"{len(staged)} pipelines" * bool(staged)
     sizes = " and ".join(filter(None, [plain and f"TP {plain}", pipelines]))
     if costs := [entry.usd_per_hour for entry in group if entry.usd_per_hour]:
-        return f"{sizes}: no cheaper, from {dollars(min(costs))}/hour"
+        return f"{sizes}: no cheaper{' than the winner' * (min(costs) < ranked_usd)}, from {dollars(min(costs))}/hour"
     if last.cause == "precision":
         return last.reason
     last = max(group, key=lambda entry: (entry.pp == 1, entry.tp))

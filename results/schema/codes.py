@@ -79,7 +79,7 @@ WARNINGS = {
         "speculative_decoding": "The server uses speculative decoding.",
         "other_traffic": "The server was serving other requests, which lowers every factor.",
         "expert_parallel": "The server uses expert parallelism, whose GPUs the model takes to be evenly loaded.",
-        "layout_not_modelled": "The server uses separate prefill or mixed chunks.",
+        "layout_not_modelled": "The server mixes chunks, or its prefill workers' size is not known.",
         "kernels_differ": "The kernels were measured for another model, precision or TP size than the server's.",
     },
     "Calibrating a GPU": {
