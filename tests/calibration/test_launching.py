@@ -27,8 +27,9 @@ def launch(engine, checkpoint=None, role=None, **flags):
     [
         (
             "vllm",
-            "vllm serve M --tensor-parallel-size 1 --data-parallel-size 16 --enable-expert-parallel --kv-cache-dtype fp8"
-            " --max-model-len 16384 --max-num-seqs 128 --nnodes 2 --node-rank 0 --master-addr HEAD_NODE",
+            "vllm serve M --tensor-parallel-size 1 --data-parallel-size 16 --enable-expert-parallel"
+            " --kv-cache-dtype fp8 --max-model-len 16384 --max-num-seqs 128 --nnodes 2 --node-rank 0"
+            " --master-addr HEAD_NODE",
         ),
         (
             "sglang",
