@@ -11,11 +11,13 @@ import time
 RUNS = 3
 CLAIM = "--gpu h100 --model llama-3.1-70b --dtype fp8 --concurrency 32 --prompt-tokens 1k --output-tokens 250"
 TAILS = "--prompt-tokens p50=1k,p99=16k --output-tokens exponential:300 --slo ttft=500ms,itl=50ms"
+DAY = "20,15,10,10,15,30,55,80,95,100,85,45"
 CASES = {
     "predict": (1, "predict --gpu h100 --model llama-3.1-8b --price 2.5"),
     "check": (1, f"check --tok-s 800 {CLAIM}"),
     "plan": (30, "plan --model llama-3.1-70b --rate 20 --prompt-tokens 2k --slo ttft=1s --user-tok-s 30"),
     "plan, using its whole budget": (30, f"plan --model llama-3.1-8b --rate 5000 {TAILS}"),
+    "plan, a large mixture's day": (30, f"plan --model kimi-k2.5 --rate 200 {TAILS} --daily-profile {DAY}"),
 }
 
 
