@@ -96,13 +96,13 @@ def coverage(outcomes: Sequence[Floats]) -> list[str]:
     return [f"{np.mean(inside):.1%}" if len(inside) else "-" for inside in _by_metric(outcomes, 1)]
 
 
-def left_out(pool: Pool, group: Callable[[Series], str]) -> list[Builtins]:
+def left_out(data: Sequence[Series], pool: Pool, group: Callable[[Series], str]) -> list[Builtins]:
     """For each series, built-in factors that were fitted to nothing of its group."""
     tables = {
         name: pool.builtins(effects, [series for series in pool.data if group(series) != name])
         for name, effects in pool.without(group).items()
     }
-    return [tables[group(series)] for series in pool.data]
+    return [tables[group(series)] for series in data]
 
 
 def show(title: str, data: Sequence[Series], tables: Sequence[Builtins], group: Callable[[Series], str]) -> None:
@@ -149,11 +149,11 @@ def main() -> None:
     data = read_series()
     if {"families", "sources", "few-rows"} & set(parts):
         pool = Pool(data)
-        without_family = left_out(pool, attrgetter("family"))
+        without_family = left_out(data, pool, attrgetter("family"))
         if "families" in parts:
             show("Each model family left out of the built-in factors", data, without_family, attrgetter("family"))
         if "sources" in parts:
-            without_source = left_out(pool, attrgetter("source"))
+            without_source = left_out(data, pool, attrgetter("source"))
             show("Each source left out of the built-in factors", data, without_source, attrgetter("source"))
         if "few-rows" in parts:
             show_few_rows(data, without_family)

@@ -10,7 +10,6 @@ import argparse
 import contextlib
 import math
 import re
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -37,9 +36,10 @@ PUBLISHED = (SHARED / "data/serving.csv", SHARED / "data/today/serving.csv")
 START = independent_belief(USUAL_PRIORS)
 # These were chosen by the scores on left-out families. A row lies this far from factors that its series did not fit.
 POOLED_SCATTER, POOLED_FREEDOM = np.array([0.25, 0.06, 0.08]), 2.0
-COMMON_VARIANCE, EFFECT_VARIANCE = 2.0, 0.75  # of the priors of the common effect and of the others, against START's
+COMMON_VARIANCE, EFFECT_VARIANCE = 2.0, 0.5  # of the priors of the common effect and of the others, against START's
 START_SERIES = 10  # the weight of START's spread, in series
 ROUNDS = 4
+BURSTS = ("gpustack",)  # sources whose offline runs count their ramp and tail, and so are no steady state
 OPEN_ROWS = 5  # that are fitted of a series of open loops, which are slow to predict
 # The best published reads reach this share of the pin rate. A wall keeps the fit from trading it for a fixed cost.
 READ_CEILING, WALL = 0.95, 0.005
@@ -47,8 +47,12 @@ BANDWIDTHS = np.isin(NAMES, ("bandwidth_efficiency", "kv_efficiency"))
 
 # The factors that each effect can move. Those not named here, such as an engine's, can move any.
 _KERNELS = ("bandwidth_efficiency", "mfu", "overlap", "activation_traffic", "layer_overhead_s")
+_EXPERTS = ("layer_overhead_s", "expert_efficiency", "expert_mfu", "routing_skew")
+_GENERATIONS = {builtin.generation(gpu) for gpu in GPUS.values()}
 MOVES = {
-    **dict.fromkeys(GPUS, (*_KERNELS, "kv_efficiency", "expert_mfu", "allreduce_latency_s")),
+    **dict.fromkeys(GPUS, ("bandwidth_efficiency", "kv_efficiency", "mfu")),
+    **dict.fromkeys(_GENERATIONS, (*_KERNELS, "kv_efficiency", "expert_mfu", "allreduce_latency_s")),
+    **{f"{name} experts": _EXPERTS for name in (*_GENERATIONS, "age")},
     **dict.fromkeys(("4-bit", "8-bit", "16-bit"), (*_KERNELS, "expert_efficiency", "expert_mfu")),
     "experts": (*_KERNELS, "kv_efficiency", "layer_launch_s"),
     "attention_dp": ("layer_overhead_s", "wait_steps", "request_overhead_s"),
@@ -70,10 +74,6 @@ class Series:
         return self.rows[0].deployment
 
     @property
-    def study(self) -> str:
-        return f"{self.source} {self.first.model.name} {self.first.engine}"
-
-    @property
     def family(self) -> str:
         name = re.split(r"[-\d]", self.first.model.name.lower())[0]
         return "mistral" if name == "mixtral" else name
@@ -83,8 +83,12 @@ class Series:
         return any(row.workload.load == "open" for row in self.rows)
 
     @cached_property
+    def steady(self) -> list[Observation]:
+        return [row for row in self.rows if not (self.source in BURSTS and row.workload.load == "offline")]
+
+    @cached_property
     def sample(self) -> list[Observation]:
-        return self.rows[:: math.ceil(len(self.rows) / OPEN_ROWS) if self.is_open else 1]
+        return self.steady[:: math.ceil(len(self.steady) / OPEN_ROWS) if self.is_open else 1]
 
     @cached_property
     def problem(self) -> Problem:
@@ -155,10 +159,7 @@ class Effects:
         return series.start + self._weights(series) @ self.values
 
     def improve(self, tangents: Sequence[Tangent], steps: int) -> None:
-        """The rows of one study share their faults, so each study counts as one row."""
-        sizes: Counter[str] = Counter()
-        for tangent in tangents:
-            sizes[tangent.series.study] += len(tangent.series.sample)
+        """The rows of one series share their faults, as do its neighbours, so it counts as half a row."""
         variances = [COMMON_VARIANCE] + [EFFECT_VARIANCE] * (len(self.labels) - 1)
         shrinkage = 1 / np.outer(variances, np.diag(START.covariance)).ravel()
         design = np.array([self._weights(tangent.series) for tangent in tangents])
@@ -167,7 +168,7 @@ class Effects:
             for series, near, errors, slopes in tangents:
                 x = self.centre(series)
                 moved = errors + slopes @ (x - near)
-                weighted = slopes.T * robust_weights(moved, POOLED_FREEDOM) / sizes[series.study]
+                weighted = slopes.T * robust_weights(moved, POOLED_FREEDOM) / len(series.sample) / 2
                 excess = x - np.log(READ_CEILING)
                 wall = (BANDWIDTHS & (excess > 0)) / WALL**2
                 curvatures.append(weighted @ slopes + np.diag(wall))
@@ -198,7 +199,8 @@ class Pool:
     """The effects of all the data, from which any group of series can be left out."""
 
     def __init__(self, data: Sequence[Series]) -> None:
-        self.data, self.effects = data, Effects(data)
+        self.data = data = [series for series in data if series.steady]
+        self.effects = Effects(data)
         for _ in range(ROUNDS):
             self.tangents = [_tangent(series, self.effects.centre(series)) for series in data]
             self.effects.improve(self.tangents, steps=3)
@@ -216,7 +218,7 @@ class Pool:
     def error(self) -> ModelError:
         others = self.without(lambda series: series.family)
         logs = [
-            log_measured(series.rows) - RowModel(series.rows).log_predicted(others[series.family].centre(series))
+            log_measured(series.steady) - RowModel(series.steady).log_predicted(others[series.family].centre(series))
             for series in self.data
         ]
         ranges = np.exp(np.nanquantile(np.concatenate(logs), [0.025, 0.975], axis=0)).round(2).T.tolist()
@@ -254,7 +256,9 @@ def main() -> None:
     pool = Pool(read_series(arguments.tables))
     table = pool.builtins(pool.effects, pool.data)
     arguments.out.write_bytes(msgspec.json.format(msgspec.json.encode(table)) + b"\n")
-    print(f"Fitted {sum(len(series.rows) for series in pool.data):,} rows of {len(pool.data)} series: {arguments.out}")
+    print(
+        f"Fitted {sum(len(series.steady) for series in pool.data):,} rows of {len(pool.data)} series: {arguments.out}"
+    )
 
 
 if __name__ == "__main__":

@@ -1,10 +1,11 @@
 """Factors for users who have no measurement yet, fitted to published ones by benchmarks/builtin_factors.py.
 
-In each factor's coordinate they are a sum of effects: a common one, and one each for the engine, its age, the GPU, the
-weight precision and the features in use. An engine or GPU that the data lacks adds no effect.
+In each factor's coordinate they are a sum of effects: a common one, and one each for the engine, its age, the GPU and
+its generation, the weight precision and the features in use. What the data lacks adds no effect.
 """
 
 import math
+import re
 from functools import cache
 from importlib.resources import files
 
@@ -106,11 +107,22 @@ def effects_of(deployment: Deployment) -> dict[str, float]:
     """The effects that apply to a deployment, each with its weight."""
     features = ["attention_dp"] * (deployment.attention_dp > 1) + ["mtp"] * (deployment.draft_method == "mtp")
     features += ["pools"] * bool(deployment.prefill_workers)
-    return dict.fromkeys(("all", *combination(deployment), *features), 1.0) | {"age": _age(deployment)}
+    # Kernels for mixtures differ more than others between generations of GPUs, and have improved faster.
+    varying = {generation(deployment.gpu): 1.0, "age": _age(deployment)}
+    varying |= {f"{name} experts": weight for name, weight in varying.items() if deployment.model.experts}
+    return dict.fromkeys(("all", *combination(deployment), *features), 1.0) | varying
+
+
+def generation(gpu: Gpu) -> str:
+    """GPUs of one generation, such as the H100 and H200, run the same kernels."""
+    return "sm" + (gpu.compute_capability or "").partition(".")[0]
 
 
 def _age(deployment: Deployment) -> float:
     version, ages = release(deployment), _AGES.get(deployment.engine or "vllm")
+    if ages and (nightly := re.search(r"\b(20\d\d)([01]\d)\d\d\b", deployment.engine_version or "")) and not version:
+        age = 2026 - int(nightly[1]) - (int(nightly[2]) - 1) / 12
+        return min(max(age, min(ages.values())), max(ages.values()))
     return ages[max(since for since in ages if since <= version)] if version and ages else _USUAL_AGE
 
 

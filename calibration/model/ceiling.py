@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from roofcal.calibration.model import counts
 from roofcal.calibration.specs.deployment import Gpu, ModelShape
 from roofcal.calibration.specs.dtypes import bytes_per_weight
-from roofcal.calibration.specs.layers import Part, Recurrent
+from roofcal.calibration.specs.layers import Recurrent
 
 Verdict = Literal["impossible", "implausible", "plausible", "underspecified"]
 
@@ -23,7 +23,6 @@ _ROUTING_DOUBT, _ROUNDING = 1.2, 1.005  # how far above the prediction a figure 
 _BEST_DTYPE = "int4"
 _BEST_KV_DTYPE = "fp8"
 _OUTPUT_LENGTHS = tuple(round(2 ** (power / 4)) for power in range(81))
-_ATTENTION_PARTS: tuple[Part, ...] = ("qkv", "attention_out", "recurrent")  # that each rank of DP attention holds
 _ARITHMETIC_BITS = {"fp32": 32, "bf16": 16, "fp16": 16, "fp8": 8, "fp4": 4}
 
 
@@ -120,7 +119,7 @@ def _ceiling(setting: Setting, prompt: float, output: float, even_routing: bool,
     shape, gpu, dtype = _with_narrow_state(setting.model), setting.gpu, setting.dtype or _BEST_DTYPE
     kv_dtype = setting.kv_dtype or _BEST_KV_DTYPE
     gpus, parts = setting.tp * setting.pp, counts.part_params(shape)
-    copied = (setting.attention_dp - 1) * sum(parts.get(part, 0) for part in _ATTENTION_PARTS)
+    copied = (setting.attention_dp - 1) * sum(parts.get(part, 0) for part in counts.ATTENTION_PARTS)
     memory_bytes = gpu.memory_bytes * gpus
     weight_bytes = (counts.params(shape) + copied) * nominal_bytes(dtype)
     # The mean of the two ends is exact for full attention, and too low rather than too high for sliding windows.

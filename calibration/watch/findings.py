@@ -9,7 +9,7 @@ from operator import attrgetter
 import numpy as np
 from msgspec.structs import replace
 
-from roofcal.calibration.factors.builtin import builtin_factors
+from roofcal.calibration.factors.builtin import builtin_estimates
 from roofcal.calibration.gaps import take_gap
 from roofcal.calibration.model.limits import limits
 from roofcal.calibration.model.step import FACTOR_NAMES, Factors, StepTimer, central, step_timer
@@ -53,7 +53,7 @@ class Analysis:
     def run(self) -> None:
         deployment, report = self.deployment, self.report
         self._caps = limits(deployment)
-        builtin = builtin_factors(deployment.gpu, deployment.engine, deployment.dtype, deployment.model)[0]
+        builtin = builtin_estimates(deployment)
         timings = self._timings()
         if timings:
             report.roofline_share, report.typical_share = (

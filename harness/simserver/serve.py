@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 import uvloop
 
-from roofcal.calibration.factors.builtin import builtin_factors
+from roofcal.calibration.factors.builtin import builtin_estimates
 from roofcal.calibration.model.memory import require_fit
 from roofcal.calibration.model.step import Factors, central
 from roofcal.calibration.specs.deployment import Deployment
@@ -26,11 +26,12 @@ def _simulated(options: ServeOptions) -> tuple[Deployment, Factors]:
     given = {key: text for key, text in options.typed.items() if key in DeploymentFlags.flags}
     deployment = resolve_deployment(**_DEFAULTS | given)
     require_fit(deployment)
-    published = central(builtin_factors(deployment.gpu, deployment.engine, deployment.dtype, deployment.model)[0])
+    published = central(builtin_estimates(deployment))
     return deployment, Factors(
         # What no flag states, and a calibration cannot see, is as published.
         allreduce_latency_s=published.allreduce_latency_s,
         routing_skew=published.routing_skew,
+        prefill_balance=published.prefill_balance,
         draft_overhead_s=published.draft_overhead_s,
         acceptance_rate=published.acceptance_rate,
         bandwidth_efficiency=options.bandwidth_efficiency,

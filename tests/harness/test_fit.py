@@ -243,6 +243,15 @@ def test_the_builtin_factors_still_predict_todays_published_runs(shared):
     assert np.mean(inside) > 0.9
 
 
+def test_a_layout_and_a_runs_length_are_read_and_a_wrong_gpu_count_is_named(fit):
+    header = "gpu,model,tp,ep,attention_dp,gpus,requests,concurrency,prompt_tokens,output_tokens"
+    cells = ("8,8,8,8,64", "8,8,8,8,6400", "8,1,1,16,64")
+    answer, out = fit(header + "".join(f"\nh200,deepseek-v3,{sizes},64,4000,500" for sizes in cells))
+    assert [series["settings"]["attention_dp"] for series in answer["series"]] == [8, 1]
+    assert float(out[0]["predicted_ttft_ms"]) > 2 * float(out[1]["predicted_ttft_ms"])  # one burst, against a hundred
+    assert ["lines 4" in one["message"] for one in answer["warnings"] if one["code"] == "declared_differs"] == [True]
+
+
 def test_a_formula_stays_text_and_reads_back(cli, fit):
     _, (row,) = fit(f'series,{HEADER},=A1,delta\n=a;+b,h100,llama-3.1-8b,1,1000,200,40.5,7.1,"@SUM(1,2)",-1.5\n')
     assert (row["series"], row["'=A1"], row["delta"]) == ("'=a;'+b", "'@SUM(1,2)", "-1.5")

@@ -105,7 +105,7 @@ def test_the_default_curve_ends_at_the_largest_batch_and_the_memory_adds_up(cli)
     answer = ask(cli, H100_8B)
     assert (answer["fits"], answer["factors"]["source"]) == (True, "builtin")
     assert [answer["rows"][end]["concurrency"] for end in (0, -1)] == [1, answer["max_batch"]]
-    assert not any(row["saturated"] or row["intervals"] or row["usd_per_mtok"] for row in answer["rows"])
+    assert not any(row["saturated"] or row["usd_per_mtok"] for row in answer["rows"])
     memory = answer["memory"]
     assert (memory.pop("total_bytes"), memory["weight_bytes"]) == worked((sum(memory.values()), 16.06e9))
 
@@ -181,6 +181,18 @@ def test_predict_and_check_load_nothing_heavy():
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_an_uncalibrated_answer_has_the_models_own_error_and_so_has_its_cost(cli):
+    light, heavy = ask(cli, f"{H100_8B} --rate 1,20 --price 2")["rows"]
+    for name in ("tpot_ms", "ttft_ms"):
+        assert (
+            light["intervals"][name]["low"] < 0.9 * light[name] < 1.2 * light[name] < light["intervals"][name]["high"]
+        )
+    # A light load is served whatever the error, and so has a known cost. A heavy one may not be.
+    assert list(light["intervals"]["usd_per_mtok"].values()) == pytest.approx([light["usd_per_mtok"]] * 2)
+    assert heavy["intervals"]["ttft_ms"]["high"] is None
+    assert heavy["intervals"]["usd_per_mtok"]["high"] > heavy["usd_per_mtok"]
 
 
 def test_predict_and_plan_route_alike(cli):
