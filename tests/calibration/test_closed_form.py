@@ -250,5 +250,5 @@ def test_builtin_factors_say_what_the_data_lacks(gpu, engine, dtype, model, lack
     deployment = replace(H100, gpu=GPUS[gpu], engine=engine, dtype=dtype, model=PRESETS[model])
     factors, why = builtin_estimates(deployment), extrapolation(deployment)
     assert why is None if lack is None else lack in why
-    assert 0.3 < factors.mfu.low < factors.mfu.value < factors.mfu.high <= 1
+    assert 0 < factors.mfu.low < 0.5 < factors.mfu.value < factors.mfu.high <= 1
     assert max(factors.bandwidth_efficiency.value, factors.kv_efficiency.value) < 0.97

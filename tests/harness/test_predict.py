@@ -197,6 +197,7 @@ def test_an_uncalibrated_answer_has_the_models_own_error_and_so_has_its_cost(cli
 
 def test_predict_and_plan_route_alike(cli):
     line = "--gpu h100 --model llama-3.1-8b --dtype fp8 --tp 1 --prompt-tokens 4k --output-tokens 250 --rate 100"
+    line += " --kv-dtype bf16"
     best = ask(cli, f"plan {line} --slo ttft.p99=150ms")["plans"][0]
     fleet = f"predict {line} --replicas {best['deployment']['replicas']}"
     assert ask(cli, fleet)["rows"][0]["ttft_ms"] == pytest.approx(best["ttft_ms"]["mean"], rel=0.1)
