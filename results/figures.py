@@ -5,14 +5,13 @@ from dataclasses import dataclass
 from statistics import median
 
 from roofcal.results.labels import condition_value, factor_of, load_label, metric_label
-from roofcal.results.metrics.cost import usd_per_mtok
 from roofcal.results.metrics.quantiles import spanning
 from roofcal.results.schema.device import DeviceReport
 from roofcal.results.schema.factors import FACTORS, EngineFactors, FittedValue, SeriesFit, features
 from roofcal.results.schema.findings import Estimate, Notice
 from roofcal.results.schema.record import Record, Rung
 from roofcal.results.schema.runs import Run
-from roofcal.results.text import dollars, figure, percent
+from roofcal.results.text import figure, percent
 
 FIT_METRICS = ("ttft_ms", "tpot_ms", "output_tok_s")
 _SCALES = {"": 1, "ms": 1e3, "µs": 1e6}
@@ -115,26 +114,6 @@ def best_run(record: Record, runs: list[Run]) -> Run:
     if found := [run for run in runs if record.max_rate and run.rate == record.max_rate.rate]:
         return found[-1]  # a higher rate may have passed its short trial, and failed the long one
     return max(runs, key=lambda run: (bool(run.slo and run.slo.met), run.output_tok_s or 0))
-
-
-def server_figures(record: Record) -> Iterator[Shown]:
-    """List what a calibrated server delivers, and at what cost."""
-    if (server := record.server) is None:
-        return
-    basis = "simulated" if record.simulated else "measured"
-    price = next((run.setup.usd_per_hour for run in record.runs if run.setup), None)
-
-    def throughput(label: str, tok_s: float, req_s: float | None, how: str) -> Shown:
-        cost = f", {dollars(usd_per_mtok(price, tok_s))}/M output tokens" if price else ""
-        return Shown(label, figure(tok_s), "output tok/s", f"{figure(req_s)} req/s{cost}; {how}")
-
-    if alone := [probe for probe in server.probes if probe.kind == "decode" and probe.batch == 1]:
-        yield Shown("Decode at batch 1", figure(1 / alone[-1].time_s.value), "tok/s", basis)
-    if runs := valid_runs(record):
-        best = best_run(record, runs)
-        yield throughput("Peak throughput", best.output_tok_s or 0, best.req_s, f"{basis}, offered {load_label(best)}")
-    if server.capacity_tok_s:
-        yield throughput("Capacity", server.capacity_tok_s, server.capacity_req_s, "predicted, all requests queued")
 
 
 def shares_of_peak(levels: list[Rung]) -> list[float]:

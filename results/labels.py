@@ -8,7 +8,7 @@ from roofcal.results.schema.conditions import Scalar, layout_sizes, total_gpus
 from roofcal.results.schema.factors import FACTORS, Factor
 from roofcal.results.schema.findings import Gap
 from roofcal.results.schema.record import Record
-from roofcal.results.schema.runs import RequestCounts, Run, RunSetup
+from roofcal.results.schema.runs import BoundResult, RequestCounts, Run, RunSetup, SloResult
 from roofcal.results.text import counted
 
 LATENCIES = {"ttft": "TTFT", "tpot": "TPOT", "itl": "ITL", "e2e": "E2E", "query": "query", "send_lag": "send lag"}
@@ -93,6 +93,19 @@ def load_label(run: Run) -> str:
 def run_status(run: Run) -> list[str]:
     slo = [f"SLO {'met' if run.slo.met else 'missed'}"] if run.slo else []
     return slo + ["saturated"] * run.saturated + ["invalid"] * (not run.valid)
+
+
+def bound_label(bound: BoundResult) -> str:
+    return f"{bound.statistic} {LATENCIES.get(bound.metric, bound.metric)}"
+
+
+def slo_label(slo: SloResult) -> str:
+    return " and ".join(f"{bound_label(bound)} within {bound.limit_ms:,g} ms" for bound in slo.bounds)
+
+
+def gap_label(gap: Gap) -> str:
+    """Name a gap's metric. A server's throughput is compared with ramp-up and drain, which a run's own leaves out."""
+    return "Whole-run throughput" if (gap.stage, gap.metric) == ("engine", "output_tok_s") else metric_label(gap.metric)
 
 
 def gap_status(gap: Gap) -> str:

@@ -4,9 +4,11 @@ from roofcal.harness.terminal import say, table
 from roofcal.harness.views.device import show_device
 from roofcal.harness.views.layout import show_figures
 from roofcal.results import figures, labels
+from roofcal.results.health import health
 from roofcal.results.schema.findings import Gap
 from roofcal.results.schema.record import Record, Rung
 from roofcal.results.schema.server import ServerReport
+from roofcal.results.server_figures import server_figures
 from roofcal.results.text import figure, percent
 
 _MOST_CAUSES = 3
@@ -33,7 +35,15 @@ def show_calibration(record: Record) -> None:
     if record.ladder:
         _show_breakdown(record.ladder)
     say()
-    show_figures(figures.server_figures(record))
+    show_figures(server_figures(record))
+    show_health(record)
+
+
+def show_health(record: Record) -> None:
+    if record.valid and record.status == "complete":
+        found = health(record)
+        say(f"\n{found.title}.", "bold")
+        say(found.detail)
 
 
 def _show_factors(record: Record, server: ServerReport) -> None:
@@ -58,7 +68,7 @@ def _show_gaps(record: Record, gaps: list[Gap]) -> None:
     rows = [
         [
             gap.case if place == 0 or gaps[place - 1].case != gap.case else "",
-            labels.metric_title(gap.metric),
+            f"{labels.gap_label(gap)}, {labels.metric_unit(gap.metric)}",
             figure(gap.predicted),
             figure(gap.measured),
             percent(gap.gap, signed=True),
@@ -80,7 +90,7 @@ def show_causes(gaps: list[Gap], threshold: float) -> None:
         causes = [cause for cause in gap.causes if cause.share != 0][:_MOST_CAUSES]
         shares = ", ".join(cause.code + ("" if cause.share is None else f" {cause.share:.0%}") for cause in causes)
         size = f"{percent(gap.gap, signed=True)}, {labels.gap_status(gap)}"
-        say(f"  {gap.case}: {labels.metric_label(gap.metric)} {size}. Causes: {shares}")
+        say(f"  {gap.case}: {labels.gap_label(gap)} {size}. Causes: {shares}")
         for cause in causes:
             if cause.code not in explained and (cause.code != "unexplained" or cause is causes[0]):
                 explained.add(cause.code)

@@ -3,10 +3,11 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from roofcal.results.labels import load_label, metric_label, metric_unit, run_labels
-from roofcal.results.report.plot import Axis, Chart, Point, Series
+from roofcal.results.report.lettering import width_px
+from roofcal.results.report.plot import LEFT, RIGHT, WIDTH, Axis, Chart, Colour, Point, Series
 from roofcal.results.schema.device import CaseSummary, DeviceReport
 from roofcal.results.schema.record import Record
 from roofcal.results.schema.runs import Moment, Run
@@ -22,6 +23,13 @@ _KERNEL_GROUPS: tuple[tuple[str, Any, tuple[str, ...]], ...] = (
     ("Attention", "green", ("decode_attention", "prefill_attention")),
     ("Forward passes", "purple", ("pass",)),
 )
+_LATENCY_TITLES = {
+    "ttft": "Time to first token",
+    "tpot": "Time per output token",
+    "itl": "Time between tokens",
+    "e2e": "Time to last token",
+}
+_TAIL_COLOURS = ("orange", "purple", "green")
 _PROBE_GROUPS: tuple[tuple[str, Any], ...] = (("decode", "blue"), ("prefill", "orange"), ("mixed", "green"))
 
 
@@ -123,8 +131,10 @@ def load_curves(record: Record) -> Iterator[Chart]:
     """Chart latency and throughput by load. That takes two runs, or one and a predicted curve."""
     if len(record.runs) < (1 if record.curve else 2):
         return
-    for metric in ("ttft", "tpot"):
-        yield _latency(record, metric)
+    bounded = {bound.metric for run in record.runs if run.slo for bound in run.slo.bounds}
+    for metric in _LATENCY_TITLES:
+        if metric in {"ttft", "tpot", *bounded}:
+            yield _latency(record, metric)
     yield _frontier(record)
     yield _served(record)
 
@@ -147,16 +157,25 @@ def _latency(record: Record, metric: str) -> Chart:
     # A calibration overloads the server to time its capacity. Latency there only tells how long the run was.
     runs = [(x, run) for x, run in runs if not (record.curve and run.saturated)]
     bounds = {b.statistic: b.limit_ms for _, run in runs if run.slo for b in run.slo.bounds if b.metric == metric}
-    series = [Series(f"SLO, {name}", "level", "red", [Point(1, limit)]) for name, limit in bounds.items()]
-    model = [Point(point.req_s, getattr(point, f"{metric}_ms")) for point in record.curve]
-    series.append(Series("Predicted mean", "dashed", "ink", model))
-    statistics: tuple[tuple[str, Any], ...] = (("p99", "orange"), ("mean", "blue"))
-    for statistic, colour in statistics:
-        values = ((x, run, getattr(getattr(run, f"{metric}_ms"), statistic, None)) for x, run in runs)
+    limits = list(bounds.items())[: len(_TAIL_COLOURS)]
+    series = [Series(f"SLO: {name} within {ms:,g} ms", "level", "red", [Point(1, ms)]) for name, ms in limits]
+    if metric in ("ttft", "tpot"):
+        model = [Point(point.req_s, getattr(point, f"{metric}_ms")) for point in record.curve]
+        series.append(Series("Predicted mean", "dashed", "ink", model))
+    tails = [name for name in bounds or ["p99"] if name != "mean"]
+    for statistic, colour in (*zip(tails, _TAIL_COLOURS, strict=False), ("mean", "blue")):
+        values = ((x, run, _latency_ms(run, metric, statistic)) for x, run in runs)
         points = [_run_point(run, x, value, "ms") for x, run, value in values if value]
-        series.append(Series(statistic.replace("mean", "Mean"), "joined", colour, points))
-    title = {"ttft": "Time to first token", "tpot": "Time per output token"}[metric]
-    return Chart(title, axis, Axis("ms", log=None), series)
+        series.append(Series(statistic.replace("mean", "Mean"), "joined", cast(Colour, colour), points))
+    return Chart(_LATENCY_TITLES[metric], axis, Axis("ms", log=None), series)
+
+
+def _latency_ms(run: Run, metric: str, statistic: str) -> float | None:
+    """Look a statistic up in the run's SLO, which alone holds percentiles such as p95, and else in its summary."""
+    for bound in run.slo.bounds if run.slo else ():
+        if (bound.metric, bound.statistic) == (metric, statistic):
+            return bound.value_ms
+    return getattr(getattr(run, f"{metric}_ms"), statistic, None)
 
 
 def _frontier(record: Record) -> Chart:
@@ -201,9 +220,7 @@ def timelines(record: Record) -> Iterator[Chart]:
             moments += [(start_s + moment.at_s, moment) for moment in run.timeline]
             start_s += run.timeline[-1].at_s + run.timeline[0].at_s
     ends = [at for at, _ in marks[1:]] + [start_s]
-    marks = [
-        (at, label * (end - at > start_s * len(label) / 70)) for (at, label), end in zip(marks, ends, strict=False)
-    ]
+    marks = [(at, _within(label, (end - at) / (start_s or 1))) for (at, label), end in zip(marks, ends, strict=False)]
 
     def line(name: str, colour: Any, key: str, scale: float = 1) -> Series:
         values = ((at, getattr(moment, key)) for at, moment in moments)
@@ -222,6 +239,12 @@ def timelines(record: Record) -> Iterator[Chart]:
         yield from _clocks(record.device.cases)
     if record.watch:
         yield from _watched(record.watch)
+
+
+def _within(label: str, share: float) -> str:
+    """Return as much of a run's name as fits over its share of the chart: all, the part after a comma, or none."""
+    room_px = share * (WIDTH - LEFT - RIGHT)
+    return next((text for text in (label, label.rpartition(", ")[2]) if width_px(text) < room_px), "")
 
 
 def _watched(report: WatchReport) -> Iterator[Chart]:

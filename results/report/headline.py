@@ -1,26 +1,18 @@
 """The verdict and the key figures that open a record's report."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import replace
 
 from roofcal.results import figures
 from roofcal.results.figures import Shown
-from roofcal.results.labels import LATENCIES, condition_value, counts_label, load_label, metric_label, sentence
+from roofcal.results.health import Headline, Tone, health
+from roofcal.results.labels import bound_label, condition_value, counts_label, lengths_label, load_label, metric_label, slo_label
 from roofcal.results.schema.findings import Notice
 from roofcal.results.schema.record import Record
 from roofcal.results.schema.runs import Run
+from roofcal.results.server_figures import delivery, server_figures
 from roofcal.results.text import dollars, figure, percent
-from roofcal.results.watch_figures import watch_factors, watch_figures
-
-Tone = Literal["good", "warn", "bad", "plain"]
-
-
-@dataclass(frozen=True)
-class Headline:
-    tone: Tone
-    title: str
-    detail: str
+from roofcal.results.watch_figures import watch_figures
 
 
 def notices(record: Record) -> list[tuple[str, Notice]]:
@@ -42,28 +34,12 @@ def headline(record: Record) -> Headline:
         rows = sum(fit.measured_rows for fit in record.fits)
         detail = "Use the factors with --calibration. Errors here are on the fitted rows, and will be larger on others."
         return Headline("plain", f"{len(record.fits):,} series fitted on {rows:,} measured rows", detail)
-    if slowed := next((notice for notice in record.warnings if notice.code == "server_slowed"), None):
-        return Headline("bad", "The server slowed down", slowed.message)
-    if record.gaps:
-        return _gaps(record)
+    if record.kind in ("calibrate", "watch"):
+        found = health(record)
+        return replace(found, detail=" ".join(filter(None, (found.detail, delivery(record)))))
     if runs:
         return _load(record, runs)
-    return Headline("plain", "No prediction was checked", "The record has no held-out measurement.")
-
-
-def _gaps(record: Record) -> Headline:
-    count, limit = len(record.gaps), f"{record.threshold:.0%}"
-    worst = max(record.gaps, key=lambda gap: (gap.conclusive, abs(gap.gap)))
-    largest = f"{percent(worst.gap, signed=True)} ({worst.case}: {metric_label(worst.metric)})"
-    flagged = [gap for gap in record.gaps if gap.flagged]
-    if not flagged:
-        detail = f"All {count} predictions lie within {limit} of held-out measurements. The largest gap is"
-        return Headline("good", "The roofline model explains this system", f"{detail} {largest}.")
-    title = f"{len(flagged)} of {count} predictions miss{'es' * (len(flagged) == 1)} by over {limit}"
-    if conclusive := sum(gap.conclusive for gap in flagged):
-        cause = f" {worst.causes[0].message}" if worst.causes else ""
-        return Headline("bad", title, f"Significant: {conclusive} of them. The largest is {largest}.{cause}")
-    return Headline("warn", title, f"All are inconclusive: noise could explain them. The largest is {largest}.")
+    return Headline("plain", "Nothing was measured", "No run of this record delivered a token.")
 
 
 def _load(record: Record, runs: list[Run]) -> Headline:
@@ -71,6 +47,7 @@ def _load(record: Record, runs: list[Run]) -> Headline:
     speed = f"{figure(best.output_tok_s)} output tok/s"
     load = f"{'at ' if best.rate else 'with ' if best.concurrency else 'when sent '}{load_label(best)}"
     left_out = f" Invalid, and left out of this verdict: {invalid} of {len(record.runs)} runs." * bool(invalid)
+    lengths = f" Requests: {lengths_label(record)}." * bool(lengths_label(record))
     if best.slo is None:
         source = (
             f"As reported by {condition_value(record, 'source.tool')}."
@@ -78,25 +55,22 @@ def _load(record: Record, runs: list[Run]) -> Headline:
             else "No SLO was set."
         )
         peak = f"The highest of {len(runs)} loads. " * (len(runs) > 1)
-        return Headline("warn" if invalid else "plain", f"{speed} {load}", peak + source + left_out)
-    bounds = " and ".join(
-        f"{b.statistic} {LATENCIES.get(b.metric, b.metric)} within {b.limit_ms:,g} ms" for b in best.slo.bounds
-    )
+        return Headline("warn" if invalid else "plain", f"{speed} {load}", peak + source + lengths + left_out)
+    bounds = slo_label(best.slo)
     if not best.slo.met or (record.max_rate and record.max_rate.rate is None):
-        return Headline("bad", "No load met the SLO", f"The SLO is {bounds}.{left_out}")
+        return Headline("bad", "No load met the SLO", f"The SLO is {bounds}.{lengths}{left_out}")
     doubt = " The run had too few requests to claim its percentiles at 99% confidence." * (not best.slo.proven)
     if record.max_rate and record.max_rate.limited_by != "server":
         doubt += " The server may do more: the search was limited by its " + record.max_rate.limited_by + "."
     tone: Tone = "warn" if invalid else "good"
-    return Headline(tone, f"Meets the SLO {load}", f"That is {speed}, with {bounds}.{doubt}{left_out}")
+    return Headline(tone, f"Meets the SLO {load}", f"That is {speed}, with {bounds}.{lengths}{doubt}{left_out}")
 
 
 def tiles(record: Record) -> list[Shown]:
     if any(notice.invalidates for notice in record.warnings):
         return []
     if record.watch:
-        measured = {name: shown for name, shown in watch_factors(record.watch).items() if name in record.watch.measured}
-        return [*_efficiencies("engine ", measured), *watch_figures(record)]
+        return list(watch_figures(record))
     if record.fits:
         alone = figures.series_factors(record.fits[0]) if len(record.fits) == 1 else {}
         return [*_efficiencies("", alone), *figures.fit_figures(record)]
@@ -104,12 +78,12 @@ def tiles(record: Record) -> list[Shown]:
         return list(_run_tiles(figures.best_run(record, runs)))
     engine, kernels = figures.server_factors(record), figures.kernel_factors(record)
     efficiencies = _efficiencies("engine ", engine) if engine else _efficiencies("kernel ", kernels)
-    return [*efficiencies, *figures.server_figures(record), *_pass_tiles(record)]
+    return [*server_figures(record), *efficiencies, *_pass_tiles(record)]
 
 
 def _efficiencies(stage: str, factors: dict[str, Shown]) -> Iterator[Shown]:
     for shown in filter(None, map(factors.get, ("bandwidth_efficiency", "mfu"))):
-        yield replace(shown, label=sentence(stage + shown.label), unit="of peak")
+        yield replace(shown, label=stage + shown.label, unit="of peak")
 
 
 def _pass_tiles(record: Record) -> Iterator[Shown]:
@@ -124,9 +98,14 @@ def _pass_tiles(record: Record) -> Iterator[Shown]:
 def _run_tiles(run: Run) -> Iterator[Shown]:
     inputs = f"{figure(run.input_tok_s)} input tok/s" if run.input_tok_s else ""
     yield Shown(metric_label("output_tok_s"), figure(run.output_tok_s), "tok/s", inputs)
+    bounds = run.slo.bounds if run.slo else []
+    for bound in bounds[:6]:
+        limit = f"{'within' if bound.met else 'misses'} the SLO of {bound.limit_ms:,g} ms"
+        yield Shown(bound_label(bound), figure(bound.value_ms), "ms", limit)
     for name, latency in (("TTFT", run.ttft_ms), ("TPOT", run.tpot_ms)):
-        if latency and latency.p50 is not None:
-            yield Shown(f"Median {name}", figure(latency.p50), "ms", f"p99 {figure(latency.p99)} ms")
+        if latency and latency.p50 is not None and name.lower() not in {bound.metric for bound in bounds}:
+            tail = f"p99 {figure(latency.p99)} ms" * (latency.p99 is not None)
+            yield Shown(f"Median {name}", figure(latency.p50), "ms", tail)
     counts = counts_label(run.requests)
     yield Shown(metric_label("req_s"), figure(run.req_s), "req/s", counts)
     if run.cached_share:

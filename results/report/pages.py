@@ -1,9 +1,11 @@
-"""The HTML reports: one file with no script and no link, drawn only from what the records hold."""
+"""The HTML reports: one file with no script and nothing to fetch, drawn only from what the records hold."""
 
+import base64
 import math
 import re
 import shlex
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import cache
 from importlib.resources import files
 from itertools import count
@@ -13,6 +15,7 @@ from jinja2 import Environment, FunctionLoader, StrictUndefined
 from markupsafe import Markup
 
 from roofcal.results import figures, labels
+from roofcal.results.health import Headline, Tone, model_fit
 from roofcal.results.report import charts, headline, plot
 from roofcal.results.run_tables import run_tables
 from roofcal.results.schema.comparison import Comparison
@@ -25,21 +28,23 @@ from roofcal.results.watch_figures import watch_factors
 MOST_ROWS = 150
 MOST_CHARS = 600
 
-_HIDDEN = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_HIDDEN = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ufffe\uffff]")
 
 
 def record_report(record: Record) -> str:
+    about = ", ".join(filter(None, (labels.title(record), labels.lengths_label(record))))
     return render(
         "report_record.j2",
         record=record,
         subject=labels.subject(record),
         headline=headline.headline(record),
+        fit=model_fit(record),
         tiles=headline.tiles(record),
         notices=headline.notices(record),
-        rooflines=_drawn(charts.rooflines(record)),
-        agreements=_drawn(charts.agreements(record)),
-        load_curves=_drawn(charts.load_curves(record)),
-        timelines=_drawn(charts.timelines(record)),
+        rooflines=drawn(charts.rooflines(record), about),
+        agreements=drawn(charts.agreements(record), about),
+        load_curves=drawn(charts.load_curves(record), about),
+        timelines=drawn(charts.timelines(record), about),
         runs=list(zip(labels.run_labels(record), record.runs, strict=True)),
         breakdowns=[
             (title, label, columns)
@@ -54,7 +59,7 @@ def record_report(record: Record) -> str:
 
 def comparison_report(comparison: Comparison, baseline: Record, candidate: Record) -> str:
     """Render a comparison. Where a side has repeats, the given record stands for it."""
-    tones: dict[str, headline.Tone] = {"faster": "good", "same": "good", "slower": "bad"}
+    tones: dict[str, Tone] = {"faster": "good", "same": "good", "slower": "bad"}
     tones |= {"passed": "good", "failed": "bad"}
     gate = comparison.gate
     status, reason = (gate.status, gate.reason) if gate else (comparison.verdict, comparison.reason)
@@ -69,14 +74,14 @@ def comparison_report(comparison: Comparison, baseline: Record, candidate: Recor
                 ("Candidate", comparison.candidate, candidate),
             )
         ],
-        headline=headline.Headline(
+        headline=Headline(
             tones.get(status, "warn"), f"Gate {status}" if gate else status.capitalize(), reason
         ),
         gate_notes=[
             labels.check_text(check) for check in (gate.checks if gate else ()) if check.status == "inconclusive"
         ],
         reach=max(1.25 * reach, 4 * math.log1p(comparison.tolerance)),
-        curves=_drawn(charts.overlays(baseline, candidate)),
+        curves=drawn(charts.overlays(baseline, candidate), f"{labels.title(candidate)}, against {baseline.id}"),
     )
 
 
@@ -99,6 +104,8 @@ def _environment() -> Environment:
         "figure": figure,
         "percent": percent,
         "log": math.log,
+        "svg_url": _svg_url,
+        "file_stem": lambda title: "-".join(re.findall(r"[a-z0-9]+", title.lower()))[:60] or "chart",
         "metric": labels.metric_label,
         "unit": labels.metric_unit,
         "condition": labels.condition_text,
@@ -115,8 +122,13 @@ def _bounded(value: object) -> object:
     return text if len(text) <= MOST_CHARS else text[:MOST_CHARS] + "…"
 
 
-def _drawn(found: Iterable[plot.Chart]) -> list[plot.Drawing]:
-    return [drawing for chart in found if (drawing := plot.draw(chart))]
+def _svg_url(svg: str) -> Markup:
+    return Markup("data:image/svg+xml;base64," + base64.b64encode(svg.strip().encode(errors="replace")).decode())
+
+
+def drawn(found: Iterable[plot.Chart], caption: str) -> list[plot.Drawing]:
+    """Lay out the charts that have something to show."""
+    return [drawing for chart in found if (drawing := plot.draw(replace(chart, caption=caption)))]
 
 
 def _factor_tables(record: Record) -> dict[str, dict[str, figures.Shown]]:

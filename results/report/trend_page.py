@@ -3,9 +3,9 @@
 import math
 from dataclasses import replace
 
+from roofcal.results.health import Headline
 from roofcal.results.labels import metric_label, metric_unit
 from roofcal.results.report import plot
-from roofcal.results.report.headline import Headline
 from roofcal.results.report.pages import render
 from roofcal.results.schema.trend import Trend, TrendPoint
 from roofcal.results.text import counted, figure

@@ -46,4 +46,5 @@ class ServerReport(Struct, kw_only=True):
     cases: list[str] = []  # as in the record's gaps
     capacity_req_s: float | None = None  # predicted, for the validation's lengths
     capacity_tok_s: float | None = None
+    typical_share: float | None = None  # capacity over that of a typical engine with the same GPUs and settings
     drift: float | None = None  # change in the repeated probe's time

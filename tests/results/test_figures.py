@@ -23,8 +23,8 @@ FIXTURES = Path(__file__).resolve().parent.parent / "fixtures" / "records" / "v1
 @pytest.mark.parametrize(
     ("name", "texts"),
     [
-        # $2.50/hour is $0.853/M at 814 tok/s, and $0.700/M at 992.
-        ("calibrate-server", ["per-step overhead 0 ms 0 to 1.91", "992", "$0.700/M", "814", "$0.853/M", "35.8%"]),
+        # $2.50/hour is $0.700/M at 992 tok/s.
+        ("calibrate-server", ["per-step overhead 0 ms 0 to 1.91", "capacity 992 output tok/s", "$0.700 per M"]),
         ("load", ["24 req/s", "SLO met", "513"]),
         ("fit", ["per-layer overhead 188 µs 168 to 210", "Output throughput, median error 55.6%"]),
     ],
@@ -35,7 +35,7 @@ def test_the_terminal_and_the_report_agree(name, texts, capsys):
     for shown in (capsys.readouterr().out, html.unescape(re.sub(r"<[^>]+>", " ", record_report(record)))):
         words = " ".join(shown.lower().split())
         assert [text for text in texts if text.lower() not in words] == []
-        assert not re.search(r"routing skew|all-reduce|0\.00000", words)
+        assert not re.search(r"\b814\b|routing skew|all-reduce|0\.00000", words)
 
 
 def test_routing_skew_and_all_reduce_show_where_they_apply():

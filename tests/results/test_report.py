@@ -1,11 +1,8 @@
 import json
 import math
-import os
 import re
-import shutil
-import subprocess
-from html.parser import HTMLParser
 from pathlib import Path
+from xml.etree import ElementTree
 
 import msgspec
 import pytest
@@ -14,23 +11,26 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from roofcal.results.compare.verdict import compare
+from roofcal.results.health import model_fit
 from roofcal.results.report import plot
+from roofcal.results.report.charts import load_curves
 from roofcal.results.report.headline import headline
 from roofcal.results.report.pages import comparison_report, record_report
 from roofcal.results.report.plot import Axis, Chart, Point, Series
 from roofcal.results.schema.conditions import Condition
 from roofcal.results.schema.device import AllReduce, CardSummary, Telemetry
-from roofcal.results.schema.findings import Notice, exact
+from roofcal.results.schema.findings import Cause, Notice, SettingAdvice, exact
 from roofcal.results.schema.record import Record
 from roofcal.results.schema.runs import MaxRate
 from roofcal.results.store.archive import Stored
 from roofcal.results.store.manifest import read_record
+from tests.results.browser import Page, assert_sound, saved_charts
 from tests.results.made import load_record
 
 FIXTURES = Path(__file__).resolve().parent.parent / "fixtures" / "records" / "v1"
 SECTIONS = {
-    "calibrate-device": ["roofline", "gaps", "factors"],
-    "calibrate-server": ["roofline", "ladder", "gaps", "load", "timeline", "factors"],
+    "calibrate-device": ["gaps", "roofline", "factors"],
+    "calibrate-server": ["load", "ladder", "gaps", "roofline", "timeline", "factors"],
     "load": ["load", "timeline"],
     "fit": ["gaps", "factors"],
     "import": ["load"],
@@ -40,18 +40,14 @@ MARKUP = """"'></title></style></svg><img src=x onerror=alert(1)><script>alert(1
 FIXED = {"kind", "status", "source", "stage", "basis", "suite", "op", "pace", "phase", "verdict", "stopped", "clock"}
 
 
-class Page(HTMLParser):
-    def __init__(self, html):
-        super().__init__()
-        self.tags, self.attributes, self.text = set(), [], ""
-        self.feed(html)
+def healthy():
+    record = read_record(FIXTURES / "calibrate-server")
+    return replace(record, warnings=[], server=replace(record.server, typical_share=0.95))
 
-    def handle_starttag(self, tag, attributes):
-        self.tags.add(tag)
-        self.attributes += attributes
 
-    def handle_data(self, data):
-        self.text += data
+def advice(gain, caveat=None):
+    change = {"setting": "--max-num-seqs", "current": 16, "proposed": 256, "flags": "--max-num-seqs 256"}
+    return SettingAdvice(**change, metric="capacity_req_s", gain=exact(gain), caveat=caveat)
 
 
 def with_text(record, text):
@@ -88,8 +84,9 @@ def test_text_stays_text_and_nothing_is_fetched(name):
     record.warnings.append(Notice("code", MARKUP))
     for html in (record_report(record), compared(read_record(FIXTURES / name), record, name)):
         page = Page(html)
-        assert not page.tags & {"script", "img", "link", "a", "iframe"}
-        assert not [key for key, _ in page.attributes if key in ("src", "href") or key.startswith("on")]
+        assert not page.tags & {"script", "img", "link", "iframe"}
+        assert not [key for key, _ in page.attributes if key == "src" or key.startswith("on")]
+        assert all(url.startswith("data:image/svg+xml;base64,") for key, url in page.attributes if key == "href")
         assert "<script>alert(1)</script>" in page.text
         assert not re.search(r"\u202e|url\((?!#)|@import", html)
 
@@ -106,20 +103,69 @@ def test_a_huge_record_stays_under_two_megabytes():
     assert len(record_report(record).encode()) < 2_000_000
 
 
-def test_the_verdict_follows_the_findings():
-    record = replace(read_record(FIXTURES / "calibrate-server"), valid=True, warnings=[])
+def test_the_fit_of_the_model_follows_the_gaps_and_leaves_the_banner_alone():
+    record = healthy()
     calm = replace(record.gaps[0], gap=0.05, flagged=False, conclusive=False)
     noisy = replace(calm, gap=-0.5, flagged=True)
     cases = [
-        ({"gaps": [calm]}, "good", "The roofline model explains this system"),
-        ({"gaps": [calm, noisy]}, "warn", "1 of 2 predictions misses by over 20%"),
-        ({"gaps": [noisy, replace(noisy, conclusive=True)]}, "bad", "2 of 2 predictions miss by over 20%"),
+        ([calm], "good", "The roofline model explains this system"),
+        ([calm, noisy], "warn", "1 of 2 predictions misses by over 20%"),
+        ([noisy, replace(noisy, conclusive=True)], "bad", "2 of 2 predictions miss by over 20%"),
+    ]
+    for gaps, tone, title in cases:
+        found = model_fit(replace(record, gaps=gaps))
+        assert (found.tone, found.title, headline(replace(record, gaps=gaps)).tone) == (tone, title, "good")
+
+
+def test_the_banner_judges_the_server():
+    record = healthy()
+    slower = replace(record.gaps[1], gap=0.4, flagged=True, conclusive=True, causes=[Cause("throttling", "Hot.")])
+    cases = [
+        ({}, "good", "This server is healthy"),
+        ({"advice": [advice(3)]}, "bad", "Unhealthy: a setting holds this server to 25% of its capacity"),
+        ({"advice": [advice(0.6)]}, "warn", "Needs attention: a setting holds this server to 62% of its capacity"),
+        ({"advice": [advice(0.1), advice(3, "accuracy")]}, "good", "This server is healthy"),
+        ({"server": replace(record.server, typical_share=0.25)}, "bad", "Unhealthy: this server runs at 25% of a"),
+        ({"server": replace(record.server, typical_share=None)}, "plain", "No fault was found"),
+        ({"warnings": [Notice("batch_cap", "m")]}, "warn", "Needs attention: the batch limit"),
+        ({"warnings": [Notice("not_separable", "m")]}, "good", "This server is healthy"),
+        ({"warnings": [Notice("front_end", "m")], "gaps": [slower]}, "bad", "Unhealthy: the GPU throttled"),
         ({"valid": False, "warnings": [Notice("c", "m", True)]}, "bad", "Invalid: do not quote these figures"),
         ({"status": "interrupted"}, "warn", "Interrupted"),
     ]
     for change, tone, title in cases:
         found = headline(replace(record, **change))
-        assert (found.tone, found.title) == (tone, title)
+        assert (found.tone, found.title[: len(title)]) == (tone, title)
+    # $2.50 an hour buys 992 x 3,600 tokens.
+    delivery = "It delivers 992 output tok/s with 256 input / 24 output tokens, for $0.700 per M output tokens."
+    assert headline(record).detail.endswith(delivery)
+
+
+def test_what_to_change_comes_before_the_fit():
+    text = Page(record_report(replace(healthy(), advice=[advice(3)], advice_notes=["Eager mode is on."]))).text
+    parts = ("What to change", "+300%", "Now: 16", "Eager mode is on.", "Does the model fit?")
+    assert [text.index(part) for part in parts] == sorted(text.index(part) for part in parts)
+
+
+def test_the_charts_show_the_percentile_that_the_objective_names():
+    record = read_record(FIXTURES / "load")
+    for run, value_ms in zip(record.runs, (11.0, 22.0, 33.0), strict=True):
+        bound = replace(run.slo.bounds[0], statistic="p95", value_ms=value_ms, limit_ms=25)
+        run.slo = replace(run.slo, bounds=[replace(bound, metric="ttft"), replace(bound, metric="itl")])
+    found = {chart.title: {one.name: [p.y for p in one.points] for one in chart.series} for chart in load_curves(record)}
+    for title in ("Time to first token", "Time between tokens"):
+        assert (found[title]["p95"], found[title]["SLO: p95 within 25 ms"]) == ([11, 22, 33], [25])
+        assert "p99" not in found[title]
+    assert "p99" in found["Time per output token"]
+
+
+def test_each_chart_saves_as_an_svg_that_stands_alone():
+    html = record_report(with_text(read_record(FIXTURES / "calibrate-server"), MARKUP))
+    assert len(saved_charts(html)) == html.count("<figure>") > 5
+    for svg in saved_charts(html):
+        assert not re.search(r"var\(|currentColor|<style|<script", svg)
+        assert "SIMULATED: llama-3.1-8b" in "".join(ElementTree.fromstring(svg).itertext())
+    assert any("Predicted mean" in svg for svg in saved_charts(html))
 
 
 def test_a_sweep_is_judged_by_its_best_valid_run_within_the_objective():
@@ -167,44 +213,16 @@ def test_any_figures_are_drawn_inside_the_frame_or_left_out(pairs, log):
         assert plot.TOP <= point.y <= plot.HEIGHT - plot.BOTTOM
 
 
-# The report has no script of its own, so a page around it does the measuring.
-PROBE = """<script>onload = () => {
-const measure = ({contentDocument: page, contentWindow: view}) => ({
-  overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
-  fetched: view.performance.getEntriesByType('resource').length,
-  active: page.querySelectorAll('script, img').length,
-  styled: view.getComputedStyle(page.getElementById('verdict')).borderLeftWidth,
-  verdict_on_first_screen: page.getElementById('verdict').getBoundingClientRect().top < 600,
-  outside: [...page.querySelectorAll('figure > svg text, figure > svg circle')].filter(mark => {
-    const a = mark.getBoundingClientRect(), b = mark.closest('figure').getBoundingClientRect();
-    return a.left < b.left || a.right > b.right || a.top < b.top || a.bottom > b.bottom;
-  }).length,
-});
-const frames = [...document.querySelectorAll('iframe')];
-document.documentElement.textContent = JSON.stringify(Object.fromEntries(frames.map(f => [f.name, measure(f)])));
-}</script>"""
-
-
 @pytest.mark.browser
 def test_every_report_in_a_browser_on_a_phone_and_a_desktop(tmp_path):
-    browser = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    if browser is None:
-        pytest.skip("needs Chromium on PATH")
-    frames = {}
+    pages = {}
     for name in (*SECTIONS, "comparison"):
         record = read_record(FIXTURES / name.replace("comparison", "load"))
         record.conditions["model"] = Condition(MARKUP, "detected")
-        html = compared(record, record, "load") if name == "comparison" else record_report(record)
-        (tmp_path / f"{name}.html").write_text(html)
-        frames |= {f"{name}-{width}": f'src="{name}.html" width="{width}" height="900"' for width in (400, 1280)}
-    probe = tmp_path / "probe.html"
-    probe.write_text(PROBE + "".join(f'<iframe name="{name}" {rest}></iframe>' for name, rest in frames.items()))
-    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"
-    flags += " disable-sync allow-file-access-from-files dump-dom" + " no-sandbox" * (os.geteuid() == 0)
-    command = [browser, *(f"--{flag}" for flag in flags.split()), f"--user-data-dir={tmp_path / 'profile'}"]
-    shown = subprocess.run([*command, probe.as_uri()], capture_output=True, text=True, timeout=120)
-    sound = {"overflow": 0, "fetched": 0, "active": 0, "styled": "5px", "verdict_on_first_screen": True, "outside": 0}
-    assert json.loads(Page(shown.stdout).text) == dict.fromkeys(frames, sound)
+        pages[name] = compared(record, record, "load") if name == "comparison" else record_report(record)
+    crowded = replace(healthy(), advice=[advice(30), advice(0.2, "assumption")])
+    crowded.runs = [replace(run, output_tok_s=1e6 * run.output_tok_s) for run in crowded.runs * 5]
+    assert_sound(pages | {"crowded": record_report(crowded)}, tmp_path)
 
 
 def test_the_verdict_on_a_search_is_its_answer_and_not_its_fastest_trial(tmp_path):
