@@ -6,7 +6,15 @@ from dataclasses import replace
 from roofcal.results import figures
 from roofcal.results.figures import Shown
 from roofcal.results.health import Headline, Tone, health
-from roofcal.results.labels import bound_label, condition_value, counts_label, lengths_label, load_label, metric_label, slo_label
+from roofcal.results.labels import (
+    bound_label,
+    condition_value,
+    counts_label,
+    lengths_label,
+    load_label,
+    metric_label,
+    slo_label,
+)
 from roofcal.results.schema.findings import Notice
 from roofcal.results.schema.record import Record
 from roofcal.results.schema.runs import Run

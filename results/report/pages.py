@@ -74,9 +74,7 @@ def comparison_report(comparison: Comparison, baseline: Record, candidate: Recor
                 ("Candidate", comparison.candidate, candidate),
             )
         ],
-        headline=Headline(
-            tones.get(status, "warn"), f"Gate {status}" if gate else status.capitalize(), reason
-        ),
+        headline=Headline(tones.get(status, "warn"), f"Gate {status}" if gate else status.capitalize(), reason),
         gate_notes=[
             labels.check_text(check) for check in (gate.checks if gate else ()) if check.status == "inconclusive"
         ],

@@ -71,7 +71,9 @@ def assert_sound(pages, folder):
     (folder / "saved.html").write_text(f'<meta charset="utf-8">{saved}')
     frames["saved"] = 'src="saved.html" width="1280"'
     probe = folder / "probe.html"
-    probe.write_text(_PROBE + "".join(f'<iframe name="{n}" {rest} height="900"></iframe>' for n, rest in frames.items()))
+    probe.write_text(
+        _PROBE + "".join(f'<iframe name="{n}" {rest} height="900"></iframe>' for n, rest in frames.items())
+    )
     flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"
     flags += " disable-sync allow-file-access-from-files dump-dom" + " no-sandbox" * (os.geteuid() == 0)
     command = [browser, *(f"--{flag}" for flag in flags.split()), f"--user-data-dir={folder / 'profile'}"]

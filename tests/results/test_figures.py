@@ -42,7 +42,7 @@ def test_routing_skew_and_all_reduce_show_where_they_apply():
     (dense,) = read_record(FIXTURES / "fit").fits
     sparse = replace(dense, tp=2, shape={"experts": 8})
     added = figures.series_factors(sparse).keys() - figures.series_factors(dense).keys()
-    assert added == {"allreduce_latency_s", "routing_skew"}
+    assert added == {"allreduce_latency_s", "routing_skew", "expert_efficiency", "expert_mfu"}
 
 
 @pytest.mark.parametrize(("tp", "value", "note"), [(1, "0.640", "0.320 to 0.960"), (2, "0.960", "0.640 to 1.28")])

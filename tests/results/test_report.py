@@ -152,7 +152,9 @@ def test_the_charts_show_the_percentile_that_the_objective_names():
     for run, value_ms in zip(record.runs, (11.0, 22.0, 33.0), strict=True):
         bound = replace(run.slo.bounds[0], statistic="p95", value_ms=value_ms, limit_ms=25)
         run.slo = replace(run.slo, bounds=[replace(bound, metric="ttft"), replace(bound, metric="itl")])
-    found = {chart.title: {one.name: [p.y for p in one.points] for one in chart.series} for chart in load_curves(record)}
+    found = {
+        chart.title: {one.name: [p.y for p in one.points] for one in chart.series} for chart in load_curves(record)
+    }
     for title in ("Time to first token", "Time between tokens"):
         assert (found[title]["p95"], found[title]["SLO: p95 within 25 ms"]) == ([11, 22, 33], [25])
         assert "p99" not in found[title]
