@@ -9,7 +9,7 @@ from msgspec import structs
 from roofcal.calibration.decide.traffic import Traffic
 from roofcal.calibration.model.limits import limits
 from roofcal.calibration.model.scenario import Scenario
-from roofcal.calibration.model.simulation import simulate
+from roofcal.calibration.model.simulation import simulate, stated_hits
 from roofcal.calibration.model.step import Chunk, step_timer
 from roofcal.calibration.specs.pools import prefill_pool
 from roofcal.results.metrics.slo import Slo
@@ -65,15 +65,11 @@ def run_trial(replica: Scenario, replicas: int, traffic: Traffic, slo: Slo, most
             raise OutOfWork
         return step_s(sequences, context_tokens, chunks)
 
-    schedule, stated = excerpt.schedule, traffic.cached_share
-    hits = (
-        None if stated is None else np.maximum(stated * schedule.prompt_tokens, schedule.prefix_tokens).astype(np.int32)
-    )
     samples = simulate(
         deployment,
         replica.factors,
-        schedule,
-        cached_tokens=hits,
+        excerpt.schedule,
+        cached_tokens=stated_hits(excerpt.schedule, traffic.cached_share),
         timer=counted,
         fleet=replicas,
         pause_share=excerpt.pause_share,

@@ -153,6 +153,13 @@ class _Job:
         return workers
 
 
+def stated_hits(schedule: Schedule, cached_share: float | None) -> Counts | None:
+    """Each request's cache hits at a stated hit rate, which is never below its fixed prefix."""
+    if cached_share is None:
+        return None
+    return np.array(np.maximum(cached_share * schedule.prompt_tokens, schedule.prefix_tokens), np.int32)
+
+
 def _limits_for(deployment: Deployment, schedule: Schedule) -> Limits:
     """The limits, with the cache scaled by what these requests hold: less with windows, more with a state."""
     caps = limits(deployment)

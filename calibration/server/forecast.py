@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from roofcal.calibration.gaps import take_gap
 from roofcal.calibration.model.prefix_cache import ideal_hit_tokens, sharing
 from roofcal.calibration.model.routing import route
-from roofcal.calibration.model.simulation import Simulation, simulate
+from roofcal.calibration.model.simulation import Simulation, simulate, stated_hits
 from roofcal.calibration.model.step import Chunk, Factors, step_timer
 from roofcal.calibration.server.probe_times import mean_estimate
 from roofcal.calibration.specs.deployment import Deployment
@@ -45,20 +45,17 @@ class Simulator:
             self.deployment,
             self.factors,
             schedule,
-            cached_tokens=self._stated_hits(schedule) if self.cached_tokens is None else self.cached_tokens,
+            cached_tokens=stated_hits(schedule, self.cached_share)
+            if self.cached_tokens is None
+            else self.cached_tokens,
             delay_s=self.delay_s,
             late_tokens=self.late_tokens,
             timer=modelled if self.slowdown == 1 else slowed,
         )
 
-    def _stated_hits(self, schedule: Schedule) -> NDArray[np.int32] | None:
-        if self.cached_share is None:
-            return None
-        return np.array(np.maximum(self.cached_share * schedule.prompt_tokens, schedule.prefix_tokens), np.int32)
-
     def hit_tokens(self, schedule: Schedule) -> NDArray[np.int32]:
         """Each request's cache hits if nothing is evicted."""
-        if (stated := self._stated_hits(schedule)) is not None:
+        if (stated := stated_hits(schedule, self.cached_share)) is not None:
             return stated
         shared, warm = sharing(schedule)
         shared = route(schedule, shared, self.deployment.routing, self.deployment.replicas)[1]

@@ -67,6 +67,8 @@ def _facts(run: Run) -> Iterator[tuple[str, str]]:
     if run.cached_share is not None:
         source = ", by the server's metrics" * (run.cached_tokens is None)
         yield "cache hits", f"{percent(run.cached_share)} of prompt tokens{source}"
+    if run.server and run.server.acceptance_length:
+        yield "speculation", f"acceptance length {figure(run.server.acceptance_length)}, by the server's metrics"
     if run.slo:
         yield "goodput", f"{figure(run.goodput_req_s)} req/s"
         for bound in run.slo.bounds:
