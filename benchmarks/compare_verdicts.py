@@ -7,12 +7,10 @@ usage: python -m benchmarks.compare_verdicts simulated [PAIRS]   the scheduler s
 A folder as the last argument keeps the records of `served` and `cpu`, and records already in it are used again.
 """
 
-import re
 import subprocess
 import sys
 import tempfile
 from collections import Counter
-from contextlib import contextmanager
 from itertools import combinations, product
 from pathlib import Path
 
@@ -22,6 +20,7 @@ import numpy as np
 from roofcal.calibration.device.summary import rederive
 from roofcal.calibration.model.simulation import simulate
 from roofcal.calibration.model.step import Factors, step_timer
+from roofcal.harness.api import serve
 from roofcal.harness.archive.select import read_selected
 from roofcal.harness.flags.archive import Filters
 from roofcal.harness.resolve import resolve_deployment
@@ -39,7 +38,7 @@ ROOFCAL = [sys.executable, "-m", "roofcal.harness"]
 DEPLOYMENT = resolve_deployment(gpu="h100", model="llama-3.1-8b", engine="vllm", max_batch=64)
 FACTORS = Factors(bandwidth_efficiency=0.7, kv_efficiency=0.7, mfu=0.5)
 REQUESTS = 600
-# Name, rate and clients. The server takes about 50 of these requests a second.
+# Name, rate and clients. The server takes about 50 of these requests per second.
 LOADS = (
     ("25% of capacity", 12.5, None),
     ("60% of capacity", 30.0, None),
@@ -114,14 +113,8 @@ def simulated(folder, pairs=40):
             report(f"{load[0]}, {name}", found[other_seed, 1.0], found[other_seed, SLOWER])
 
 
-@contextmanager
 def server(slowdown):
-    factors = ["--bandwidth-efficiency", str(0.35 / slowdown), "--mfu", str(0.25 / slowdown)]
-    with subprocess.Popen([*ROOFCAL, "serve", "--port", "0", *factors], stdout=subprocess.PIPE, text=True) as process:
-        try:
-            yield re.search(r"http://\S+", process.stdout.readline())[0]
-        finally:
-            process.terminate()
+    return serve(port=0, bandwidth_efficiency=0.35 / slowdown, mfu=0.25 / slowdown)
 
 
 def stored_in(archive):
@@ -166,7 +159,7 @@ def cpu(folder, repeats=10):
             [compare([usual[i] for i in old], [side[i] for i in new]).verdict for old, new in splits]
             for side in (usual, slow)
         )
-        report(f"CPU calibration, {size} a side", unchanged, regressed)
+        report(f"CPU calibration, {size} per side", unchanged, regressed)
 
 
 if __name__ == "__main__":

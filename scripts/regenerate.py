@@ -8,7 +8,6 @@ Use it only for a version that has not been released: the records of a released 
 
 import argparse
 import json
-import re
 import shutil
 import subprocess
 import sys
@@ -18,6 +17,7 @@ from pathlib import Path
 
 import msgspec
 
+import roofcal
 from roofcal.results.schema.codes import CAUSES, WARNINGS
 from roofcal.results.schema.conditions import Condition
 from roofcal.results.schema.record import FORMAT_VERSION
@@ -109,15 +109,10 @@ def make_records(scratch):
         sys.exit(f"{name} came out unusable {ATTEMPTS} times. Run this on a quiet machine.")
 
     measure("calibrate-device", "calibrate --quick --device cpu")
-    serve = [*ROOFCAL, "serve", "--port", "0", "--bandwidth-efficiency", "0.4", "--mfu", "0.3", "--max-batch", "16"]
-    with subprocess.Popen(serve, stdout=subprocess.PIPE, text=True) as server:
-        try:
-            url = re.search(r"http://\S+", server.stdout.readline())[0]
-            load = f"--url {url} --prompt-tokens 256 --output-tokens 24 --price 2.5"
-            measure("load", f"load {load} --rate 4,12,24 --duration 4 --slo ttft.p99=250ms,tpot.p99=20ms --dtype bf16")
-            measure("calibrate-server", f"calibrate --quick {load}")
-        finally:
-            server.terminate()
+    with roofcal.serve(port=0, bandwidth_efficiency=0.4, mfu=0.3, max_batch=16) as url:
+        load = f"--url {url} --prompt-tokens 256 --output-tokens 24 --price 2.5"
+        measure("load", f"load {load} --rate 4,12,24 --duration 4 --slo ttft.p99=250ms,tpot.p99=20ms --dtype bf16")
+        measure("calibrate-server", f"calibrate --quick {load}")
     run("load", "results export --out runs.csv")
     run("fit", "fit runs.csv --out predicted.csv")
     (scratch / "vllm.json").write_text(json.dumps(vllm_result(next((scratch / "load").iterdir()))))

@@ -1,5 +1,4 @@
 import os
-import re
 import signal
 import subprocess
 import sys
@@ -50,12 +49,10 @@ def roofcal(tmp_path):
 @pytest.fixture
 def served_url():
     """The URL of a `roofcal serve` of the test's own. Its small batch keeps a calibration short."""
-    command = [sys.executable, "-m", "roofcal.harness", "serve", "--port", "0", "--max-batch", "64"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
-        try:
-            yield re.search(r"http://\S+", server.stdout.readline())[0]
-        finally:
-            server.terminate()
+    from roofcal.harness.api import serve
+
+    with serve(port=0, max_batch=64) as url:
+        yield url
 
 
 @pytest.fixture
