@@ -1,4 +1,4 @@
-/* A plain read loop: the sum of a buffer on the given threads. Prints the median bytes a second. */
+/* A plain read loop: the sum of a buffer on the given threads. Prints the median bytes/s. */
 #include <omp.h>
 #include <stdint.h>
 #include <stdio.h>

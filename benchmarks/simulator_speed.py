@@ -1,4 +1,4 @@
-"""How many times faster than real time the scheduler simulation runs ten minutes at 20 requests a second."""
+"""How many times faster than real time the scheduler simulation runs ten minutes at 20 requests/s."""
 
 import time
 

@@ -9,8 +9,6 @@ from pathlib import Path
 from roofcal.kernels.cpu_info import cpu_field, cpu_name, read_or_empty, usable_cores
 from roofcal.results.schema.conditions import Condition, Conditions, detected, unknown
 
-__all__ = ["host_conditions", "usable_cores"]
-
 _LIBRARIES = ("roofcal", "torch", "triton", "numpy", "scipy", "nvidia-ml-py", "uvloop", "httptools")
 
 

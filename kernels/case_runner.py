@@ -18,7 +18,7 @@ from roofcal.kernels import stop_rule, timing, work
 from roofcal.kernels.nvml import Watcher, error_counts
 from roofcal.kernels.protocol import Order, Response, first_line
 from roofcal.kernels.small_ops import PlainOps
-from roofcal.kernels.turns import Turns
+from roofcal.kernels.turns import Interleaver
 from roofcal.kernels.workspace import Work, Workspace
 from roofcal.results.schema.device import Case, CaseSamples
 
@@ -42,12 +42,12 @@ class CaseRunner:
         else:
             torch.set_num_threads(setup.device.threads)
         self.space = Workspace(setup, self.device)
-        self._turns = Turns(self._flush_cache, self.space.clock)
+        self._turns = Interleaver(self._flush_cache, self.space.clock)
 
     def run(self, order: Order) -> Response:
         """Whatever goes wrong with a case is its reason for a skip."""
         fault: Literal["capture", "crash"] | None = None
-        with warnings.catch_warnings(record=True) as told:
+        with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             try:
                 return Response(self._take_turn(order) if self.setup.interleaved else self._measure(order))
@@ -56,7 +56,7 @@ class CaseRunner:
             except (torch.OutOfMemoryError, MemoryError):
                 reason = "out of memory"
             except Exception as error:  # torch, Triton and its compiler each raise their own kinds
-                reason = _why_no_backend(told, order.case.backend) or first_line(error)
+                reason = _why_no_backend(caught, order.case.backend) or first_line(error)
         if fault is None and not self._recover():
             fault = "crash"
         return Response(CaseSamples(case=order.case, skipped=reason), fault)
@@ -170,9 +170,9 @@ def _waited_share(before_s: dict[str, float], spent_s: float) -> float | None:
     return min(max(waits_s) / spent_s, 1.0) if waits_s else None
 
 
-def _why_no_backend(told: list[warnings.WarningMessage], backend: str) -> str | None:
+def _why_no_backend(caught: list[warnings.WarningMessage], backend: str) -> str | None:
     """torch raises only "No available kernel". The reason is the warning after the one that names the backend."""
-    texts = [str(warning.message).partition(" (Triggered")[0] for warning in told]
+    texts = [str(warning.message).partition(" (Triggered")[0] for warning in caught]
     for heading, reason in pairwise(texts):
         if backend and backend.removesuffix("_gqa") in heading.lower() and "not used because" in heading:
             return reason[:200]

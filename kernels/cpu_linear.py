@@ -7,7 +7,7 @@ from torch import Tensor
 
 Product = Callable[[Tensor], Tensor]
 
-# The batch that oneDNN packs for. Told of a single row, it keeps the plain layout, which streams at half the rate.
+# The batch that oneDNN packs for. Given a single row, it keeps the plain layout, which streams at half the rate.
 _PACKING_ROWS = 256
 
 

@@ -11,28 +11,28 @@ from roofcal.kernels import cpu_info, nvml, processes
 from roofcal.results.errors import InputError
 from roofcal.results.schema.conditions import detected
 
-_USUAL_CACHE_BYTES = 32 * 2**20  # where the system does not tell
+_USUAL_CACHE_BYTES = 32 * 2**20  # where the system does not report it
 _OWN_BYTES = 3 * 2**30  # the most that the driver's reserve and our own context take of an idle GPU
 
 
 def choose_device(wanted: str, count: int | None, *, allow_busy: bool) -> tuple[DeviceInfo, tuple[int, ...]]:
     """The device for `auto`, `cpu`, `cuda` or `cuda:N`, and the GPUs to load at once, where there are several."""
-    cards = [] if wanted == "cpu" else nvml.local_cards()
+    gpus = [] if wanted == "cpu" else nvml.local_cards()
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES", "all").strip() in ("", "-1")
-    if wanted == "cpu" or (wanted == "auto" and (hidden or not (cards or _has_cuda_driver()))):
+    if wanted == "cpu" or (wanted == "auto" and (hidden or not (gpus or _has_cuda_driver()))):
         return _cpu(count)
-    busy = {card.uuid: _describe_use(card) for card in cards if card.busy}
+    busy = {gpu.uuid: _describe_use(gpu) for gpu in gpus if gpu.busy}
     index = int(wanted.partition(":")[2] or 0)
     survey = processes.survey(index, [] if allow_busy else list(busy))
-    if not survey.cards and wanted == "auto" and not cards:
+    if not survey.gpus and wanted == "auto" and not gpus:
         return _cpu(count)
-    if not survey.cards:
-        found = f"the driver shows a {cards[0].name}, but" if cards else "there is no CUDA device:"
+    if not survey.gpus:
+        found = f"the driver shows a {gpus[0].name}, but" if gpus else "there is no CUDA device:"
         raise InputError(f"{found} {survey.reason}. Install a torch that matches the driver, or use --device cpu.")
-    if index >= len(survey.cards):
-        raise InputError(f"there is no cuda:{index}. The last device is cuda:{len(survey.cards) - 1}.")
-    device = survey.cards[index]
-    idle = [card.index for card in survey.cards if card.uuid not in busy and card.index != index]
+    if index >= len(survey.gpus):
+        raise InputError(f"there is no cuda:{index}. The last device is cuda:{len(survey.gpus) - 1}.")
+    device = survey.gpus[index]
+    idle = [gpu.index for gpu in survey.gpus if gpu.uuid not in busy and gpu.index != index]
     if use := busy.get(device.uuid) or _unlisted_use(device):
         if not allow_busy:
             other = f"Use --device cuda:{idle[0]}" if idle else "Stop it"
@@ -41,7 +41,7 @@ def choose_device(wanted: str, count: int | None, *, allow_busy: bool) -> tuple[
                 f" a server down. {other}, or insist with --allow-busy."
             )
         device = replace(device, shared_with=use)
-    return device, _group(survey.cards, device, idle, 1 if count is None and ":" in wanted else count)
+    return device, _group(survey.gpus, device, idle, 1 if count is None and ":" in wanted else count)
 
 
 def _has_cuda_driver() -> bool:
@@ -53,9 +53,9 @@ def _has_cuda_driver() -> bool:
     return True
 
 
-def _describe_use(card: nvml.LocalCard) -> str:
-    holder = f"process {', '.join(map(str, card.pids[:3]))}" if card.pids else "another process"
-    return holder + (f" holds {card.used_bytes / 1e9:.1f} GB" if card.used_bytes else " is running on it")
+def _describe_use(gpu: nvml.LocalCard) -> str:
+    holder = f"process {', '.join(map(str, gpu.pids[:3]))}" if gpu.pids else "another process"
+    return holder + (f" holds {gpu.used_bytes / 1e9:.1f} GB" if gpu.used_bytes else " is running on it")
 
 
 def _unlisted_use(device: DeviceInfo) -> str | None:
@@ -64,9 +64,9 @@ def _unlisted_use(device: DeviceInfo) -> str | None:
     return f"another process holds about {used / 1e9:.0f} GB" if used > _OWN_BYTES else None
 
 
-def _group(cards: list[DeviceInfo], device: DeviceInfo, idle: list[int], count: int | None) -> tuple[int, ...]:
+def _group(gpus: list[DeviceInfo], device: DeviceInfo, idle: list[int], count: int | None) -> tuple[int, ...]:
     """The GPUs to load at once: idle ones of the same model. MIG slices cannot reach each other."""
-    group = [device.index, *(index for index in idle if cards[index].name == device.name and not device.mig)]
+    group = [device.index, *(index for index in idle if gpus[index].name == device.name and not device.mig)]
     if count is not None and count > len(group):
         raise InputError(f"--cards {count} is more than the {len(group)} idle {device.name} here. Ask for fewer.")
     return tuple(group[:count]) if len(group[:count]) > 1 else ()

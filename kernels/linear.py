@@ -23,7 +23,7 @@ _CHUNK_ELEMENTS = 2**24
 class Operand(NamedTuple):
     """Rows of k values. fp8 has one scale, or one for each row or block.
 
-    nvfp4 has two values a byte, a tiled fp8 scale for every 16, and a global scale that keeps those in fp8's range.
+    nvfp4 has two values per byte, a tiled fp8 scale for every 16, and a global scale that keeps those in fp8's range.
     """
 
     data: Tensor

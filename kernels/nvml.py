@@ -38,7 +38,7 @@ Question = Callable[[Any], Any]
 
 
 class LocalCard(Struct, frozen=True):
-    """`pids` is empty, and the sizes are None, where NVML will not tell."""
+    """`pids` is empty, and the sizes are None, where NVML does not report them."""
 
     name: str
     uuid: str
@@ -84,7 +84,7 @@ def _pids(handle: Any) -> tuple[int, ...]:
 def local_cards() -> list[LocalCard]:
     """List every GPU that the driver shows, without making a CUDA context."""
     count = 0 if _start() else _answer(None, lambda _: pynvml.nvmlDeviceGetCount()) or 0
-    cards = []
+    gpus = []
     for handle in (_answer(index, pynvml.nvmlDeviceGetHandleByIndex) for index in range(count)):
         if handle is None:
             continue
@@ -92,10 +92,10 @@ def local_cards() -> list[LocalCard]:
             handle, lambda h: pynvml.nvmlDeviceGetMemoryInfo(h, pynvml.nvmlMemory_v2), pynvml.nvmlDeviceGetMemoryInfo
         )
         name, uuid = (_answer(handle, ask) or "" for ask in (pynvml.nvmlDeviceGetName, pynvml.nvmlDeviceGetUUID))
-        cards.append(
+        gpus.append(
             LocalCard(name, uuid, _answer(handle, _pids) or (), memory and memory.used, memory and memory.total)
         )
-    return cards
+    return gpus
 
 
 def _find(uuid: str) -> Condition:
@@ -142,7 +142,7 @@ _FACTS: dict[str, Question] = {
 }
 
 
-def card_conditions(uuid: str) -> Conditions:
+def gpu_conditions(uuid: str) -> Conditions:
     found = _find(uuid)
     return {f"device.{name}": found if found.value is None else _ask(found.value, ask) for name, ask in _FACTS.items()}
 

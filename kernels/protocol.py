@@ -33,7 +33,7 @@ class Response(Struct, frozen=True):
 class Survey(Struct, frozen=True):
     """The GPUs that torch can use, or why there are none."""
 
-    cards: list[DeviceInfo]
+    gpus: list[DeviceInfo]
     reason: str = ""
 
 

@@ -70,9 +70,9 @@ def _uuid(index: int) -> str:
 
 def run_rank(setup: DeviceSetup, orders: list[Order], keep: Callable[[CaseSamples], None]) -> None:
     rank, cuda = int(os.environ["RANK"]), setup.device.kind == "cuda"
-    card = setup.cards[rank]
+    gpu = setup.cards[rank]
     if cuda:
-        device = replace(setup.device, index=card, uuid=_uuid(card))
+        device = replace(setup.device, index=gpu, uuid=_uuid(gpu))
     else:
         device = replace(setup.device, threads=max(1, setup.device.threads // len(setup.cards)))
     bench = CaseRunner(replace(setup, device=device))
@@ -81,13 +81,13 @@ def run_rank(setup: DeviceSetup, orders: list[Order], keep: Callable[[CaseSample
     reductions = [order.case for order in orders if order.case.op == "all_reduce"]
     for order in orders[: len(orders) - len(reductions)]:
         dist.barrier()
-        keep(replace(bench.run(order).samples, card=card))
+        keep(replace(bench.run(order).samples, card=gpu))
     members = list(range(reductions[0].batch))
     group = dist.new_group(members, timedelta(seconds=60), "cpu:gloo,cuda:nccl" if cuda else "gloo")
     for case in reductions if rank in members else ():
         samples = all_reduce_samples(case, group, bench.device)
         if rank == 0 and cuda and case is reductions[-1]:  # the links have now carried all of their traffic
-            samples = replace(samples, error_counts={gpu: error_counts(_uuid(gpu)) for gpu in setup.cards})
+            samples = replace(samples, error_counts={index: error_counts(_uuid(index)) for index in setup.cards})
         if rank == 0:
             keep(samples)
     dist.barrier()

@@ -12,7 +12,7 @@ import torch
 
 from roofcal.calibration.device.setup import DeviceInfo
 from roofcal.calibration.specs.gpus import pin_rate_bytes_per_s
-from roofcal.kernels.nvml import card_conditions
+from roofcal.kernels.nvml import gpu_conditions
 from roofcal.kernels.protocol import Survey, first_line
 from roofcal.results.schema.conditions import Conditions, detected, unknown
 
@@ -39,14 +39,14 @@ def is_stand_in(conditions: Conditions) -> bool:
 
 
 def describe(index: int, *, measured: bool, untouched: list[str]) -> DeviceInfo:
-    card = torch.cuda.get_device_properties(index)
-    uuid, capability = f"GPU-{card.uuid}", (card.major, card.minor)
-    bus_bits, clock_hz = getattr(card, "memory_bus_width", 0), getattr(card, "memory_clock_rate", 0) * 1e3
+    gpu = torch.cuda.get_device_properties(index)
+    uuid, capability = f"GPU-{gpu.uuid}", (gpu.major, gpu.minor)
+    bus_bits, clock_hz = getattr(gpu, "memory_bus_width", 0), getattr(gpu, "memory_clock_rate", 0) * 1e3
     pin_rate = pin_rate_bytes_per_s(bus_bits=bus_bits, memory_clock_hz=clock_hz) or None
-    conditions = card_conditions(uuid) | {
+    conditions = gpu_conditions(uuid) | {
         "device.uuid": detected(uuid),
-        "device.capability": detected(f"{card.major}.{card.minor}"),
-        "device.multiprocessors": detected(card.multi_processor_count),
+        "device.capability": detected(f"{gpu.major}.{gpu.minor}"),
+        "device.multiprocessors": detected(gpu.multi_processor_count),
         "device.pin_rate_bytes_per_s": detected(pin_rate, "2 x memory clock x bus width")
         if pin_rate
         else unknown("the GPU does not report its memory bus"),
@@ -55,16 +55,16 @@ def describe(index: int, *, measured: bool, untouched: list[str]) -> DeviceInfo:
     }
     return DeviceInfo(
         kind="cuda",
-        name=card.name,
+        name=gpu.name,
         index=index,
         uuid=uuid,
         capability=capability,
-        memory_bytes=card.total_memory,
+        memory_bytes=gpu.total_memory,
         free_bytes=torch.cuda.mem_get_info(index)[0] if measured and uuid not in untouched else 0,
-        cache_bytes=card.L2_cache_size,
+        cache_bytes=gpu.L2_cache_size,
         pin_rate_bytes_per_s=pin_rate,
-        lacks=_lacks(card.name, capability),
-        mig="MIG" in card.name.split() or conditions["device.mig"].value is True,
+        lacks=_lacks(gpu.name, capability),
+        mig="MIG" in gpu.name.split() or conditions["device.mig"].value is True,
         simulated=is_stand_in(conditions),
         conditions=conditions,
     )
@@ -74,10 +74,10 @@ def survey(measured: int, untouched: list[str]) -> Survey:
     if torch.version.cuda is None:
         return Survey([], f"torch {torch.__version__} was built without CUDA")
     try:
-        with warnings.catch_warnings(record=True) as told:  # such as a driver that is too old
+        with warnings.catch_warnings(record=True) as caught:  # such as a driver that is too old
             warnings.simplefilter("always")
             if not torch.cuda.is_available():
-                return Survey([], str(told[0].message).split(". ")[0] if told else "torch sees no CUDA device")
+                return Survey([], str(caught[0].message).split(". ")[0] if caught else "torch sees no CUDA device")
         indices = range(torch.cuda.device_count())
         return Survey([describe(index, measured=index == measured, untouched=untouched) for index in indices])
     except RuntimeError as error:

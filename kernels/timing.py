@@ -40,7 +40,7 @@ def wall_sampler(calls: Sequence[Call], clock: Callable[[], float] = time.perf_c
 
 
 def core_waits_s() -> dict[str, float]:
-    """How long each thread of this process has been ready to run with no core to run on, where Linux tells."""
+    """How long each thread of this process has been ready to run with no core to run on, where Linux reports it."""
     waits_s = {}
     for path in Path("/proc/self/task").glob("*/schedstat"):
         with suppress(OSError, IndexError, ValueError):

@@ -10,7 +10,7 @@ from roofcal.kernels.timing import Call
 from roofcal.results.schema.device import Case
 
 
-class Turns:
+class Interleaver:
     """The cases that have been built. `flush` reads enough other memory to empty the cache."""
 
     def __init__(self, flush: Call, clock: Callable[[], float]) -> None:

@@ -13,13 +13,13 @@ HOURS_A_DAY = 24
 
 
 @dataclass(frozen=True)
-class Period:
+class DemandPeriod:
     start_hour: float
     hours: float
     share: float  # of the peak rate
 
 
-def mean_share(day: list[Period]) -> float:
+def mean_share(day: list[DemandPeriod]) -> float:
     return sum(period.hours * period.share for period in day) / HOURS_A_DAY
 
 

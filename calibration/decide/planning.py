@@ -30,7 +30,7 @@ Kind = tuple[str, str, str]  # a GPU, and the precisions of the weights and the 
 
 
 @dataclass(frozen=True)
-class Budget:
+class SearchBudget:
     """In units of `FleetRun.work`: when to begin no more layouts for the lead or a lesser rank, and when to stop."""
 
     winner: float
@@ -174,7 +174,7 @@ def search(
     screened: list[Candidate | Rejection],
     confirm: Confirm,
     goal: Goal,
-    budget: Budget,
+    budget: SearchBudget,
     progress: Callable[[Fleet], None],
     to_beat_usd: float = math.inf,
 ) -> Ranking:
@@ -231,7 +231,7 @@ def _cheapest_usd(fleets: Iterable[Fleet]) -> float:
 
 
 def _next(
-    pending: list[Candidate], passed: list[Fleet], work: float, budget: Budget, to_beat_usd: float
+    pending: list[Candidate], passed: list[Fleet], work: float, budget: SearchBudget, to_beat_usd: float
 ) -> tuple[Candidate, float] | None:
     """A layout and the cost that it must beat: first for the lead, then within its own GPU and precisions."""
     lead_usd = min(to_beat_usd, _cheapest_usd(passed))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from roofcal.calibration.device.setup import DeviceSetup
 from roofcal.results.schema.device import CaseSamples, HealthCheck
 
-# NVIDIA DCGM's limits: 8 PCIe replays a minute, and no NVLink replay or recovery.
+# NVIDIA DCGM's limits: 8 PCIe replays per minute, and no NVLink replay or recovery.
 _PCIE_REPLAYS_PER_S = 8 / 60
 _SHORTEST_RUN_S = 60.0
 

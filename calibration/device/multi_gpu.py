@@ -75,7 +75,7 @@ def all_reduce_summary(fits: Fits, timed: Sequence[CaseSummary]) -> AllReduce | 
 
 
 def with_latency_split_out(report: DeviceReport, summary: PassSummary) -> PassSummary:
-    """Add a pass's tok/s without the fixed cost of its two all-reduces a layer.
+    """Add a pass's tok/s without the fixed cost of its two all-reduces per layer.
 
     NCCL takes 19 µs for a small message on 8 H100s where vLLM's own kernel takes 5, so an engine lies between the two.
     """

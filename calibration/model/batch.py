@@ -41,7 +41,7 @@ class Batch(NamedTuple):
         return self.decode_s + self.prefill_steps * (self.prefill_step_s - self.decode_s)
 
 
-class Outcome(NamedTuple):
+class OperatingPoint(NamedTuple):
     """What one replica does under a load."""
 
     batch: float

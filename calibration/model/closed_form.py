@@ -10,7 +10,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from roofcal.calibration.model.batch import Batch, Outcome, Replica
+from roofcal.calibration.model.batch import Batch, OperatingPoint, Replica
 from roofcal.calibration.model.limits import Limits, limits
 from roofcal.calibration.model.memory import held_tokens
 from roofcal.calibration.model.pools import Pools
@@ -77,7 +77,7 @@ def _closed_wait(replica: Replica, batch: Batch, bunched: bool) -> tuple[float, 
     return wait_s - max(0.0, prefill_s - others_s), min(prefill_s, others_s)
 
 
-def _closed(replica: Replica, clients: float, workload: Workload) -> Outcome:
+def _closed(replica: Replica, clients: float, workload: Workload) -> OperatingPoint:
     batch = replica.batch(min(clients, replica.largest))
     wait_s, waited_prefill_s = _closed_wait(replica, batch, workload.equal_lengths) if clients > 1 else (0.0, 0.0)
     first_round = 1 / max(1.0, workload.requests_per_client or math.inf)
@@ -89,17 +89,17 @@ def _closed(replica: Replica, clients: float, workload: Workload) -> Outcome:
     tpot_s = replica.tpot_s(batch, burst_s + missed_s)
     ttft_s = batch.first_token_s + burst_s + max(replica.front_s + wait_s, queue_s * (1 - first_round))
     req_s = min(batch.req_s, clients / (ttft_s + (replica.output - 1) * tpot_s))
-    return Outcome(batch.size, req_s, ttft_s, tpot_s, batch.prefill_s, clients > replica.room)
+    return OperatingPoint(batch.size, req_s, ttft_s, tpot_s, batch.prefill_s, clients > replica.room)
 
 
-def _offline(replica: Replica) -> Outcome:
+def _offline(replica: Replica) -> OperatingPoint:
     """The wait for a place depends on how many were queued, so TTFT counts from admission."""
     full = replica.full
     ttft_s = replica.front_s + full.first_token_s
-    return Outcome(full.size, full.req_s, ttft_s, replica.tpot_s(full), full.prefill_s, True)
+    return OperatingPoint(full.size, full.req_s, ttft_s, replica.tpot_s(full), full.prefill_s, True)
 
 
-def _static(replica: Replica, deployment: Deployment, prefix: float, requests: float) -> Outcome:
+def _static(replica: Replica, deployment: Deployment, prefix: float, requests: float) -> OperatingPoint:
     """Prefill the whole batch, then decode it. One that outgrows the cache runs in waves."""
     caps, steps = replica.caps, replica.steps
     whole = held_tokens(deployment, replica.final_context - prefix * caps.prefix_caching)
@@ -112,10 +112,12 @@ def _static(replica: Replica, deployment: Deployment, prefix: float, requests: f
     tpot_s = steps.mean_s(size, replica.context)
     wave_s = prefill_s + (replica.output - 1) * tpot_s
     ttft_s = replica.front_s + prefill_s + (waves - 1) / 2 * wave_s
-    return Outcome(size, requests / (replica.front_s + waves * wave_s), ttft_s, tpot_s, prefill_s / size, waves > 1)
+    return OperatingPoint(
+        size, requests / (replica.front_s + waves * wave_s), ttft_s, tpot_s, prefill_s / size, waves > 1
+    )
 
 
-def _open(replica: Replica, rate: float, ticks: float) -> Outcome:
+def _open(replica: Replica, rate: float, ticks: float) -> OperatingPoint:
     if rate >= replica.full.req_s:
         return _offline(replica)._replace(ttft_s=math.inf)
     from roofcal.calibration.model.open_loop import open_loop  # it needs numpy, which closed loops can do without

@@ -21,7 +21,7 @@ _MOST_SKEW = 30.0  # beyond it the powers overflow, and hardly more experts are 
 _STATE_FLOPS = 6  # a token decays each element of a recurrent state, adds to it and reads it out
 
 
-class Stored(NamedTuple):
+class WeightGroup(NamedTuple):
     """The weights of one part of the layers that are in one precision."""
 
     part: Part
@@ -105,7 +105,7 @@ def _precisions(shape: ModelShape, dtype: str, part: Part) -> list[tuple[str, fl
 
 
 @lru_cache(maxsize=256)
-def layer_weights(shape: ModelShape, dtype: str, tp: int = 1, ranks: int = 1) -> tuple[Stored, ...]:
+def layer_weights(shape: ModelShape, dtype: str, tp: int = 1, ranks: int = 1) -> tuple[WeightGroup, ...]:
     """The layers' weights, by part and precision."""
     group = shape.quantization.int4_group if shape.quantization else 0
 
@@ -113,7 +113,7 @@ def layer_weights(shape: ModelShape, dtype: str, tp: int = 1, ranks: int = 1) ->
         return 0.5 + 2 / group if precision == "int4" and group > 0 else bytes_per_weight(precision)
 
     return tuple(
-        Stored(part, stored_in, share * count, share * count * weight_bytes(stored_in))
+        WeightGroup(part, stored_in, share * count, share * count * weight_bytes(stored_in))
         for part, count in part_params(shape, tp, ranks).items()
         for stored_in, share in _precisions(shape, dtype, part)
         if share and count

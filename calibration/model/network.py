@@ -17,7 +17,7 @@ NETWORK_BYTES_PER_S = 0.9 * 50e9
 _NETWORK_LATENCY_S = 20e-6  # that crossing nodes adds to a collective; a round figure
 
 
-class Traffic(NamedTuple):
+class CommunicationTime(NamedTuple):
     """The time that communication adds to a step."""
 
     fixed_s: float
@@ -31,7 +31,7 @@ def nvlink_gpus(gpu: Gpu) -> int:
     return 72 if gpu.id.startswith("gb") else 8
 
 
-def traffic(deployment: Deployment, latency_s: float) -> Traffic:
+def traffic(deployment: Deployment, latency_s: float) -> CommunicationTime:
     """Add up a step's collectives. `latency_s` is that of one within a node.
 
     Each block ends in an all-reduce among the GPUs that split it. Under DP attention, an MLP or a mixture instead
@@ -59,7 +59,7 @@ def traffic(deployment: Deployment, latency_s: float) -> Traffic:
     fixed_s += hops * latency_s + crossings * _NETWORK_LATENCY_S
     # A stage passes on the hidden state and the residual, and each of its GPUs sends a part.
     hop_s = 2 * token_bytes / tp * ((hops - crossings) / _link_bytes_per_s(gpu) + crossings / NETWORK_BYTES_PER_S)
-    return Traffic(fixed_s, rank_token_s, decode_s + hop_s, prefill_s + hop_s)
+    return CommunicationTime(fixed_s, rank_token_s, decode_s + hop_s, prefill_s + hop_s)
 
 
 def kv_transfer_s(deployment: Deployment, prompt_tokens: float) -> float:

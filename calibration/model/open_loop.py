@@ -4,14 +4,14 @@ import math
 from collections.abc import Callable
 from functools import cache
 
-from roofcal.calibration.model.batch import Outcome, Replica
+from roofcal.calibration.model.batch import OperatingPoint, Replica
 from roofcal.calibration.model.prefill_queue import PrefillQueue
 from roofcal.calibration.model.queueing import MOST_TICKS, queue_wait_s
 
 _PRECISION = 1e-6
 
 
-def open_loop(replica: Replica, rate: float, ticks: float) -> Outcome:
+def open_loop(replica: Replica, rate: float, ticks: float) -> OperatingPoint:
     """`rate` is the replica's own: every `ticks`-th request of a Poisson stream."""
     ticks, gaps, full = int(min(ticks, MOST_TICKS)), replica.output - 1, replica.full
     latencies = cache(PrefillQueue(replica, rate, ticks).latencies)
@@ -43,7 +43,7 @@ def open_loop(replica: Replica, rate: float, ticks: float) -> Outcome:
             stall_s = max(others / rate / 2 - queue_s, others * full.prefill_s / 2)
             ttft_s += waves * queue_s
             tpot_s += waves * (full.decode_s + stall_s / gaps - tpot_s)
-    return Outcome(size, rate, replica.front_s + ttft_s, tpot_s, replica.batch(size).prefill_s, False)
+    return OperatingPoint(size, rate, replica.front_s + ttft_s, tpot_s, replica.batch(size).prefill_s, False)
 
 
 def _slot_wait_s(replica: Replica, rate: float, ticks: int) -> float:

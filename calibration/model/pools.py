@@ -6,7 +6,7 @@ capacity. The client's first token comes from the decode worker, so TTFT holds t
 
 import math
 
-from roofcal.calibration.model.batch import Outcome, Replica
+from roofcal.calibration.model.batch import OperatingPoint, Replica
 from roofcal.calibration.model.bisection import largest
 from roofcal.calibration.model.network import kv_transfer_s
 from roofcal.calibration.model.queueing import MOST_TICKS, queue_wait_s
@@ -49,7 +49,7 @@ class Pools:
         self._outside_s = prefill.front_s + kv_transfer_s(deployment, workload.prompt_tokens) + decode.front_s
         self.prefill_req_s, self.decode_req_s = self._prefill.capacity, self._rate(decode.room)
 
-    def outcome(self) -> Outcome:
+    def outcome(self) -> OperatingPoint:
         """What falls to one decode worker."""
         load = self._workload
         if load.load in ("closed", "static"):
@@ -83,7 +83,7 @@ class Pools:
         even = load.arrivals == "constant" if load.load == "open" else load.equal_lengths
         return MOST_TICKS if even else min(workers, MOST_TICKS)
 
-    def _open(self, rate: float) -> Outcome:
+    def _open(self, rate: float) -> OperatingPoint:
         decode, ticks = self._decode, self._ticks(self._decoders)
         own = (1 + 1 / ticks) / 2
         batch = self._batch_at(rate, own)
@@ -92,7 +92,7 @@ class Pools:
         ttft_s += queue_wait_s(rate / self._decoders, self.decode_req_s / self._decoders, servers, ticks)
         return self._outcome(batch + own, rate, ttft_s, saturated=False)
 
-    def _closed(self, clients: float, first_round: float) -> Outcome:
+    def _closed(self, clients: float, first_round: float) -> OperatingPoint:
         """The batch at which every client is either decoding or waiting for its first token."""
         ticks, others = self._ticks(self._prefill.workers), 1 - 1 / clients
         # All clients start at once, so in the first round a prompt waits for half of the others.
@@ -115,6 +115,6 @@ class Pools:
             batch, rate, ttft_s, saturated=batch >= self._decode.room and clients > self._decoders * batch
         )
 
-    def _outcome(self, batch: float, rate: float, ttft_s: float, *, saturated: bool) -> Outcome:
+    def _outcome(self, batch: float, rate: float, ttft_s: float, *, saturated: bool) -> OperatingPoint:
         prefill_s = self._prefill_gpu_share * self._decoders / self.prefill_req_s
-        return Outcome(batch, rate / self._decoders, ttft_s, self._step_s(batch), prefill_s, saturated)
+        return OperatingPoint(batch, rate / self._decoders, ttft_s, self._step_s(batch), prefill_s, saturated)

@@ -1,8 +1,8 @@
 """Choose the probes that separate an engine's factors, within its limits and a time budget.
 
-Prompt lengths part MFU from the cost of a request. Batches of short sequences give the cost of a sequence, and find
-the batch cap. Batches of long ones give the bandwidth, as only their KV bytes differ. Prompts that join a running
-batch show how much of a prefill holds the GPU. Each probe is sized from a rough fit of those before it.
+Prompt lengths separate MFU from per-request overhead. Batches of short sequences give the per-sequence overhead, and
+find the batch limit. Batches of long ones give the bandwidth, as only their KV bytes differ. Prompts that join a
+running batch show how much of a prefill holds the GPU. Each probe is sized from a rough fit of those before it.
 """
 
 import dataclasses
@@ -34,7 +34,7 @@ _PROMPT_LENGTHS = (32, 128, 512, 1024, 2048, 4096, 8192, 16384)
 REPLICA_TOLERANCE = 1.4  # a few prompts count a large fleet only roughly
 _KV_FILL = 0.8  # of the cache, which leaves room for its rounding to blocks
 _FEWEST_GAINS = 16  # steps of a reply, for its acceptance length to count
-_ARRIVAL_S = 0.003  # allowed a request for a front end to take in a batch
+_ARRIVAL_S = 0.003  # allowed per request for a front end to take in a batch
 
 
 @dataclass(frozen=True, kw_only=True)

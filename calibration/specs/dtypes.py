@@ -55,7 +55,7 @@ def unquantised(dtype: str) -> str:
 
 
 def default_kv_dtype(dtype: str, engine: str | None = None, shape: ModelShape | None = None) -> str:
-    """The precision of the KV cache when the engine is not told one: on every engine, the checkpoint's.
+    """The precision of the KV cache when none is set: on every engine, the checkpoint's.
 
     A model that is asked for in another precision than its own stands for a checkpoint that has not been read.
     """

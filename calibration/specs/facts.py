@@ -127,7 +127,7 @@ class Facts:
         return evidence | self | Facts(confirmed), warnings
 
     def with_defaults(self) -> "Facts":
-        """Add what an engine assumes where it is not told."""
+        """Add the engine's defaults for settings that were not given."""
         dtype = self["dtype"] or self._checkpoint_dtype()
         assumed = {
             "dtype": dtype,

@@ -104,7 +104,7 @@ class Attention(_Attention, frozen=True, kw_only=True, tag="attention"):
 
 
 class LatentAttention(_Attention, frozen=True, kw_only=True, tag="latent_attention"):
-    """Multi-head latent attention (MLA), which caches one low-rank vector a token."""
+    """Multi-head latent attention (MLA), which caches one low-rank vector per token."""
 
     kv_rank: int
     rope_dim: int

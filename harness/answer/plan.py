@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from roofcal.calibration.decide.daily import mean_share
-from roofcal.calibration.decide.planning import Budget, Fleet, Goal, Ranking, Rejection, confirm, screen, search
+from roofcal.calibration.decide.planning import Fleet, Goal, Ranking, Rejection, SearchBudget, confirm, screen, search
 from roofcal.calibration.decide.pool_planning import confirm_pools, screen_pools, with_workers, workers_of
 from roofcal.calibration.factors.builtin import Ratios
 from roofcal.calibration.model.memory import context_warnings
@@ -35,8 +35,8 @@ from roofcal.results.metrics.slo import slo_text
 from roofcal.results.schema.findings import Notice
 
 # In units of `FleetRun.work`, about a microsecond each. With the screening, they keep a plan within 30 s.
-_BUDGET = Budget(winner=8e6, others=6e6, most=11e6)
-_VERDICT_BUDGET = Budget(winner=3e6, others=0, most=6e6)
+_BUDGET = SearchBudget(winner=8e6, others=6e6, most=11e6)
+_VERDICT_BUDGET = SearchBudget(winner=3e6, others=0, most=6e6)
 _DAY_WORK = 3e6
 _THIN_MARGIN = 0.1
 _FEW_REQUESTS = 500  # five of them above a p99

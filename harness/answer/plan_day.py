@@ -5,7 +5,7 @@ import re
 from itertools import pairwise
 from pathlib import Path
 
-from roofcal.calibration.decide.daily import HOURS_A_DAY, Period, autoscale, mean_share
+from roofcal.calibration.decide.daily import HOURS_A_DAY, DemandPeriod, autoscale, mean_share
 from roofcal.calibration.decide.planning import Fleet, Goal
 from roofcal.harness.answer.plan_output import DailyCost, DayBill, DayPeriod
 from roofcal.harness.flags.answer import PlanOptions
@@ -23,7 +23,7 @@ _CLOCK = re.compile(r"(\d{1,2})(?::([0-5]\d)(?::00)?)?\s*(?:([ap])\.?m\.?)?", re
 _LEVEL = number(1e12, least=0)
 
 
-def read_day(options: PlanOptions) -> tuple[PlanOptions, list[Period] | None]:
+def read_day(options: PlanOptions) -> tuple[PlanOptions, list[DemandPeriod] | None]:
     """Return the options with the peak rate filled in, and the day's periods."""
     if (text := options.daily_profile) is None:
         return options, None
@@ -39,7 +39,9 @@ def read_day(options: PlanOptions) -> tuple[PlanOptions, list[Period] | None]:
     if not options.rate and percentages == {True}:
         raise InputError(f"{_FLAG} is in percentages. Give the peak requests per second with --rate.")
     spans = pairwise([*starts, starts[0] + HOURS_A_DAY])
-    day = [Period(start, end - start, level / max(levels)) for (start, end), level in zip(spans, levels, strict=True)]
+    day = [
+        DemandPeriod(start, end - start, level / max(levels)) for (start, end), level in zip(spans, levels, strict=True)
+    ]
     return options if options.rate else options.changed(rate=f"{max(levels):.10g}"), day
 
 
@@ -96,7 +98,7 @@ def _hour(row: Row) -> float:
     return hour % HOURS_A_DAY
 
 
-def price_day(peak: Fleet, goal: Goal, day: list[Period], most_work: float) -> DailyCost:
+def price_day(peak: Fleet, goal: Goal, day: list[DemandPeriod], most_work: float) -> DailyCost:
     fleets, estimated = autoscale(peak, goal, {period.share for period in day}, most_work)
     traffic = goal.traffic
     mtok = mean_share(day) * traffic.rate * traffic.mean_output * HOURS_A_DAY * 3600 / 1e6

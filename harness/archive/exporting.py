@@ -52,7 +52,7 @@ def _format(name: str | None, out: Path | None) -> str:
 def run_export(
     options: ExportOptions, warn: Callable[[str], None], write: Callable[[str], object]
 ) -> ResultsExportOutput:
-    """Export records. `warn` is told of those left out, and `write` gets the text where no file is named."""
+    """Export records. `warn` gets a line for each one left out, and `write` gets the text where no file is named."""
     form = _format(options.format, options.out)
     found, problems = read_selected(options, options.records)
     for problem in problems:

@@ -109,16 +109,16 @@ def _fill(peer: PeerRun, options: ImportOptions) -> None:
 
 
 def _conditions(result: PeerResult, path: Path, stated: Conditions) -> Conditions:
-    told = {"source.tool": result.tool, "source.file": path.name, **result.told}
-    told["source.sha256"] = file_checksum(path) if path.is_file() else None
-    told["load"] = ",".join(dict.fromkeys(run.load for run in result.runs if run.load))
-    told["workload.arrivals"] = ",".join(dict.fromkeys(run.arrivals for run in result.runs if run.arrivals))
+    in_file = {"source.tool": result.tool, "source.file": path.name, **result.stated}
+    in_file["source.sha256"] = file_checksum(path) if path.is_file() else None
+    in_file["load"] = ",".join(dict.fromkeys(run.load for run in result.runs if run.load))
+    in_file["workload.arrivals"] = ",".join(dict.fromkeys(run.arrivals for run in result.runs if run.arrivals))
     for key in ("prompt_tokens", "output_tokens"):
         total, count = (sum(getattr(run, name) or 0 for run in result.runs) for name in (key, "ok"))
-        told[key] = round(total / count) if total and count else None
+        in_file[key] = round(total / count) if total and count else None
     found = {
         key: detected(redact_text(value) if isinstance(value, str) else value, "in the file")
-        for key, value in told.items()
+        for key, value in in_file.items()
         if value not in (None, "")
     }
     if "model" in found:

@@ -116,7 +116,7 @@ def _repeat(old: Stored, options: RerunOptions, progress: Progress, command: Seq
 def run_rerun(
     options: RerunOptions, progress: Progress, command: Sequence[str] = (), announce: Callable[[str], None] = silent
 ) -> tuple[Record, RerunOutput]:
-    """Repeat a run, and return the new record and its comparison. `announce` is told what is about to be run."""
+    """Repeat a run, and return the new record and its comparison. `announce` gets a line on what is about to run."""
     old = read_stored(options.record, options.archive)
     launch, machine = launch_command(old.record), machine_differences(old.record)
     if launch:

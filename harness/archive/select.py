@@ -119,8 +119,8 @@ def _name_test(key: str, text: str) -> Callable[[Entry], bool]:
     wanted = text.strip().casefold()
     if key == "gpu":
         with suppress(InputError):
-            card = find_gpu(text).id
-            return lambda entry: entry.gpu == card
+            gpu_id = find_gpu(text).id
+            return lambda entry: entry.gpu == gpu_id
     elif key == "engine":
         with suppress(InputError):
             wanted = parse_engine(text)

@@ -11,7 +11,7 @@ from roofcal.results.schema.trend import Trend
 
 
 def run_trend(options: TrendOptions, warn: Callable[[str], None]) -> Trend:
-    """Follow the figures, and write their page if one was asked for. `warn` is told of records that are left out."""
+    """Follow the figures, and write their page if one was asked for. `warn` gets a line for each record left out."""
     records, problems = read_selected(options, options.records)
     for problem in problems:
         warn(f"left out: {problem}")

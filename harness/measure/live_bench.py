@@ -18,7 +18,7 @@ from roofcal.results.schema.runs import Run, RunSetup, Stop
 from roofcal.results.store.archive import Writer
 from roofcal.results.store.samples import read_samples, store_samples
 
-# A power cap is how a card normally runs under load. These are not.
+# A power cap is how a GPU normally runs under load. These are not.
 _FAULTS = ("hardware_slowdown", "software_thermal", "hardware_thermal", "power_brake")
 _THROTTLED_SHARE = 0.05
 _PROBE_DEADLINE_S = 300  # ten times a probe's budget, as an engine may compile a kernel on meeting a new shape
@@ -27,12 +27,12 @@ _TELL_EVERY_S = 10
 
 @dataclass(frozen=True)
 class LiveBench:
-    """The server's first card and its processes are known where they are this machine's."""
+    """The server's first GPU and its processes are known where they are this machine's."""
 
     target: Target
     writer: Writer
     progress: Progress
-    card_uuid: str | None = None
+    gpu_uuid: str | None = None
     server_pids: frozenset[int] = frozenset()
 
     def probe(self, name: str, schedule: Schedule) -> Samples:
@@ -59,10 +59,10 @@ class LiveBench:
         before = _cpu_s(self.server_pids)
         with ExitStack() as stack:
             watcher = None
-            if self.card_uuid:
+            if self.gpu_uuid:
                 from roofcal.kernels.nvml import Watcher
 
-                watcher = Watcher(self.card_uuid)
+                watcher = Watcher(self.gpu_uuid)
                 stack.enter_context(watcher.watching())
             target = replace(self.target, server=salted(self.target.server)) if case.own_prompts else self.target
             run = measure_run(

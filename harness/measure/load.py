@@ -12,12 +12,13 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from roofcal.harness.flags.measure import LoadOptions, RerunOptions
-from roofcal.harness.host import host_conditions, usable_cores
+from roofcal.harness.host import host_conditions
 from roofcal.harness.measure.load_run import Target, measure_run
 from roofcal.harness.measure.load_subject import declared_conditions, served_conditions, usd_per_hour
 from roofcal.harness.resolve import declared_facts
 from roofcal.harness.terminal import Progress, heartbeat, silent
 from roofcal.harness.workload import TRACE_FILE, read_workload, workload_conditions
+from roofcal.kernels.cpu_info import usable_cores
 from roofcal.loadgen.run.liveness import is_alive
 from roofcal.loadgen.run.max_rate import MOST_RATE, find_max_rate
 from roofcal.loadgen.run.runner import Observer, call_all, shard_count
@@ -199,7 +200,7 @@ class _Test:
                 overloaded = rate
 
     def _prepare(self, rate: float | None, concurrency: int | None) -> None:
-        """Finds a limit on prompts that the server does not tell, and keeps our probing out of a rate limit."""
+        """Finds a limit on prompts that the server does not report, and keeps our probing out of a rate limit."""
         endpoint, server = self._target.endpoint, self._target.server
         if self._options.fit_context and not self._workload.own:
             longest = int(self._workload.schedule(rate, concurrency).prompt_tokens.max())

@@ -93,7 +93,7 @@ def measure_run(
 
 
 class _Watch:
-    """What happens beside the client, a few times a second."""
+    """What happens beside the client, a few times per second."""
 
     def __init__(
         self,

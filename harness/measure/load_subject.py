@@ -1,4 +1,4 @@
-"""What a load test ran against: the hardware and model as the user declared them, and as the server told."""
+"""What a load test ran against: the hardware and model as the user declared them, and as the server reported them."""
 
 from roofcal.calibration.specs.facts import FIELDS, SETTINGS, Facts, flag_of
 from roofcal.calibration.specs.models import find_preset

@@ -16,8 +16,8 @@ def ranks_in_step(facts: Facts, server: ServerInfo | None, command: dict[str, st
     engine, shape = ENGINES.get(facts["engine"]), facts.shape
     if not (engine and engine.dp_shares_experts and shape and shape.experts):
         return 1
-    told = server.replicas // (server.workers or 1) if server and server.replicas else None
-    ranks = told or count(command.get("replicas")) or 1
+    reported = server.replicas // (server.workers or 1) if server and server.replicas else None
+    ranks = reported or count(command.get("replicas")) or 1
     return ranks if (facts["replicas"] or 1) % ranks == 0 else 1
 
 

@@ -103,11 +103,11 @@ def identify(
     cache = pooled_limits(cache_facts(known, server), restated)
     known |= cache.without(*given.known)
     ranks = 1 if "attention_dp" in given else ranks_in_step(known, server, command)
-    told = pooled_limits((evidence | cache).only(*LIMITS), ranks)
+    reported = pooled_limits((evidence | cache).only(*LIMITS), ranks)
     known = pooled(known, ranks).with_defaults()
     declared_limits = {name: known[name] for name in LIMITS if name in given}
     warnings += layout_warnings(known, server, command)
-    return Subject(known | told, declared_limits, known.conditions(), warnings)
+    return Subject(known | reported, declared_limits, known.conditions(), warnings)
 
 
 def _ask(missing: list[str], candidates: list[str]) -> InputError:

@@ -19,7 +19,7 @@ class Served(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Dialect:
+class EngineApi:
     pages: Mapping[str, Callable[[Served], dict[str, Any]]] = field(default_factory=dict)  # by route
     setting_gauges: Callable[[Served], dict[str, float]] = lambda served: {}  # by name and labels
     prompt_refusal: Callable[[Served, int], str | None] = lambda served, tokens: None
@@ -119,8 +119,8 @@ _TRTLLM_FIELDS = frozenset(
 )
 
 DIALECTS = {
-    "vllm": Dialect(setting_gauges=_vllm_gauges, checks_model=True),
-    "sglang": Dialect(
+    "vllm": EngineApi(setting_gauges=_vllm_gauges, checks_model=True),
+    "sglang": EngineApi(
         pages={
             "/server_info": _sglang_info,
             "/get_server_info": _sglang_info,
@@ -130,12 +130,12 @@ DIALECTS = {
         prompt_refusal=_sglang_refusal,
         flat_errors=True,
     ),
-    "trtllm": Dialect(
+    "trtllm": EngineApi(
         setting_gauges=_trtllm_gauges,
         prompt_refusal=_trtllm_refusal,
         flat_errors=True,
         known_fields=_TRTLLM_FIELDS,
         usage_by_default=True,
     ),
-    "llamacpp": Dialect(pages={"/props": _llamacpp_props}),
+    "llamacpp": EngineApi(pages={"/props": _llamacpp_props}),
 }

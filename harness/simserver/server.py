@@ -22,7 +22,7 @@ from roofcal.calibration.model.step import Factors, StepTimer, front_end_s, step
 from roofcal.calibration.specs.deployment import Deployment
 from roofcal.calibration.specs.engines import engine_of
 from roofcal.calibration.specs.pools import PREFILL_SIZES, prefill_pool
-from roofcal.harness.simserver.dialects import DIALECTS, Dialect, Served
+from roofcal.harness.simserver.dialects import DIALECTS, EngineApi, Served
 from roofcal.harness.simserver.engine import PacedEngine
 from roofcal.harness.simserver.pools import PacedPools
 from roofcal.harness.simserver.prompts import TOKEN_TEXT, sharing_of
@@ -110,7 +110,7 @@ class SimulatedServer:
             deployment, self.limits, self.context_tokens, deployment.engine_version or version("roofcal")
         )
         engine = engine_of(deployment.engine)
-        self.metrics, self.dialect = engine.metrics, DIALECTS.get(engine.id, Dialect())
+        self.metrics, self.dialect = engine.metrics, DIALECTS.get(engine.id, EngineApi())
         gained = acceptance_length(deployment, factors)
         timer = timer or step_timer(deployment, factors)
         self.engine = (

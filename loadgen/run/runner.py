@@ -11,7 +11,7 @@ from typing import Any
 
 from roofcal.loadgen.client.job import Job
 from roofcal.loadgen.run.shard import Report
-from roofcal.loadgen.run.workers import LocalWorker, Worker, WorkerPool
+from roofcal.loadgen.run.workers import LoadWorker, LocalWorker, WorkerPool
 from roofcal.loadgen.server.endpoint import Endpoint
 from roofcal.loadgen.server.info import ServerInfo
 from roofcal.results.schema.requests import Samples, Schedule, in_schedule_order, join_samples
@@ -96,7 +96,7 @@ def _start(pool: WorkerPool, job: Job) -> float:
     return float(start_s)
 
 
-def _clock_offset(worker: Worker) -> tuple[float, float]:
+def _clock_offset(worker: LoadWorker) -> tuple[float, float]:
     """From the quickest of a few round trips, whose length bounds the error. No latency spans two clocks."""
     trips = []
     for _ in range(5):

@@ -41,7 +41,7 @@ class Shard:
         return time.monotonic()
 
     def file_limit(self) -> int:
-        """Raises the limit on open files as far as it goes, and tells where that is."""
+        """Raises the limit on open files as far as it goes, and returns it."""
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         if soft == resource.RLIM_INFINITY:
             return _MOST_FILES

@@ -12,12 +12,12 @@ from roofcal.loadgen.run.shard import Shard
 from roofcal.results.errors import RoofcalError
 
 
-class Worker(Protocol):
+class LoadWorker(Protocol):
     def call(self, method: str, *args: Any) -> Callable[[], Any]:
         """Begin a call of a Shard's method. What comes back waits for its result, so that workers overlap."""
 
 
-WorkerPool = Sequence[Worker]
+WorkerPool = Sequence[LoadWorker]
 
 
 class LocalWorker:

@@ -1,1 +1,1 @@
-"""What a server is and tells: the handshake, its settings and its metrics."""
+"""What a server reports about itself: the handshake, its settings and its metrics."""

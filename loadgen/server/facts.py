@@ -1,4 +1,4 @@
-"""What a server tells of its deployment, as Facts."""
+"""What a server reports of its deployment, as Facts."""
 
 from roofcal.calibration.specs.dtypes import parse_dtype
 from roofcal.calibration.specs.facts import FIELDS, Facts
@@ -17,11 +17,11 @@ def known_precision(text: str | None) -> str | None:
 
 def server_facts(server: ServerInfo) -> Facts:
     """Every field of ServerInfo that is named like one of a deployment. What we do not know stays as it was spelled."""
-    told = {name: getattr(server, name, None) for name in FIELDS}
-    told |= {name: known_precision(told[name]) or told[name] for name in ("dtype", "kv_dtype")}
-    told |= {"gpu": GPUS.get(server.gpu or "", server.gpu), "engine_version": server.version}
+    reported = {name: getattr(server, name, None) for name in FIELDS}
+    reported |= {name: known_precision(reported[name]) or reported[name] for name in ("dtype", "kv_dtype")}
+    reported |= {"gpu": GPUS.get(server.gpu or "", server.gpu), "engine_version": server.version}
     if server.prefill_workers:  # its other workers are then no replicas, as they share those
-        told |= {"replicas": 1, "decode_workers": server.replicas or 1}
+        reported |= {"replicas": 1, "decode_workers": server.replicas or 1}
     else:
-        told["prefill_workers"] = None
-    return Facts.detected("the server says so", **told)
+        reported["prefill_workers"] = None
+    return Facts.detected("the server says so", **reported)

@@ -260,7 +260,7 @@ def check_long_replies(endpoint: Endpoint, server: ServerInfo) -> None:
 def hidden_prompt_limit(endpoint: Endpoint, server: ServerInfo, tokens: int) -> int | None:
     """Finds, to within 1%, the longest prompt that the server accepts, if it refuses one of `tokens`.
 
-    Its limit may be lower than it tells: without chunked prefill, TensorRT-LLM takes only what fits one step.
+    Its limit may be lower than it reports: without chunked prefill, TensorRT-LLM takes only what fits one step.
     """
     engine = ENGINES.get(server.engine or "")
     if server.context_tokens and (server.chunked_prefill or (engine and engine.tells_prompt_limit)):

@@ -71,7 +71,7 @@ class WorkloadSpec:
         return [(rate, None) for rate in self.rates] or [(None, n) for n in self.concurrencies] or [(None, None)]
 
     def sample(self, arrivals: int) -> Schedule:
-        """Return requests with the lengths of the runs: the trace, or this many arrivals at one a second."""
+        """Return requests with the lengths of the runs: the trace, or this many arrivals at 1 request/s."""
         return replace(self, requests=arrivals, duration_s=None, ramp=None).schedule(None if self.trace else 1.0, None)
 
     def schedule(self, rate: float | None, concurrency: int | None) -> Schedule:

@@ -68,7 +68,7 @@ class Measure:
     decides: bool = True
     valid: bool = True
     drift: float = RUN_DRIFT
-    series: Values | None = None  # one value a request, in the order of the schedule
+    series: Values | None = None  # one value per request, in the order of the schedule
     histograms: Histograms | None = None  # of the latency that `value` is a percentile of
     percentile: float | None = None
     requests: int = 0

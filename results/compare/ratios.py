@@ -69,7 +69,7 @@ def compared(baseline: Sequence[Measure], candidate: Sequence[Measure]) -> Compa
 
 
 def ratio(baseline: Sequence[Measure], candidate: Sequence[Measure]) -> Ratio | None:
-    """Estimate a figure's ratio from one run or several repeats a side. None if they share no case."""
+    """Estimate a figure's ratio from one run or several repeats per side. None if they share no case."""
     everyone = [*baseline, *candidate]
     shared = [key for key in everyone[0].parts if all(key in measure.parts for measure in everyone)]
     if everyone[0].parts and not shared:

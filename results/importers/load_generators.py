@@ -44,7 +44,7 @@ class PeerRun:
 class PeerResult:
     tool: str
     runs: list[PeerRun]
-    told: dict[str, Scalar | None]  # conditions that the file states
+    stated: dict[str, Scalar | None]  # conditions given in the file
 
 
 def read_results(path: Path) -> list[PeerResult]:
@@ -87,7 +87,7 @@ def _result(document: Field) -> PeerResult:
                 f"{document.source} looks like {result.tool}'s, but lacks the number of requests or the output "
                 "throughput. Give the file as the tool wrote it."
             )
-    result.told["source.unused_fields"] = listed(document.unread())
+    result.stated["source.unused_fields"] = listed(document.unread())
     return result
 
 
@@ -108,18 +108,18 @@ def _mixed(what: str, fix: str, *, invalidates: bool) -> Notice:
 
 
 def _vllm(file: Field) -> PeerResult:
-    told: dict[str, Scalar | None] = {"model": file["model_id"].text(), "source.date": file["date"].text()}
-    return PeerResult(tool="vllm bench serve", runs=[_bench_serving_run(file)], told=told)
+    stated: dict[str, Scalar | None] = {"model": file["model_id"].text(), "source.date": file["date"].text()}
+    return PeerResult(tool="vllm bench serve", runs=[_bench_serving_run(file)], stated=stated)
 
 
 def _sglang(file: Field) -> PeerResult:
     server = file["server_info"]
     model = server["model_path"].text()
-    told: dict[str, Scalar | None] = {"model": model, "engine": model and "sglang"}
-    told["engine_version"] = model and server["version"].text()
+    stated: dict[str, Scalar | None] = {"model": model, "engine": model and "sglang"}
+    stated["engine_version"] = model and server["version"].text()
     if all(server[name].whole() in (None, 1) for name in ("dp_size", "pp_size")):
-        told["tp"] = server["tp_size"].whole()
-    return PeerResult(tool="SGLang bench_serving", runs=[_bench_serving_run(file)], told=told)
+        stated["tp"] = server["tp_size"].whole()
+    return PeerResult(tool="SGLang bench_serving", runs=[_bench_serving_run(file)], stated=stated)
 
 
 def _bench_serving_run(file: Field) -> PeerRun:
@@ -219,23 +219,23 @@ def _aiperf(file: Field) -> PeerResult:
         run.warnings.append(_mixed(f"{len(phases)} phases", "Run each phase apart.", invalidates=True))
     if file["was_cancelled"].value is True or file["is_complete"].value is False:
         run.warnings.append(Notice("cancelled", "The run was cancelled before its end. Run it again.", True))
-    told: dict[str, Scalar | None] = {
+    stated: dict[str, Scalar | None] = {
         "model": config["models.items"].first()["name"].text() or config["endpoint.model_names"].first().text(),
         "seed": file["run_info.random_seed"].whole(),
         "source.version": file["aiperf_version"].text(),
         "source.date": file["start_time"].text(),
     }
-    return PeerResult(tool="AIPerf" if is_aiperf else "GenAI-Perf", runs=[run], told=told)
+    return PeerResult(tool="AIPerf" if is_aiperf else "GenAI-Perf", runs=[run], stated=stated)
 
 
 def _guidellm(file: Field) -> PeerResult:
     benchmarks = file["benchmarks"]
-    told: dict[str, Scalar | None] = {
+    stated: dict[str, Scalar | None] = {
         "model": benchmarks.first()["config.backend.model|worker.backend_model"].text(),
         "seed": file["config.spec.seed.value|args.random_seed"].whole(),
         "source.version": file["metadata.guidellm_version"].text(),
     }
-    return PeerResult(tool="GuideLLM", runs=[_guidellm_run(item) for item in benchmarks.items()], told=told)
+    return PeerResult(tool="GuideLLM", runs=[_guidellm_run(item) for item in benchmarks.items()], stated=stated)
 
 
 def _guidellm_run(benchmark: Field) -> PeerRun:
@@ -294,7 +294,7 @@ def _inference_perf(file: Field) -> PeerResult:
         run.warnings.append(_mixed("all stages", "Import the stage_N_lifecycle_metrics.json files.", invalidates=True))
     if (sent := load["count"].number()) and (ok or 0) + (run.failed or 0) > sent:
         run.warnings.append(contradiction(f"more requests ended than the {sent:,.0f} that were sent"))
-    return PeerResult(tool="inference-perf", runs=[run], told={})
+    return PeerResult(tool="inference-perf", runs=[run], stated={})
 
 
 def _mlperf(summary: mlperf.Summary, source: str) -> PeerResult:
@@ -328,4 +328,5 @@ def _mlperf(summary: mlperf.Summary, source: str) -> PeerResult:
         run.warnings.append(Notice("estimated_counts", message))
     if not summary.valid:
         run.warnings.append(Notice("mlperf_invalid", "LoadGen judged the run INVALID. Its summary says why.", True))
-    return PeerResult(tool="MLPerf LoadGen", runs=[run], told={"scenario": summary.scenario, "source.sut": summary.sut})
+    stated: dict[str, Scalar | None] = {"scenario": summary.scenario, "source.sut": summary.sut}
+    return PeerResult(tool="MLPerf LoadGen", runs=[run], stated=stated)

@@ -49,9 +49,9 @@ def parse_summary(text: str, source: object) -> Summary:
     tok_s = number("completed tokens per second", "tokens per second")
     req_s = number("completed samples per second", "samples per second")
     if tok_s is None or req_s is None:
-        raise InputError(f"{source} counts no tokens or no samples a second. Give the summary of a language model.")
+        raise InputError(f"{source} counts no tokens or no samples per second. Give the summary of a language model.")
     if tok_s < req_s:
-        raise InputError(f"{source} has fewer tokens than samples a second. Check those two lines.")
+        raise InputError(f"{source} has fewer tokens than samples per second. Check those two lines.")
     return Summary(
         sut=fields.get("sut name", ""),
         scenario=scenario,

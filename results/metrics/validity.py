@@ -21,7 +21,7 @@ TTFT_SHARE = 0.1  # a delay below this share of the median TTFT is tolerated, ho
 PROMPT_TOLERANCE = 0.1
 CACHE_SHARE = 0.05
 TEMPLATE_TOKENS = 64  # of a chat template, which every prompt shares and none can be shorter than
-QUEUE_GROWTH = 0.05  # seconds of TTFT gained a second: arrivals outrun the server by this share
+QUEUE_GROWTH = 0.05  # seconds of TTFT gained per second: arrivals outrun the server by this share
 LITTLE_TOLERANCE = 0.25
 
 

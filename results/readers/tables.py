@@ -60,7 +60,7 @@ class Row:
 
     def text(self, name: str) -> str | None:
         value = self.value(name)
-        # An apostrophe, or ="...", is how a spreadsheet is told that a cell is text.
+        # An apostrophe, or ="...", marks a cell as text for a spreadsheet.
         text = "" if value is None else str(value).strip(_PADDING).removeprefix("'").replace(";'", ";")
         text = text[2:-1] if text.startswith('="') and text.endswith('"') else text
         return None if text.casefold() in _EMPTY else text

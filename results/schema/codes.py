@@ -14,7 +14,7 @@ WARNINGS = {
         "failed_requests": "Some requests failed. Invalid above 1%.",
         "output_length": "Replies had another length than was asked for. Invalid above 1%.",
         "prompt_length": "The server counted over 1% of prompts over 10% off. Invalid if the total is off too, "
-        "allowing 64 template tokens a request.",
+        "allowing 64 template tokens per request.",
         "no_samples": "No request was measured to its end. Invalid.",
         "stopped_early": "The run ended with requests in flight, so latencies read low. Invalid if it was interrupted, "
         "every request was failing, or the server was silent.",
@@ -56,7 +56,7 @@ WARNINGS = {
         "given for it.",
         "built_in_factors": "Some factors of a `watch` record were not measured, and rest on the built-in values.",
         "server_slowed": "For a period, or on one replica, the same work took over 10% more time, beyond noise.",
-        "batch_limit_assumed": "The server does not tell its batch limit, so capacity assumes the engine's default.",
+        "batch_limit_assumed": "The server does not report its batch limit, so capacity assumes the engine's default.",
         "server_restarted": "A server's counters started again. The interval around that is left out.",
         "mixed_counters": "Counters keep falling, as when one address leads to several replicas. Invalid.",
         "scrapes_skipped": "Scrapes failed, or saved files held no metrics of an engine.",

@@ -30,7 +30,7 @@ Suite = Literal[
     "ceiling",  # read, copy and a large square GEMM
     "decode_gemm",  # weight streaming by batch
     "burst_gemm",  # prefill GEMMs with rests between samples
-    "prefill_gemm",  # the same on a heated card
+    "prefill_gemm",  # the same on a heated GPU
     "decode_experts",  # grouped GEMMs over the experts that a batch reaches
     "prefill_experts",
     "scaled_gemm",  # fp8 with row-wise or block scales
@@ -42,7 +42,7 @@ Suite = Literal[
     "token_ops",  # embedding look-up, last norm and sampling
     "pass",
     "drift",  # the first case again, and on a GPU the first GEMM
-    "cards",  # every card at once
+    "cards",  # every GPU at once
     "all_reduce",
 ]
 
@@ -160,7 +160,7 @@ class PassSummary(Struct, frozen=True, kw_only=True):
 
 
 class CardSummary(Struct, frozen=True, kw_only=True):
-    """One of several cards that were loaded at once."""
+    """One of several GPUs that were loaded at once."""
 
     card: int
     read_bytes_per_s: float | None
@@ -207,7 +207,7 @@ class KernelFactors(Struct, frozen=True, kw_only=True):
 
     @property
     def attention_is_slow(self) -> bool:
-        """Whether `kv_efficiency` tells of a poor kernel, and not of the GPU: engines' kernels reach about 90%."""
+        """Whether `kv_efficiency` reflects a poor kernel, and not the GPU: engines' kernels reach about 90%."""
         return self.kv_share_of_ceiling is not None and self.kv_share_of_ceiling < 0.8
 
 
@@ -230,7 +230,7 @@ class DeviceReport(Struct, kw_only=True):
     peak_flops_per_s: float | None
     read_bytes_per_s: Estimate | None = None  # the faster of the read kernel and the copy
     burst_flops_per_s: dict[str, Estimate] = {}  # a large square GEMM, by precision
-    sustained_flops_per_s: Estimate | None = None  # the same in `dtype`, on a heated card
+    sustained_flops_per_s: Estimate | None = None  # the same in `dtype`, on a heated GPU
     compute_bound_batch: float | None = None  # where weight streaming turns compute-bound
     attention_backends: dict[str, str] = {}  # by phase, the kernel of the largest case
     drift: float | None = None  # change in the first case's time by the end of the run

@@ -24,7 +24,7 @@ class FactorSet(Struct):
 
 
 class Rung(Struct, frozen=True, kw_only=True):
-    """One step of the ladder from data sheet to served load: one workload's throughput at each level."""
+    """One level of the breakdown from data sheet to served load: one workload's throughput at each level."""
 
     name: str
     output_tok_s: float

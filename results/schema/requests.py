@@ -182,7 +182,7 @@ class StreamCounts(Struct, omit_defaults=True):
 
 @dataclass(frozen=True)
 class Samples:
-    """One REQUEST row a request, and the gaps between its chunks, joined in row order."""
+    """One REQUEST row per request, and the gaps between its chunks, joined in row order."""
 
     requests: NDArray[Any]
     gap_s: NDArray[np.float32]

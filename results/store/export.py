@@ -1,4 +1,4 @@
-"""Records as tidy tables: one observation a row, with the record's conditions on every row."""
+"""Records as tidy tables: one observation per row, with the record's conditions on every row."""
 
 import csv
 import io

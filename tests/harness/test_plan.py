@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from roofcal.calibration.decide.planning import Budget
+from roofcal.calibration.decide.planning import SearchBudget
 from roofcal.calibration.decide.traffic import Traffic
 from roofcal.calibration.model.simulation import simulate
 from roofcal.harness.flags.measure import LoadOptions
@@ -136,14 +136,14 @@ def test_an_unreachable_target_is_an_answer(plan):
 
 
 def test_a_search_that_runs_out_of_work_says_so(plan, monkeypatch):
-    monkeypatch.setattr("roofcal.harness.answer.plan._BUDGET", Budget(math.ulp(0), 0, 1e7))
+    monkeypatch.setattr("roofcal.harness.answer.plan._BUDGET", SearchBudget(math.ulp(0), 0, 1e7))
     traffic = "--rate 50 --prompt-tokens exponential:1k --output-tokens 9 --slo ttft.p90=100ms"
     answer = plan(f"{traffic} --gpu h100,h200 --price 2 --dtype bf16 --tp 1")
     assert "search_cut_short" in codes(answer)
 
 
 def test_one_trial_cannot_outlast_the_whole_budget(plan, monkeypatch):
-    monkeypatch.setattr("roofcal.harness.answer.plan._BUDGET", Budget(1000, 1000, 1000))
+    monkeypatch.setattr("roofcal.harness.answer.plan._BUDGET", SearchBudget(1000, 1000, 1000))
     answer = plan(f"{SMALL} {ONE_LAYOUT}")
     assert (answer["plans"], answer["ruled_out"][0]["cause"]) == ([], "untried")
 

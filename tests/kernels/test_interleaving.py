@@ -19,7 +19,7 @@ from roofcal.kernels.cpu_linear import CPU_KERNELS
 from roofcal.kernels.device_run import DeviceRun
 from roofcal.kernels.protocol import Order, Response
 from roofcal.kernels.rounds import Rounds
-from roofcal.kernels.turns import Turns
+from roofcal.kernels.turns import Interleaver
 from roofcal.kernels.workspace import Workspace
 from roofcal.results.schema.device import CaseSamples
 from tests.kernels.setups import CPU, TINY, h100_setup, tiny_setup
@@ -159,7 +159,7 @@ def test_only_a_cpu_with_memory_for_every_case_interleaves(setup, expected):
 
 def test_a_turn_reads_no_weights_twice_and_flushes_before_it_meets_any_again():
     log = []
-    turns = Turns(partial(log.append, "flush"), clock=lambda: float(len(log)))
+    turns = Interleaver(partial(log.append, "flush"), clock=lambda: float(len(log)))
     small, large, other = (gemm_case("decode_gemm", m, rows, "fp32") for m, rows in ((QKV, 1), (QKV, 4), (DOWN, 1)))
     for case in (small, large, other):
         turns.add(case, [partial(log.append, f"{case.name}{copy}") for copy in range(3)])
@@ -171,7 +171,7 @@ def test_a_turn_reads_no_weights_twice_and_flushes_before_it_meets_any_again():
 @pytest.mark.parametrize(("seconds", "expected"), [(14.0, (2.0, 2)), (10.0, (10.0, 1))])
 def test_the_first_call_of_a_turn_counts_only_where_it_is_the_only_one(seconds, expected):
     costs, spent = iter([1.0, 10.0, 2.0, 2.0, 2.0]), []
-    turns, case = Turns(list, clock=lambda: sum(spent)), layer_ops_case(TINY, 1, "fp32")
+    turns, case = Interleaver(list, clock=lambda: sum(spent)), layer_ops_case(TINY, 1, "fp32")
     turns.add(case, [lambda: spent.append(next(costs))])
     assert turns.take(case, seconds) == expected
 

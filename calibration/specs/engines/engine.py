@@ -18,7 +18,7 @@ Admission = Literal["prompt", "peak", "whole"]
 
 @dataclass(frozen=True, kw_only=True)
 class Scheduling:
-    """How the engine batches requests on one kind of GPU, unless it is told otherwise."""
+    """How the engine batches requests on one kind of GPU by default."""
 
     max_batch: int
     max_step_tokens: int
@@ -105,7 +105,7 @@ class Engine:
     owned_by: str  # as its /v1/models says
     scheduling: Callable[[Gpu], Scheduling]
     graphed_tokens: Callable[[Deployment], int] = lambda _: 0  # the largest step that prefills within a CUDA graph
-    caches_prefixes: Callable[[Deployment], bool] = lambda _: True  # unless it is told otherwise
+    caches_prefixes: Callable[[Deployment], bool] = lambda _: True  # by default
     memory: Callable[[Deployment], MemoryRule]
     command: CommandLine
     metrics: Metrics
