@@ -4,6 +4,7 @@ usage: python -m benchmarks.watch_cost [HOURS]
 
 A second process simulates the server and answers each scrape over HTTP with its next page, padded to the 700 lines and
 about 65 KB of a real vLLM's. The watch runs here with its defaults and an SLO, and sleeps for no time.
+To end sooner, it makes only one refit in 24. Each that is left out is charged as much as the slowest.
 """
 
 import multiprocessing
@@ -46,14 +47,19 @@ def main(hours):
     listener = socket.create_server(("127.0.0.1", 0))
     multiprocessing.Process(target=serve, args=(listener, hours * 3600), daemon=True).start()
     from roofcal.harness.flags.watch import WatchOptions
-    from roofcal.harness.measure.watch import run_watch
+    from roofcal.harness.measure import watch
     from roofcal.harness.measure.watch_sources import open_source
 
-    now_s = 0.0
+    now_s, slept_at_s, refits_s = 0.0, 0.0, []
+    refits = 10 + hours * 3600 / watch._LONGEST_REFIT_S  # the first are more frequent
+    watch._FIRST_REFIT_S = watch._LONGEST_REFIT_S = 24 * watch._LONGEST_REFIT_S
 
     def sleep(seconds):
-        nonlocal now_s
-        now_s += seconds
+        nonlocal now_s, slept_at_s
+        now_s, slept_at_s = now_s + seconds, time.process_time()
+
+    def on_refit(record):
+        refits_s.append(time.process_time() - slept_at_s)
 
     with tempfile.TemporaryDirectory() as archive:
         declared = {"gpu": "h100", "model": "llama-3.1-8b", "dtype": "bf16", "max_batch": 128, "slo": "ttft.p99=2s"}
@@ -61,8 +67,10 @@ def main(hours):
         options = WatchOptions.parse(url=url, duration=hours * 3600, interval=INTERVAL_S, archive=archive, **declared)
         source = open_source(options)
         source.clock, source.sleep = lambda: now_s, sleep
-        record = run_watch(options, source=source)
+        record = watch.run_watch(options, on_refit=on_refit, source=source)
     cpu_s, peak_mb = time.process_time(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
+    print(f"{cpu_s:.0f} s of CPU, with {len(refits_s)} refits of up to {max(refits_s):.1f} s")
+    cpu_s += (refits - len(refits_s)) * max(refits_s)
     print(f"{hours:g} h: {cpu_s:.0f} s of CPU, or {cpu_s / hours / 3600:.2%} of a core. Peak memory {peak_mb:.0f} MB.")
     print({name: round(record.watch.measured[name].value, 3) for name in ("bandwidth_efficiency", "mfu")})
     print([warning.code for warning in record.warnings])
