@@ -2,6 +2,7 @@
 
 import math
 from array import array
+from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
@@ -111,6 +112,7 @@ class Tracker:
         self._last: tuple[float, Reading, _Context] | None = None
         self._open: Window | None = None
         self._lost = (0.0, 0.0)  # requests, and their tokens, that started and never finished
+        self._unprefilled: deque[float] = deque(maxlen=15)
         self._recent = Window(source, 0, 0)  # the last minute or so
 
     def add(self, at_s: float, reading: Reading) -> Window | None:
@@ -134,7 +136,17 @@ class Tracker:
         self._last = at_s, reading, context
         window = _with_gauges(window, (then, reading), (then_context, context))
         self._open = total([self._open, window]) if self._open else window
-        return self.close() if self._open.seconds > 0.9 * WINDOW_S else None
+        is_due = self._open.seconds > 0.9 * WINDOW_S
+        return self.close() if self._is_between_prefills(reading) and is_due else None
+
+    def _is_between_prefills(self, reading: Reading) -> bool:
+        """A prefill's tokens are counted after its time has passed, so a window should not end during one.
+
+        Aborted prompts never finish. So the fewest unfinished ones of the last few scrapes stand for none.
+        """
+        self._unprefilled.append(reading.get("prompts", 0) - reading["prefilled"] if "prefilled" in reading else 0)
+        is_overdue = self._open is not None and self._open.seconds > 3 * WINDOW_S
+        return is_overdue or self._unprefilled[-1] == min(self._unprefilled)
 
     def close(self) -> Window | None:
         window, self._open = self._open, None

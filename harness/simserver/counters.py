@@ -69,6 +69,7 @@ class Counters:
             "computed_tokens": counted["prompt_tokens"] - counted["cached_tokens"],
             "output_tokens": counted["decode_tokens"] + counted["prompts"],
             "itl_tokens": counted["decode_tokens"],
+            "prefilled": counted["prompts"],
             "ttft_count": counted["prompts"],
             "finished": ended["prompts"],
             "finished_prompt_tokens": ended["prompt_tokens"],

@@ -134,3 +134,10 @@ def test_each_instance_in_a_file_has_its_own_page(tmp_path):
     lines = [f'vllm:num_requests_running{{instance="{name}"}} 1 {NOON_S}' for name in "ab"]
     (tmp_path / "log").write_text("\n".join(lines))
     assert [(one.source, one.page) for one in SavedScrapes(tmp_path / "log")] == [("a", lines[0]), ("b", lines[1])]
+
+
+def test_a_window_does_not_end_during_a_prefill():
+    tracker = Tracker(0, 1)
+    counts = [(5, 3), (5, 3), (6, 3), (6, 4), (6, 4), (7, 5)]  # two prompts were aborted earlier
+    readings = [{"ranks": 1, "running": 1, "prompts": begun, "prefilled": ended} for begun, ended in counts]
+    assert [window.end_s for n, one in enumerate(readings) if (window := tracker.add(2 * n, one))] == [6, 10]
