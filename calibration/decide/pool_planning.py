@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import groupby, product
 
+from roofcal.calibration.decide.fleet_run import OutOfWork
 from roofcal.calibration.decide.planning import (
     SLACK,
     Candidate,
@@ -27,7 +29,7 @@ from roofcal.results.metrics.slo import Slo
 _DECODE_FINALISTS = 2  # layouts of each GPU and precision that are paired with every prefill layout
 _AMPLE = 10**9  # workers of a pool that is not being sized
 _MOST_EXCESS = 16  # times the workers that capacity alone asks for
-_MOST_GROWTHS = 8
+_GROWTHS = (0.15, 0.3, 0.5, 1.0, 1.0, 0.0)  # of a pool, after each trial that fails
 _MOSTLY_IDLE = 0.25
 # Large pools are split into equal replicas that a trial can fill: each has this many decode workers, or as many
 # more as hold so many requests.
@@ -118,25 +120,29 @@ def workers_of(fleet: Fleet) -> tuple[int, int]:
 def confirm_pools(finalist: Candidate, trials: Trials, rival_usd: float) -> Result:
     """Grow whichever pool misses the SLO in simulation, then shrink each. One that outgrows its rival stays pending."""
     fleet = finalist.fleet
-    for _ in range(_MOST_GROWTHS):
+    for growth in _GROWTHS:
         if fleet.usd_per_hour >= rival_usd:
             return replace(finalist, fleet=fleet)
         if trials.passes(fleet):
             break
-        fleet = _grown(trials.tried(fleet), trials.goal)
+        fleet = _grown(trials.tried(fleet), trials.goal, growth)
     else:
         return Rejection(fleet.layout, "latency", f"it misses the SLO even on {fleet.gpus:,} GPUs")
-    prefill, decode = workers_of(fleet)
-    decode = (
-        fewest(lambda count: trials.passes(with_workers(fleet, prefill, count)), decode, 1, decode, SLACK) or decode
-    )
-    prefill = (
-        fewest(lambda count: trials.passes(with_workers(fleet, count, decode)), prefill, 1, prefill, SLACK) or prefill
-    )
-    return trials.tried(with_workers(fleet, prefill, decode))
+    (prefill, decode), (likely_prefill, likely_decode) = workers_of(fleet), workers_of(finalist.fleet)
+
+    def passes(prefill: int, decode: int) -> bool:
+        nonlocal fleet
+        smaller = with_workers(fleet, prefill, decode)
+        fleet = smaller if trials.passes(smaller) else fleet
+        return fleet is smaller
+
+    with suppress(OutOfWork):  # the smallest that has passed stands
+        fewest(lambda count: passes(count, decode), (likely_prefill + prefill + 1) // 2, 1, prefill, SLACK)
+        fewest(partial(passes, workers_of(fleet)[0]), (likely_decode + decode + 1) // 2, 1, decode, SLACK)
+    return trials.tried(fleet)
 
 
-def _grown(tried: Fleet, goal: Goal) -> Fleet:
+def _grown(tried: Fleet, goal: Goal, growth: float) -> Fleet:
     """A late first token is the prefill pool's fault, unless that is mostly idle. Anything else may be either's."""
     missed = {bound.metric for bound in tried.trial.missed} if tried.trial else set()
     prefill_req_s, _ = tried.layout.replica.pool_req_s or (math.inf, math.inf)
@@ -144,4 +150,4 @@ def _grown(tried: Fleet, goal: Goal) -> Fleet:
     more_prefill = not missed or bool(missed & {"ttft", "e2e"})
     more_decode = missed != {"ttft"} or prefill_load < _MOSTLY_IDLE
     counts = zip(workers_of(tried), (more_prefill, more_decode), strict=True)
-    return with_workers(tried, *(count + more * math.ceil(count / 6) for count, more in counts))
+    return with_workers(tried, *(count + more * math.ceil(count * growth) for count, more in counts))

@@ -188,7 +188,7 @@ def _limits(trial: ValidationRun, simulator: Simulator, simulation: Simulation) 
     """Check whether --max-num-seqs or the KV cache size differs from what the prediction assumed."""
     load, deployment = trial.run.server, simulator.deployment
     held, caps = occupancy(served(trial.samples)), limits(deployment)
-    batch, tokens = -(-held.batch // deployment.replicas), held.tokens // deployment.replicas
+    batch, tokens = -(-held.batch // deployment.decoders), held.tokens // deployment.decoders
     preemptions = int((load and load.preemptions) or 0)
     queued = held.waiting_when_full > 0.6 and not (load and load.waiting_max is not None and load.waiting_max < 1)
     if load and load.kv_usage_max is not None:
@@ -295,7 +295,7 @@ def _steps(trial: ValidationRun, simulator: Simulator, simulation: Simulation) -
 
 def _step_ratio(trial: ValidationRun, simulator: Simulator) -> float | None:
     """Return measured over predicted step time. Both are read from samples, so the reading's bias cancels."""
-    timer, replicas = step_timer(simulator.deployment, simulator.factors), simulator.deployment.replicas
+    timer, replicas = step_timer(simulator.deployment, simulator.factors), simulator.deployment.decoders
     runs = [trial.samples, trial.predicted.samples]
     runs = [in_steps(samples) for samples in runs] if simulator.deployment.draft_method else runs
     measured, modelled = (step_ratio(samples, timer, replicas) for samples in runs)
