@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from roofcal.results.figures import Shown, best_run, valid_runs
-from roofcal.results.labels import lengths_label, load_label, slo_label, token_lengths
+from roofcal.results.labels import condition_value, lengths_label, load_label, slo_label, token_lengths
 from roofcal.results.metrics.cost import usd_per_mtok
 from roofcal.results.schema.record import Record
 from roofcal.results.schema.runs import Run
@@ -41,7 +41,8 @@ def server_figures(record: Record) -> Iterator[Shown]:
     if sustained := [run for run in valid_runs(record) if not run.saturated]:
         yield from _sustained(best_run(record, sustained))
     if alone := [probe for probe in server.probes if probe.kind == "decode" and probe.batch == 1]:
-        yield Shown("Decode at batch 1", figure(1 / alone[-1].time_s.value), "tok/s/user", basis)
+        unit = "steps/s" if condition_value(record, "server.draft_method") else "tok/s/user"
+        yield Shown("Decode at batch 1", figure(1 / alone[-1].time_s.value), unit, basis)
 
 
 def _sustained(run: Run) -> Iterator[Shown]:
