@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 WINDOW_S = 4.0
-MOST_WINDOWS = 40_000  # in memory, 8 MB. Beyond that, neighbours are merged.
+MOST_WINDOWS = 8000  # in memory. Beyond that, neighbours are merged.
 
 # One scrape, by the keys of `Metrics.counters`, summed over the server's data-parallel ranks. `ranks` counts those.
 Reading = Mapping[str, float]
@@ -89,7 +89,7 @@ class Windows:
         self.count += 1
         self._values.extend(window)
         if len(self._values) > MOST_WINDOWS * len(window):
-            self._width_s *= 4
+            self._width_s *= 2
             self._values = array("d", (value for wider in widened(self, self._width_s) for value in wider))
 
     def __iter__(self) -> Iterator[Window]:

@@ -19,14 +19,14 @@ from tests.schemas import SCHEMAS, checked, validator
 FIXTURES = Path(__file__).resolve().parent.parent / "fixtures" / "records"
 # Kinds of record that joined a format after its release have their own folder, beside the released ones.
 STORED = sorted([*FIXTURES.glob("v*/*"), *FIXTURES.with_name("later_records").glob("v*/*")])
-every_fixture = pytest.mark.parametrize(
-    "folder", STORED, ids=lambda f: f"{f.parent.name}/{f.name}"
-)
+every_fixture = pytest.mark.parametrize("folder", STORED, ids=lambda f: f"{f.parent.name}/{f.name}")
 
 
 def test_each_version_has_a_record_of_each_kind():
     for version in range(1, FORMAT_VERSION + 1):
-        assert {read_record(folder).kind for folder in STORED if folder.parent.name == f"v{version}"} == set(get_args(Kind))
+        assert {read_record(folder).kind for folder in STORED if folder.parent.name == f"v{version}"} == set(
+            get_args(Kind)
+        )
 
 
 def leaves(value, path=""):
