@@ -14,7 +14,7 @@ from roofcal.calibration.model.step import central
 from roofcal.calibration.specs.facts import Facts, flag_of
 from roofcal.harness.answer.hits import cached_share, check_prefix
 from roofcal.harness.answer.mlperf import check_mlperf
-from roofcal.harness.answer.question import read_question
+from roofcal.harness.answer.question import read_question, unused_flags
 from roofcal.harness.flags.answer import CheckOptions
 from roofcal.results.errors import InputError
 from roofcal.results.metrics.cost import usd_per_mtok
@@ -41,6 +41,7 @@ def run_check(options: CheckOptions) -> CheckOutput:
     if price and tok_s:
         answer.usd_per_mtok = usd_per_mtok(price * answer.claim.gpus, tok_s, utilization)
     answer.warnings += source.warnings(answer.factors) if answer.factors else []
+    answer.warnings += unused_flags(options)
     return answer
 
 

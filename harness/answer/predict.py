@@ -26,7 +26,7 @@ from roofcal.harness.answer.predict_output import (
     SingleStream,
     WhatIf,
 )
-from roofcal.harness.answer.question import DEFAULT_OUTPUT_TOKENS, DEFAULT_PROMPT_TOKENS, read_question, setup_of
+from roofcal.harness.answer.question import DEFAULT_OUTPUT_TOKENS, DEFAULT_PROMPT_TOKENS, read_question, setup_of, unused_flags
 from roofcal.harness.flags.answer import PredictOptions
 from roofcal.results.errors import InputError
 from roofcal.results.metrics.cost import usd_per_mtok
@@ -41,6 +41,7 @@ def run_predict(options: PredictOptions) -> PredictOutput:
     asked, source = read_question(options)
     deployment = source.deployment(asked)
     answer = _training(options, source, deployment) if options.training else _serving(options, source, deployment)
+    answer.warnings += unused_flags(options)
     shape = deployment.model
     answer.parameters = Parameters(counts.params(shape) + shape.vision_params, counts.active_params(shape))
     return answer

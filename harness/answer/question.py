@@ -11,11 +11,16 @@ from roofcal.harness.flags.answer import Question
 from roofcal.harness.resolve import declared_facts
 from roofcal.results.errors import InputError
 from roofcal.results.labels import hardware_label
+from roofcal.results.schema.findings import Notice
 from roofcal.results.store.archive import open_record
 
 HOURS_A_MONTH = 730
 DEFAULT_PROMPT_TOKENS = 1000
 DEFAULT_OUTPUT_TOKENS = 250
+_NOT_IN_FIRST_ORDER = (
+    *("ep", "attention_dp", "gpu_memory_utilization"),
+    *("routing", "prefix_caching", "chunked_prefill", "max_step_tokens"),
+)
 
 
 class Setup(Struct, frozen=True, kw_only=True):
@@ -50,6 +55,16 @@ class Setup(Struct, frozen=True, kw_only=True):
 def setup_of(deployment: Deployment) -> Setup:
     facts = Facts.of(deployment)
     return convert({name: facts.shown(name) for name in Setup.__struct_fields__}, Setup)
+
+
+def unused_flags(question: Question) -> list[Notice]:
+    """Name the flags that were given and cannot change the answer."""
+    if question.first_order:
+        names, cause = _NOT_IN_FIRST_ORDER, "The first-order model ignores"
+    else:
+        names, cause = ("gpu_memory_utilization",) if question.kv_tokens else (), "--kv-tokens overrides"
+    given = [flag for name in names if (flag := question.first_given([name]))]
+    return [Notice("flag_ignored", f"{cause} {', '.join(given)}.")] if given else []
 
 
 def read_question(question: Question) -> tuple[Facts, FactorSource]:
