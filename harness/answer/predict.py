@@ -26,7 +26,13 @@ from roofcal.harness.answer.predict_output import (
     SingleStream,
     WhatIf,
 )
-from roofcal.harness.answer.question import DEFAULT_OUTPUT_TOKENS, DEFAULT_PROMPT_TOKENS, read_question, setup_of, unused_flags
+from roofcal.harness.answer.question import (
+    DEFAULT_OUTPUT_TOKENS,
+    DEFAULT_PROMPT_TOKENS,
+    read_question,
+    setup_of,
+    unused_flags,
+)
 from roofcal.harness.flags.answer import PredictOptions
 from roofcal.results.errors import InputError
 from roofcal.results.metrics.cost import usd_per_mtok

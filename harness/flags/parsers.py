@@ -135,8 +135,9 @@ def metric(text: str, name: str) -> str:
 
 
 def json_object(text: str, name: str) -> dict[str, Any]:
-    from roofcal.results.readers.documents import parse_json
+    from roofcal.results.readers.documents import parse_json, refuse_repeated_keys
 
     if not isinstance(value := parse_json(text, name), dict):
         raise InputError(f"{name} is not a JSON object. Write it like '{{\"temperature\": 0}}'.")
+    refuse_repeated_keys(text, value, name)
     return value

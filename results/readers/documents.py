@@ -84,8 +84,24 @@ def read_document(path: Path, max_bytes: int = MAX_DOCUMENT_BYTES) -> dict[str, 
     value = parse_json(text := read_text(path, max_bytes), path)
     if not isinstance(value, dict):
         raise InputError(f"{path} does not hold a JSON object. Check that it is the right file.")
-    # The parser keeps the last of two values in silence, and a config edited by hand often has two.
-    written, kept = {(key, start.strip()) for key, start in _FIELD.findall(text)}, _FIELD.findall(json.dumps(value))
-    for key in Counter(key for key, _ in written if key) - Counter(key for key, _ in kept):
-        raise InputError(f"{path}: the key {key[:40]!r} appears twice with different values. Remove one.")
+    refuse_repeated_keys(text, value, path)
     return value
+
+
+def refuse_repeated_keys(text: str, value: Any, source: object) -> None:
+    """Refuse a key that has two values in the text of `value`, since the parser keeps the last in silence."""
+    repeated: list[str] = []
+
+    def check(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(kept := dict(pairs)) < len(pairs):
+            repeated.extend(key for key, one in pairs if repr(one) != repr(kept[key]))
+        return kept
+
+    try:
+        json.loads(text, object_pairs_hook=check)
+    except ValueError:  # JSON5, whose parser has no such hook
+        written = {(key, start.strip()) for key, start in _FIELD.findall(text)}
+        kept = _FIELD.findall(json.dumps(value))
+        repeated += Counter(key for key, _ in written if key) - Counter(key for key, _ in kept)
+    if repeated:
+        raise InputError(f"{source}: the key {repeated[0][:40]!r} appears twice with different values. Remove one.")

@@ -109,3 +109,14 @@ def test_a_withheld_field_of_the_body_is_in_no_file_and_is_asked_for(cli, tmp_pa
 def test_a_device_calibration_is_repeated(cli, edited):
     comparison = json.loads(cli("rerun", edited("calibrate-device"), "--json").stdout)["comparison"]
     assert {"decode steps", "prefills", "weight streaming"} <= {figure["case"] for figure in comparison["figures"]}
+
+
+def test_a_gate_fails_a_rerun_against_a_server_that_has_slowed(cli):
+    delay_s = [0.0]
+    with fake_server(lambda request: request.complete(delay_s[0])) as fake:
+        flags = "--concurrency 8 --requests 24 --prompt-tokens 20 --output-tokens 1".split()
+        assert cli("load", "--url", fake.url, *flags).returncode == 0
+        delay_s[0] = 0.4
+        done = cli("rerun", "latest", "--gate", "ttft.p50=10%", "--json")
+    status = checked("rerun", done)["comparison"]["gate"]["status"]
+    assert (status, done.returncode) in [("failed", 3), ("not comparable", 2)]  # a busy host makes a run invalid

@@ -10,7 +10,10 @@ MOE = {"gpu": "h100", "model": "qwen3-30b-a3b", "tp": 2, "concurrency": 4}
 @pytest.mark.parametrize(
     ("flags", "said"),
     [
-        ({"first_order": True, "ep": 2, "max_step_tokens": 512}, ["The first-order model ignores --ep, --max-step-tokens."]),
+        (
+            {"first_order": True, "ep": 2, "max_step_tokens": 512},
+            ["The first-order model ignores --ep, --max-step-tokens."],
+        ),
         ({"kv_tokens": 50_000, "gpu_memory_utilization": 0.6}, ["--kv-tokens overrides --gpu-memory-utilization."]),
         ({"first_order": True, "max_batch": 8}, []),
         ({"ep": 2, "gpu_memory_utilization": 0.6}, []),
