@@ -114,7 +114,7 @@ def test_a_device_calibration_is_repeated(cli, edited):
 def test_a_gate_fails_a_rerun_against_a_server_that_has_slowed(cli):
     delay_s = [0.0]
     with fake_server(lambda request: request.complete(delay_s[0])) as fake:
-        flags = "--concurrency 8 --requests 24 --prompt-tokens 20 --output-tokens 1".split()
+        flags = ["--concurrency", "8", "--requests", "24", "--prompt-tokens", "20", "--output-tokens", "1"]
         assert cli("load", "--url", fake.url, *flags).returncode == 0
         delay_s[0] = 0.4
         done = cli("rerun", "latest", "--gate", "ttft.p50=10%", "--json")
