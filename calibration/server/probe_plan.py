@@ -25,6 +25,7 @@ from roofcal.calibration.server.probe_times import read_probe
 from roofcal.calibration.specs.deployment import Deployment
 from roofcal.calibration.specs.pools import prefill_pool
 from roofcal.results.errors import RoofcalError
+from roofcal.results.metrics.streaming import TPOT_TOLERANCE, Streaming
 from roofcal.results.schema.requests import Outcome, Samples, Schedule
 from roofcal.results.schema.server import Probe, ProbeKind
 
@@ -104,12 +105,7 @@ class Prober:
         """Run every probe, sized to cover a workload of these lengths. Count the replicas, unless they are known."""
         self._send("warming up", _at_once(1, SHORT_TOKENS, 4))
         self._prompt_lengths(prompt_tokens)
-        lengths = (int(min(length, self.context_tokens - SHORT_TOKENS)) for length in (24, 96, 384))
-        if not any(self._take("decode", "decode, batch 1", _at_once(1, SHORT_TOKENS, n), 1) for n in lengths):
-            raise RoofcalError(
-                "the server's replies are too short, or come in too few chunks, to time a decode step. "
-                "It must honour ignore_eos and stream its tokens."
-            )
+        self._single_stream()
         context = held_tokens(self.deployment, prompt_tokens + output_tokens / 4)
         given, single = self.deployment, list(self.probes)
         self._batches(context, self.deployment.decoders * (1 if replicas_known else 2))
@@ -117,6 +113,22 @@ class Prober:
             # The batches so far were spread over all replicas, and the limits that they met were the sum of theirs.
             self.deployment, self.probes[:], self.lost = replace(given, replicas=replicas), single, []
             self._batches(context, replicas)
+
+    def _single_stream(self) -> None:
+        """Time a decode step at batch 1, and stop if the stream does not show when its tokens were generated."""
+        what, doubt = "decode, batch 1", None
+        for length in (24, 96, 384):  # a pause of the client can make one short reply look buffered
+            outputs = int(min(length, self.context_tokens - SHORT_TOKENS))
+            name, samples = self._send(what, _at_once(1, SHORT_TOKENS, outputs))
+            doubt = _why_untimed(samples, speculates=bool(self.deployment.draft_method))
+            if (not doubt or _client_late_share(samples) > TPOT_TOLERANCE) and self._keep("decode", what, name, samples, 1):
+                return
+        raise RoofcalError(
+            f"cannot time a decode step, so there are no factors. {doubt}"
+            if doubt
+            else "the server's replies are too short, or come in too few chunks, to time a decode step. "
+            "It must honour ignore_eos and stream its tokens."
+        )
 
     def _batches(self, workload_context: float, sharing: int) -> None:
         self._batch_sizes(workload_context)
@@ -242,7 +254,9 @@ class Prober:
         return None
 
     def _take(self, kind: ProbeKind, what: str, schedule: Schedule, asked_batch: int) -> Probe | None:
-        name, samples = self._send(what, schedule)
+        return self._keep(kind, what, *self._send(what, schedule), asked_batch)
+
+    def _keep(self, kind: ProbeKind, what: str, name: str, samples: Samples, asked_batch: int) -> Probe | None:
         probe = read_probe(kind, name, samples, asked_batch)
         self.lost = [lost for lost in self.lost if lost != what]
         if probe is None:
@@ -320,6 +334,20 @@ class Prober:
             chunks = prompts * self._prefill_s(round(prompt), min(batch, 16)) / self._step_s(batch, prompt / 2)
         arriving = min(batch, batch * _ARRIVAL_S / self._step_s(1, 0))
         return self._window_steps(batch, prompt) + math.ceil(max(chunks, arriving)) + self._edge_steps()
+
+
+def _why_untimed(samples: Samples, *, speculates: bool) -> str | None:
+    """Say why the streams cannot time an engine's steps, if they cannot. A step's drafted tokens come in a burst."""
+    streaming = Streaming(warmup_s=0.0)
+    streaming.add(samples)
+    if ("tpot" if speculates else "itl") not in streaming.withheld():
+        return None
+    return next(streaming.notices(in_slo=False, client_late_share=_client_late_share(samples))).message
+
+
+def _client_late_share(samples: Samples) -> float:
+    """Return the share of a probe for which the client ran late, which bunches tokens as a buffer does."""
+    return min(float(samples.stalls["late_s"].sum() / np.nanmax(samples.requests["last_s"])), 1.0)
 
 
 def _lengths(count: int, prompt: int, output: int) -> tuple[NDArray[np.int32], NDArray[np.int32]]:

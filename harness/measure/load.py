@@ -68,6 +68,8 @@ def run_load(
     facts = declared_facts(options, names_suffice=True)
     conditions = declared_conditions(facts, options.price) | workload_conditions(workload, options)
     stored = without_secrets(options, endpoint, workload)
+    for notice in workload.notices:  # while there is still time to stop the run
+        progress(f"warning: {notice.message}")
     writer = None
     try:
         with (

@@ -5,6 +5,8 @@ import json
 
 import pytest
 
+from roofcal.harness.flags.measure import LoadOptions
+from roofcal.harness.measure.load import run_load
 from roofcal.loadgen.run import liveness, stopping
 from tests.fake_server import DONE, fake_server, text, usage
 
@@ -54,3 +56,25 @@ def test_a_search_tells_a_dead_server_from_an_overloaded_one(cli, monkeypatch, d
     assert (found["limited_by"] == "server_died", done.returncode) == (dies, int(dies))
     if dies:
         assert (found["rate"], result["valid"], "died" in done.stderr) == (None, False, True)
+
+
+def test_a_calibration_through_a_buffer_gives_no_factors_and_names_the_cause(cli):
+    async def buffered(request):
+        await asyncio.sleep(0.02)
+        count = request.body["max_tokens"]
+        await request.stream(text(" the") * (count - 1) + text(" the", "length") + usage(len(request.prompt), count) + DONE)
+
+    with fake_server(buffered) as fake:
+        done = cli("calibrate", "--url", fake.url, "--quick", "--gpu", "h100", "--model", "llama-3.1-8b", "--dtype", "bf16")
+    assert (done.returncode, "no factors. The stream was buffered" in done.stderr) == (1, True)
+    assert json.loads(cli("results", "show", "--json").stdout)["factors"].get("engine") is None
+
+
+def test_a_readers_warning_is_told_before_any_request(tmp_path):
+    trace = tmp_path / "trace.csv"
+    trace.write_text("timestamp,prompt_tokens,output_tokens,tenant\n0,30,4,a\n0.1,50,5,b\n")
+    said = []
+    with fake_server() as fake:
+        options = LoadOptions.parse(url=fake.url, trace=trace, archive=tmp_path / "records")
+        run_load(options, lambda line: said.append((line, len(fake.scheduled))))
+    assert [sent for line, sent in said if "tenant" in line] == [0]
