@@ -10,7 +10,7 @@ from roofcal.results.errors import InputError
 from roofcal.results.importers import mlperf
 from roofcal.results.importers.checks import contradiction
 from roofcal.results.importers.fields import MOST, Field
-from roofcal.results.readers.documents import REMARKS, parse_json, read_text
+from roofcal.results.readers.documents import REMARKS, parse_json, read_text, refuse_repeated_keys
 from roofcal.results.readers.tables import listed
 from roofcal.results.schema.conditions import Scalar
 from roofcal.results.schema.findings import Notice
@@ -61,8 +61,11 @@ def read_results(path: Path) -> list[PeerResult]:
     ]
     if len(lines) > 1 and all(line[0] == "{" and line.rstrip()[-1] == "}" for _, line in lines[:2]):
         documents = [parse_json(line, path, number) for number, line in lines]  # vLLM's --append-result
+        for (number, line), document in zip(lines, documents, strict=True):
+            refuse_repeated_keys(line, document, f"{path}, line {number}")
     else:
         document = parse_json(text, path)
+        refuse_repeated_keys(text, document, path)
         documents = document if isinstance(document, list) and document else [document]
     return [_result(Field(document, str(path))) for document in documents]
 

@@ -13,7 +13,7 @@ from typing import Any, TextIO
 
 from roofcal.results.errors import InputError
 from roofcal.results.readers import cells
-from roofcal.results.readers.documents import REMARKS, encoding_of, opened, parse_json, read_bytes
+from roofcal.results.readers.documents import REMARKS, encoding_of, opened, parse_json, read_bytes, refuse_repeated_keys
 
 MAX_ROWS = 20_000_000
 MAX_LINE_CHARS = 8 * 2**20
@@ -263,7 +263,7 @@ class Table:
             or [value.strip(_PADDING) for value in values] == self.header
         )
 
-    def _objects(self) -> Iterator[tuple[int, Any]]:
+    def _objects(self, *, check_keys: bool = False) -> Iterator[tuple[int, Any]]:
         """Yield each row of JSON or Parquet, with its line or else its position."""
         if self._form == "parquet":
             import pyarrow.parquet
@@ -281,16 +281,23 @@ class Table:
                 raise InputError(
                     f"{self.path} is over the limit of {most >> 20} MiB for a JSON array. Save it as JSONL."
                 )
-            yield from enumerate(parse_json(text.strip("\ufeff\x1a\0"), self.path), 1)
+            rows = parse_json(text := text.strip("\ufeff\x1a\0"), self.path)
+            if check_keys:
+                refuse_repeated_keys(text, rows, self.path)
+            yield from enumerate(rows, 1)
         else:
             for number, line in self._lines():
                 if (line := line.strip(_PADDING)) and not line.startswith(REMARKS):
-                    yield number, parse_json(line.removesuffix(","), self.path, number)
+                    row = parse_json(line := line.removesuffix(","), self.path, number)
+                    # A row with no more colons than keys repeats none, which spares a trace a second parse.
+                    if check_keys and isinstance(row, dict) and line.count('":') > len(row):
+                        refuse_repeated_keys(line, row, f"{self.path}, line {number}")
+                    yield number, row
 
     def _keys(self) -> list[str]:
         """List the keys of all rows, so that one that appears late in the file is not missed."""
         keys: dict[str, Any] = {}
-        for number, row in self._limited(self._objects()):
+        for number, row in self._limited(self._objects(check_keys=True)):
             if not isinstance(row, dict):
                 raise self.error(number, f"{str(row)[:40]} is not a JSON object. Put one on each line.")
             keys |= row
