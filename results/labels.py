@@ -80,7 +80,7 @@ def offered_label(rate: float | None, concurrency: int | None, setup: RunSetup |
 
 
 def counts_label(counts: RequestCounts) -> str:
-    if counts.failed is None:
+    if not counts.failures_known:
         return f"{counts.ok:,} requests ok, failures unknown"
     return f"{counts.ok:,} of {counts.scheduled:,} requests ok, {counts.failed:,} failed"
 

@@ -121,7 +121,9 @@ class Prober:
             outputs = int(min(length, self.context_tokens - SHORT_TOKENS))
             name, samples = self._send(what, _at_once(1, SHORT_TOKENS, outputs))
             doubt = _why_untimed(samples, speculates=bool(self.deployment.draft_method))
-            if (not doubt or _client_late_share(samples) > TPOT_TOLERANCE) and self._keep("decode", what, name, samples, 1):
+            if (not doubt or _client_late_share(samples) > TPOT_TOLERANCE) and self._keep(
+                "decode", what, name, samples, 1
+            ):
                 return
         raise RoofcalError(
             f"cannot time a decode step, so there are no factors. {doubt}"

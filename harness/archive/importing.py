@@ -130,7 +130,7 @@ def _conditions(result: PeerResult, path: Path, stated: Conditions) -> Condition
 
 
 def _run(peer: PeerRun, options: ImportOptions, conditions: Conditions, gpu: Gpu | None) -> Run:
-    ok, failed = round(peer.ok or 0), None if peer.failed is None else round(peer.failed)
+    ok, failed = round(peer.ok or 0), round(peer.failed or 0)
 
     def total(key: str) -> int:
         return round(getattr(peer, key) or ok * _whole(conditions, key, 0))
@@ -142,7 +142,7 @@ def _run(peer: PeerRun, options: ImportOptions, conditions: Conditions, gpu: Gpu
         concurrency=round(peer.concurrency or 0) or None,
         valid=True,
         warnings=list(peer.warnings),
-        requests=RequestCounts(ok + (failed or 0), ok, failed),
+        requests=RequestCounts(ok + failed, ok, failed, failures_known=peer.failed is not None),
         prompt_tokens=total("prompt_tokens"),
         output_tokens=total("output_tokens"),
         req_s=peer.req_s,
@@ -169,7 +169,7 @@ def _whole(conditions: Conditions, key: str, default: int) -> int:
 def _judge(run: Run, conditions: Conditions, gpu: Gpu | None) -> Iterator[Notice]:
     counts = run.requests
     if counts.failed or not counts.ok:
-        is_fatal = not counts.ok or (counts.failed or 0) > TAIL_SHARE * counts.scheduled
+        is_fatal = not counts.ok or counts.failed > TAIL_SHARE * counts.scheduled
         yield Notice("failed_requests", f"The file has {counts_label(counts)}.", is_fatal)
     shape = shape_from_conditions(conditions)
     if gpu is None or shape is None or conditions["tp"].value is None or not run.output_tok_s:

@@ -29,7 +29,7 @@ def check_import(run: Run) -> None:
     if not any(warning.invalidates for warning in run.warnings):
         run.warnings += _wrong_rates(run)
     run.warnings += _late(run)
-    if run.requests.failed is None:
+    if not run.requests.failures_known:
         message = (
             "The file does not count failed requests, so its figures may cover only a few of those sent. "
             "Check the tool's log. SGLang's benchmark lists failures with --output-details."

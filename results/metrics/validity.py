@@ -133,7 +133,7 @@ def _stop(run: Run, evidence: Evidence) -> Iterator[Notice]:
     stopped, counts = evidence.setup.stopped, run.requests
     if stopped is None:
         return
-    ended = counts.ok + (counts.failed or 0)
+    ended = counts.ok + counts.failed
     reason = {
         "interrupted": "it was interrupted",
         "overload": "the queue kept growing (--no-stop-early would continue)",
@@ -227,7 +227,7 @@ def _lengths(run: Run, evidence: Evidence) -> Iterator[Notice]:
 
 def _sessions(run: Run, evidence: Evidence) -> Iterator[Notice]:
     setup, counts = evidence.setup, run.requests
-    unsent = counts.scheduled - counts.ok - (counts.failed or 0)
+    unsent = counts.scheduled - counts.ok - counts.failed
     if setup.mean_turns and unsent and not setup.stopped:
         message = f"{unsent:,} later turns were not sent, as a turn before them failed. That lowered the load."
         yield Notice("turns_not_sent", message, unsent > TAIL_SHARE * counts.scheduled)

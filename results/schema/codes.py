@@ -163,7 +163,7 @@ WARNINGS = {
         "cancelled": "The imported run was cancelled. Invalid.",
         "estimated_counts": "The file has no request or token counts, so totals are rates x duration.",
         "mlperf_invalid": "MLPerf LoadGen judged the run INVALID. Invalid when imported.",
-        "flag_ignored": "The file states its own load, so a load flag was not used.",
+        "flag_ignored": "A flag was not used: an imported file states its own load, or a prediction has no use for it.",
         "above_ceiling": "The file reports more throughput than the declared GPUs can deliver. Invalid.",
         "unknown_conditions": "A record lacks conditions that `fit` and `compare` need.",
     },

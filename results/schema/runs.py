@@ -18,12 +18,13 @@ class Latency(Struct, frozen=True):
     max: float | None
 
 
-class RequestCounts(Struct, frozen=True):
+class RequestCounts(Struct, frozen=True, omit_defaults=True):
     """The whole run, warm-up included. The rest of `scheduled` was cut short or never sent, as the run ended early."""
 
     scheduled: int
     ok: int
-    failed: int | None  # None only in an import, where the file does not count failures
+    failed: int
+    failures_known: bool = True  # False for an import whose file does not count them. `failed` is then 0.
 
 
 class ErrorCount(Struct, frozen=True):

@@ -160,7 +160,8 @@ def _runs(stored: Stored) -> Iterator[Cells]:
     for number, run in enumerate(record.runs, 1):
         count = run.measured_requests or run.requests.ok or 1
         row = {"series": series, "run": number, "valid": run.valid, **_load(record, run)}
-        row |= {f"requests_{name}": value for name, value in asdict(run.requests).items()}
+        row |= {"requests_scheduled": run.requests.scheduled, "requests_ok": run.requests.ok}
+        row["requests_failed"] = run.requests.failed if run.requests.failures_known else None
         row |= {name: getattr(run, name) / count or None for name in ("prompt_tokens", "output_tokens")}
         row |= {name: getattr(run, name) for name in ("req_s", "goodput_req_s", "output_tok_s", "usd_per_mtok")}
         row |= {name: getattr(run, name) for name in ("input_tok_s", "cached_share", "usd_per_request")}

@@ -62,10 +62,14 @@ def test_a_calibration_through_a_buffer_gives_no_factors_and_names_the_cause(cli
     async def buffered(request):
         await asyncio.sleep(0.02)
         count = request.body["max_tokens"]
-        await request.stream(text(" the") * (count - 1) + text(" the", "length") + usage(len(request.prompt), count) + DONE)
+        await request.stream(
+            text(" the") * (count - 1) + text(" the", "length") + usage(len(request.prompt), count) + DONE
+        )
 
     with fake_server(buffered) as fake:
-        done = cli("calibrate", "--url", fake.url, "--quick", "--gpu", "h100", "--model", "llama-3.1-8b", "--dtype", "bf16")
+        done = cli(
+            "calibrate", "--url", fake.url, "--quick", "--gpu", "h100", "--model", "llama-3.1-8b", "--dtype", "bf16"
+        )
     assert (done.returncode, "no factors. The stream was buffered" in done.stderr) == (1, True)
     assert json.loads(cli("results", "show", "--json").stdout)["factors"].get("engine") is None
 

@@ -225,3 +225,11 @@ def test_published_files_that_are_not_sound_say_so(cli, shared, name, codes):
     cli("results", "import", shared / "data/today/peer-results" / f"{name}.json")
     record = latest(cli)
     assert ({warning["code"] for warning in record["runs"][0]["warnings"]}, record["valid"]) == (codes, False)
+
+
+def test_uncounted_failures_are_an_integer_in_json_and_unknown_to_a_reader(cli, imported):
+    imported(SGLANG)
+    assert "failures unknown" in cli("results", "show").stdout
+    assert latest(cli)["runs"][0]["requests"] == {"scheduled": 400, "ok": 400, "failed": 0, "failures_known": False}
+    header, row = (line.split(",") for line in cli("results", "export").stdout.splitlines()[:2])
+    assert dict(zip(header, row, strict=False)).get("requests_failed", "") == ""
