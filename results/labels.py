@@ -177,10 +177,6 @@ def hardware_label(gpu: str, sizes: Mapping[str, int]) -> str:
     return f"{total_gpus(sizes):,} x {gpu}" + (f" ({text})" if text else "")
 
 
-def gpu_layout(gpu: str, tp: int, replicas: int, ep: int = 1, attention_dp: int = 1, pp: int = 1) -> str:
-    return hardware_label(gpu, {"tp": tp, "replicas": replicas, "ep": ep, "attention_dp": attention_dp, "pp": pp})
-
-
 def subject(record: Record) -> str:
     """Say what was measured, as far as it is known: `llama-3.1-70b fp8 on 2 x h100-sxm (TP 2) with vllm 0.11`."""
     return _deployment(record) + " (simulated)" * record.simulated

@@ -17,7 +17,7 @@ from roofcal.results.store.archive import open_record
 HOURS_A_MONTH = 730
 DEFAULT_PROMPT_TOKENS = 1000
 DEFAULT_OUTPUT_TOKENS = 250
-_NOT_IN_FIRST_ORDER = (
+_NOT_IN_FIRST_ORDER: tuple[str, ...] = (
     *("ep", "attention_dp", "gpu_memory_utilization"),
     *("routing", "prefix_caching", "chunked_prefill", "max_step_tokens"),
 )
