@@ -12,7 +12,9 @@ from roofcal.calibration.decide.fleet_run import FleetRun, OutOfWork, run_trial
 from roofcal.calibration.decide.traffic import Traffic
 from roofcal.calibration.model import memory, objectives
 from roofcal.calibration.model.bisection import fewest
+from roofcal.calibration.model.limits import limits
 from roofcal.calibration.model.scenario import Scenario
+from roofcal.calibration.model.step import step_timer
 from roofcal.calibration.specs.deployment import Deployment
 from roofcal.calibration.specs.dtypes import bytes_per_weight, supports
 from roofcal.results.metrics.slo import Slo
@@ -255,9 +257,29 @@ def screen(layout: Layout, goal: Goal) -> Candidate | Rejection:
         return rejection
     # A mean can miss a bound that a median meets, so the simulation gets the last word there too.
     rate = objectives.highest_rate(layout.replica, goal.slo, _SCREEN_PRECISION) or math.inf
+    rate = min(rate, _rate_with_rare_stalls(layout, goal))
     least = _blocks(layout, goal, goal.max_load * objectives.capacity_req_s(layout.replica))
     likely, hoped = (max(least, _blocks(layout, goal, rate * doubt)) for doubt in (1, _SCREEN_DOUBT))
     return Candidate(Fleet(layout, goal.node_gpus, likely), least, hoped)
+
+
+def _rate_with_rare_stalls(layout: Layout, goal: Goal) -> float:
+    """The most req/s at which the prefills that outlast an ITL bound are too few to reach its percentile.
+
+    Each stalls every stream once, however small the batch. A mean does not show that.
+    """
+    replica, rate = layout.replica, math.inf
+    bounds = [(bound.limit_s, bound.percentile) for bound in goal.slo if bound.metric == "itl" and bound.percentile]
+    if not bounds or replica.deployment.prefill_workers:
+        return rate
+    step_s, caps = step_timer(replica.deployment, replica.factors), limits(replica.deployment)
+    prompts = np.quantile(goal.traffic.prompt_tokens, np.linspace(0.025, 0.975, 20)) * (1 - replica.cached_share)
+    prompts = prompts.clip(1, caps.max_step_tokens / replica.deployment.attention_dp if caps.chunked_prefill else None)
+    stalls_s = np.array([step_s(1, replica.context, [(0, tokens, True)]) for tokens in prompts.tolist()])
+    for limit_s, percentile in bounds:
+        if percentile < 100 and (share := float((stalls_s > limit_s).mean())):
+            rate = min(rate, (1 - percentile / 100) / share / step_s(1, replica.context, ()))
+    return max(rate, objectives.lone_req_s(replica))  # below that, a prompt seldom meets a stream
 
 
 def _blocks(layout: Layout, goal: Goal, replica_rate: float) -> int:

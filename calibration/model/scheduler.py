@@ -181,7 +181,8 @@ class Scheduler:
         request = self.waiting.popleft()
         self.prefilling.append(request)
         request.computed = hits
-        request.cached = request.cached if request.freed_until else hits
+        if not request.freed_until:  # a decode worker is sent the whole prompt, of which only the stated part had hit
+            request.cached = hits if request.cached < 0 else min(request.cached, hits)
         new = self._new_tokens(request)
         self.held_tokens += new
         self._allocated += new

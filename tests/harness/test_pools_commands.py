@@ -1,11 +1,15 @@
 """Separate pools in `predict`, `check`, `fit`, `serve` and `calibrate`."""
 
+import asyncio
 import csv
 import json
 
 import pytest
 
+from roofcal.calibration.model.scheduler import Request
 from roofcal.harness.flags.measure import ServeOptions
+from roofcal.harness.resolve import resolve_deployment
+from roofcal.harness.simserver.pools import PacedPools
 from roofcal.harness.simserver.serve import serving
 from tests.harness.answers import ROOFLINE, ask, store
 
@@ -37,12 +41,27 @@ def test_the_pools_can_vary_within_a_series_of_a_fit(cli, tmp_path):
     assert three == pytest.approx(3 * one, rel=0.01)
 
 
+def test_the_simulated_server_does_not_count_a_transferred_prompt_as_cache_hits():
+    deployment = resolve_deployment(gpu="h100", model="llama-3.1-8b", prefill_workers=1, decode_workers=2)
+    request, tokens = Request(100, 3), []
+
+    async def serve():
+        pools = PacedPools(deployment, ROOFLINE, lambda *step: 0.001)
+        stepping = asyncio.create_task(pools.run())
+        await pools.generate(request, tokens.append)
+        stepping.cancel()
+
+    asyncio.run(serve())
+    assert (tokens, request.cached) == ([1, 2, 3], 0)
+
+
 @pytest.mark.servers
 @pytest.mark.timeout(400)
 def test_a_calibration_finds_the_factors_of_simulated_pools(roofcal):
     pools = {"prefill_workers": 1, "prefill_tp": 2, "decode_workers": 2}
+    declared = [f"--{name.replace('_', '-')}={size}" for name, size in pools.items()]
     with serving(ServeOptions.parse(port=0, max_batch=16, bandwidth_efficiency=0.4, mfu=0.3, **pools)) as url:
-        done = roofcal("calibrate", "--url", url, "--quick", "--json", timeout=380)
+        done = roofcal("calibrate", "--url", url, *declared, "--quick", "--json", timeout=380)
     answer = json.loads(done.stdout)
     factors = answer["factors"]["engine"]
     assert factors["mfu"]["value"] == pytest.approx(0.3, rel=0.1)
