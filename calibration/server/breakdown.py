@@ -6,8 +6,8 @@ import numpy as np
 
 from roofcal.calibration.model import closed_form
 from roofcal.calibration.model.step import Factors
-from roofcal.calibration.server.forecast import Simulator, metrics_of
-from roofcal.calibration.specs.deployment import Workload
+from roofcal.calibration.server.forecast import Simulator, capacity_req_s, metrics_of
+from roofcal.calibration.specs.deployment import Deployment, Workload
 from roofcal.results.metrics.cost import usd_per_mtok
 from roofcal.results.schema.device import KernelFactors, value_of
 from roofcal.results.schema.record import CurvePoint, Rung
@@ -22,18 +22,26 @@ def ladder(
     schedule: Schedule,
     samples: Samples,
     *,
+    well_set: Deployment,
     echoes_rate: bool,
     data_sheet: bool,
     simulated: bool,
 ) -> list[Rung]:
-    """Break down throughput by level. The predicted levels queue all requests at once, so each is a capacity."""
+    """Break down throughput by level. Each predicted level is a capacity.
+
+    The levels above the server's own settings use those of `well_set`, if they give more.
+    """
+
+    def capacity_tok_s(deployment: Deployment, factors: Factors) -> float:
+        req_s = capacity_req_s(replace(simulator, deployment=deployment, factors=factors), schedule)
+        return req_s * float(schedule.output_tokens.mean())
 
     def rung(name: str, factors: Factors, note: str) -> Rung:
-        tok_s = metrics_of(replace(simulator, factors=factors).run_queued(schedule, len(schedule)).samples)[
-            "output_tok_s"
-        ]
-        return Rung(name=name, output_tok_s=tok_s, basis="predicted", note=note)
+        return Rung(name=name, output_tok_s=capacity_tok_s(best, factors), basis="predicted", note=note)
 
+    own_tok_s = capacity_tok_s(simulator.deployment, simulator.factors)
+    lifted_tok_s = own_tok_s if well_set == simulator.deployment else capacity_tok_s(well_set, simulator.factors)
+    best = well_set if lifted_tok_s > own_tok_s else simulator.deployment
     ideal = Factors(bandwidth_efficiency=1, kv_efficiency=1, mfu=1)
     rungs = [rung("data sheet" if data_sheet else "ceilings", ideal, "peak bandwidth and FLOP/s, no overheads")]
     if kernels:
@@ -42,9 +50,15 @@ def ladder(
         attention = value_of(kernels.attention_mfu) or 0.0
         factors = Factors(bandwidth_efficiency=efficiency.value, kv_efficiency=kv, mfu=mfu, attention_mfu=attention)
         rungs.append(rung("kernels", factors, "measured kernel efficiencies, no overheads"))
-    rungs.append(
-        rung("engine", simulator.factors, "the engine's efficiencies and overheads, all requests queued at once")
-    )
+    for name, level_tok_s, note in (
+        (
+            "engine",
+            max(lifted_tok_s, own_tok_s),
+            "the engine's efficiencies and overheads, with no limit below its default",
+        ),
+        ("settings", own_tok_s, "this server's batch cap, token budget, KV cache and prefix caching"),
+    ):
+        rungs.append(Rung(name=name, output_tok_s=level_tok_s, basis="predicted", note=note))
     if tok_s := metrics_of(samples).get("output_tok_s"):
         note = f"the same {len(schedule):,} requests, as they arrived in the busiest run"
         note += ", which was below capacity, so this is only the offered load" if echoes_rate else ""
@@ -55,13 +69,13 @@ def ladder(
 
 
 def curve(
-    simulator: Simulator, schedule: Schedule, capacity_req_s: float, usd_per_hour: float | None
+    simulator: Simulator, schedule: Schedule, highest_req_s: float, usd_per_hour: float | None
 ) -> list[CurvePoint]:
     """Predict latency and throughput under Poisson load at the schedule's mean lengths, up to capacity."""
     prompt, output = float(schedule.prompt_tokens.mean()), float(schedule.output_tokens.mean())
     share, prefix = float(simulator.hit_tokens(schedule).mean()) / prompt, min(schedule.prefix_tokens, prompt - 1)
     points = []
-    for rate in np.linspace(0, capacity_req_s, _CURVE_POINTS + 2)[1:-1].tolist():
+    for rate in np.linspace(0, highest_req_s, _CURVE_POINTS + 2)[1:-1].tolist():
         workload = Workload(
             prompt_tokens=prompt, output_tokens=output, load="open", rate=rate, cached_share=share, prefix_tokens=prefix
         )

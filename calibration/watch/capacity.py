@@ -10,16 +10,15 @@ from roofcal.calibration.model.closed_form import batch_cap
 from roofcal.calibration.model.limits import limits
 from roofcal.calibration.model.step import Factors, step_timer
 from roofcal.calibration.server.forecast import Simulator
+from roofcal.calibration.server.slo_trial import SloTrial
 from roofcal.calibration.specs.deployment import Deployment
 from roofcal.calibration.watch.windows import Window
 from roofcal.calibration.watch.work import MeanStep, mean_prompts, mean_step
-from roofcal.results.metrics.slo import Slo, meets
-from roofcal.results.metrics.summary import summarize
+from roofcal.results.metrics.slo import Slo
 from roofcal.results.schema.requests import Schedule
 from roofcal.results.schema.watch import ObservedTraffic
 
-_TRIAL_REQUESTS, _TRIAL_TOKENS = 2000, 600_000
-_HALVINGS = 7
+_REQUESTS = 2000
 
 
 class Saturation(NamedTuple):
@@ -45,24 +44,19 @@ def saturation(deployment: Deployment, whole: Window, context: float, room: floa
     return Saturation(mean_step(max(1.0, batch), context, starts, prompts, caps), starts)
 
 
-def slo_req_s(simulator: Simulator, traffic: ObservedTraffic, slo: Slo, capacity_req_s: float) -> float:
-    """Find the highest Poisson rate at which one simulated replica meets the SLO, to 1% of its capacity.
-
-    Prompts are lognormal, with the observed mean and spread. Replies all have the mean length.
-    """
-    rng, output = np.random.default_rng(0), max(1, round(traffic.output_tokens or 1))
-    count = max(200, min(_TRIAL_REQUESTS, _TRIAL_TOKENS // output))
-    lengths = rng.lognormal(0, math.sqrt(math.log1p((traffic.prompt_cv or 0) ** 2)), count)
-    longest = max(1, limits(simulator.deployment).kv_tokens - output)
+def traffic_sample(deployment: Deployment, traffic: ObservedTraffic) -> Schedule:
+    """Draw requests like those seen: lognormal prompts of that mean and spread, and replies of the mean length."""
+    output = max(1, round(traffic.output_tokens or 1))
+    lengths = np.random.default_rng(0).lognormal(0, math.sqrt(math.log1p((traffic.prompt_cv or 0) ** 2)), _REQUESTS)
+    longest = max(1, limits(deployment).kv_tokens - output)
     prompts = (lengths / lengths.mean() * (traffic.prompt_tokens or 1)).clip(1, longest).astype(np.int32)
-    cached = (prompts * (traffic.cached_share or 0)).astype(np.int32).clip(0, prompts - 1)
+    return Schedule(np.zeros(_REQUESTS), prompts, np.full(_REQUESTS, output, np.int32))
+
+
+def slo_req_s(simulator: Simulator, traffic: ObservedTraffic, slo: Slo, capacity_req_s: float) -> float:
+    """Find the highest Poisson rate at which one simulated replica meets the SLO."""
     deployment = replace(simulator.deployment, prefix_caching=True)  # the hits were seen, wherever they came from
-    simulator = Simulator(deployment, simulator.factors, slowdown=simulator.slowdown, cached_tokens=cached)
-    arrivals, outputs = rng.exponential(1, count).cumsum(), np.full(count, output, np.int32)
-    low, high = 0.0, capacity_req_s
-    for _ in range(_HALVINGS):
-        rate = (low + high) / 2
-        samples = simulator.run(Schedule(arrivals / rate, prompts, outputs)).samples
-        run = summarize(samples, rate=rate, concurrency=None, warmup_s=count / rate / 10, slo=slo)
-        low, high = (rate, high) if meets(run) and not run.saturated else (low, rate)
-    return low
+    simulator = Simulator(deployment, simulator.factors, slowdown=simulator.slowdown, cached_share=traffic.cached_share)
+    return SloTrial(simulator, traffic_sample(deployment, traffic), slo, requests=_REQUESTS).highest_req_s(
+        capacity_req_s
+    )

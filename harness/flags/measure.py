@@ -32,7 +32,7 @@ class RunFlags(Options):
 
 
 class LoadTestFlags(SloFlags):
-    """What `load` takes and `calibrate` does not."""
+    """What `load` takes and `calibrate` does not, but for the SLO."""
 
     scenario: str | None = flag(
         "NAME",
@@ -64,7 +64,7 @@ class LoadOptions(
     pass
 
 
-class CalibrateOptions(LoadOptions, HitRateFlags, without=LoadTestFlags.flags):
+class CalibrateOptions(LoadOptions, HitRateFlags, without=LoadTestFlags.flags.keys() - SloFlags.flags):
     """Its validation runs are load tests."""
 
     quick: bool = switch("Take fewer and shorter measurements.")

@@ -6,6 +6,7 @@ from roofcal.harness.flags.groups import (
     ArchiveFlags,
     CredentialFlags,
     DeploymentFlags,
+    HitRateFlags,
     LabelFlags,
     PriceFlags,
     SloFlags,
@@ -20,7 +21,7 @@ _POOL_FLAGS = [name for name in DeploymentFlags.flags if name.startswith(("prefi
 
 
 class WatchOptions(
-    CredentialFlags, SloFlags, DeploymentFlags, PriceFlags, LabelFlags, ArchiveFlags, without=_POOL_FLAGS
+    CredentialFlags, SloFlags, HitRateFlags, DeploymentFlags, PriceFlags, LabelFlags, ArchiveFlags, without=_POOL_FLAGS
 ):
     url: tuple[str, ...] = flag("URL", "A server to watch. Repeat it for each replica.", default=(), repeats=True)
     prometheus: str | None = flag("URL", "Read the history that this Prometheus server holds.")

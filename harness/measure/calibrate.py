@@ -8,7 +8,7 @@ import msgspec
 from roofcal.calibration.factors.recorded import CARD
 from roofcal.calibration.specs.facts import SETTINGS, Facts
 from roofcal.calibration.specs.gpus import GPUS
-from roofcal.harness.flags.groups import EndpointFlags, RateFlags
+from roofcal.harness.flags.groups import EndpointFlags, RateFlags, WorkloadFlags
 from roofcal.harness.flags.measure import CalibrateOptions, RerunOptions, RunFlags
 from roofcal.harness.host import host_conditions
 from roofcal.harness.measure.device import DeviceOptions, measure_device, plan_device
@@ -25,7 +25,8 @@ from roofcal.results.store.archive import Stored, new_record
 # These describe a server or its load, and would be ignored without one.
 _SERVER_ONLY = (
     *(name for name in EndpointFlags.flags if name != "api_key_env"),
-    *("replicas", "engine", "engine_version", *SETTINGS, "kernels", "launch_timeout"),
+    *("replicas", "engine", "engine_version", *SETTINGS, "kernels", "launch_timeout", "slo", "cached_share"),
+    *(name for name in WorkloadFlags.flags if name != "seed"),
     *(*RateFlags.flags, *RunFlags.flags, "prompt_tokens", "output_tokens", "trace", "time_scale", "time_unit"),
 )
 

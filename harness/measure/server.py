@@ -8,6 +8,9 @@ from typing import Protocol
 import numpy as np
 from msgspec.structs import replace
 
+from roofcal.calibration.decide.setting_changes import well_set
+from roofcal.calibration.decide.settings_advice import Review, Stated, review_settings, without_search
+from roofcal.calibration.decide.tuning import Tuner
 from roofcal.calibration.factors.builtin import builtin_factors
 from roofcal.calibration.model.limits import limits
 from roofcal.calibration.model.step import Factors, central, draws, step_timer
@@ -22,11 +25,12 @@ from roofcal.calibration.server.probe_plan import Budget, Prober
 from roofcal.calibration.specs.deployment import Deployment
 from roofcal.calibration.specs.dtypes import peak_flops_per_s
 from roofcal.harness.measure.load_subject import usd_per_hour
+from roofcal.harness.measure.server_layout import LIMITS
 from roofcal.harness.measure.validation import Validation, ValidationLoad
 from roofcal.harness.terminal import Progress
 from roofcal.results.errors import RoofcalError
 from roofcal.results.schema.conditions import declared, detected
-from roofcal.results.schema.findings import Notice
+from roofcal.results.schema.findings import Notice, is_valid
 from roofcal.results.schema.record import Record
 from roofcal.results.schema.requests import Samples, Schedule
 from roofcal.results.schema.runs import Run
@@ -62,6 +66,7 @@ class ServerPlan:
     traffic: Validation
     replicas_known: bool = True  # if not, the probes count them
     seed: int = 0
+    stated: Stated | None = None  # the server's settings, for the advice. None asks for no advice.
 
 
 def calibrate_server(plan: ServerPlan, bench: Bench, record: Record, progress: Progress) -> None:
@@ -93,6 +98,9 @@ def calibrate_server(plan: ServerPlan, bench: Bench, record: Record, progress: P
         validation.measure_drift()
     finally:
         validation.conclude()
+    if plan.stated is not None:
+        progress("searching the engine's settings")
+        record.advice, record.advice_notes = validation.review(plan.stated)
 
 
 def _fit(plan: ServerPlan, prober: Prober, published: Factors, record: Record) -> Simulator:
@@ -153,7 +161,7 @@ class _Validator:
             min(filter(None, (plan.context_tokens, smallest_cache, self.prober.refused_above)))
         )
         traffic = traffic.paced(simulator, plan.budget)
-        sample = traffic.sample()
+        sample = self.sample = traffic.sample()
         capacity = self.report.capacity_req_s = capacity_req_s(simulator, sample)
         self.report.capacity_tok_s = capacity * float(sample.output_tokens.mean())
         self.cases = traffic.cases(capacity, plan.budget)
@@ -226,8 +234,23 @@ class _Validator:
             message = f"The same probe took {drift:+.0%} at the end, so the server or its host changed during the run."
             self.record.warnings.append(Notice("drift", f"{message} Calibrate again when it is steady."))
 
+    @property
+    def _searchable(self) -> bool:
+        return self.plan.data_sheet and not self.simulator.deployment.prefill_workers
+
+    def review(self, stated: Stated) -> Review:
+        """Advise on the limits that the server has, whatever the user declared."""
+        found, fitted = self.prober.deployment, self.record.factors.engine
+        deployment = replace(self.simulator.deployment, **{name: getattr(found, name) for name in LIMITS})
+        if not self.plan.data_sheet:
+            return without_search(deployment, stated, "the model knows the settings of a GPU's engine only")
+        if not (fitted and is_valid(self.record.warnings)):
+            return without_search(deployment, stated, "the calibration is invalid")
+        simulator = dataclasses.replace(self.simulator, deployment=deployment)
+        return review_settings(Tuner(simulator, draws(fitted), self.sample, self.plan.traffic.options.slo), stated)
+
     def conclude(self) -> None:
-        record, trials = self.record, self.trials
+        record, trials, deployment = self.record, self.trials, self.simulator.deployment
         gaps = [gap for gap in record.gaps if gap.stage != "engine"]
         for name, trial in trials.items():
             own = [gap for gap in record.gaps if gap.stage == "engine" and gap.case == name]
@@ -240,6 +263,7 @@ class _Validator:
                 record.factors.kernel,
                 top.schedule,
                 top.samples,
+                well_set=well_set(deployment) if self.plan.stated is not None and self._searchable else deployment,
                 echoes_rate=0 < top.utilization < 1,
                 data_sheet=self.plan.data_sheet,
                 simulated=record.simulated,

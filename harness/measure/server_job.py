@@ -113,6 +113,7 @@ class ServerJob:
                 # An engine tells its own ranks, but not whether a load balancer stands before more of its kind.
                 replicas_known="replicas" in self.given or bool(server.workers or server.simulated) or is_engine,
                 seed=self.options.seed,
+                stated=self.command | process.facts | server.tuning,
             )
             target, card = Target(self.endpoint, server, pool), own[0].uuid if own else None
             # A listener that is not an engine may be a proxy, whose engine would count as other work.

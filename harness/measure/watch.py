@@ -17,7 +17,9 @@ from roofcal.calibration.specs.facts import Facts
 from roofcal.calibration.specs.gpus import GPUS
 from roofcal.calibration.watch import notices, observed
 from roofcal.calibration.watch.findings import Analysis
+from roofcal.calibration.watch.review import review_watch
 from roofcal.calibration.watch.windows import Tracker, Window, Windows, header, row, total
+from roofcal.harness.answer.hits import cached_share
 from roofcal.harness.flags.watch import WatchOptions
 from roofcal.harness.host import host_conditions
 from roofcal.harness.measure.load import Interrupted
@@ -33,7 +35,7 @@ from roofcal.results.metrics.cost import usd_per_mtok
 from roofcal.results.metrics.slo import slo_text
 from roofcal.results.schema.conditions import declared, detected
 from roofcal.results.schema.factors import EFFICIENCIES
-from roofcal.results.schema.findings import Notice
+from roofcal.results.schema.findings import Notice, is_valid
 from roofcal.results.schema.record import Record
 from roofcal.results.schema.watch import WATCH_METHOD, WINDOWS_FILE, WatchReport
 from roofcal.results.store.archive import Writer, new_record
@@ -88,6 +90,7 @@ class _Watcher:
     engine: Engine
     deployment: Deployment  # of one source
     start_s: float
+    stated: dict[str, str]  # the settings in its command line and on its pages
 
     def __init__(self, options: WatchOptions, given: Facts, source: Source, writer: Writer) -> None:
         self.options, self.given, self.source, self.writer = options, given, source, writer
@@ -96,6 +99,7 @@ class _Watcher:
         self.other_models: set[str] = set()
         self.setup_warnings: list[Notice] = []
         self.knows_batch_limit = False
+        self.cached_share = cached_share(options.cached_share, options.archive)
 
     def follow(self, progress: Progress, on_refit: Callable[[Record], None]) -> None:
         is_live, status_s, refit_s = bool(self.options.url), 0.0, _FIRST_REFIT_S
@@ -119,7 +123,7 @@ class _Watcher:
         for tracker in self.trackers.values():
             self._keep(tracker.close())
         if self.windows.count:
-            self._analyse()
+            self._review(self._analyse())
         elif self.other_models and not self.trackers:
             raise InputError(
                 f"the metrics have no model {self.model!r}. They have {', '.join(sorted(self.other_models))}."
@@ -165,7 +169,7 @@ class _Watcher:
         server, command = self.source.describe(first, engine, self.model or "")
         server.replicas = server.replicas or max(1, ranks // (server.attention_dp or self.given["attention_dp"] or 1))
         subject = identify(self.given.without("replicas"), server, command, [])
-        self.engine, self.start_s = engine, first.at_s
+        self.engine, self.start_s, self.stated = engine, first.at_s, command | server.tuning
         self.deployment = replace(subject.facts.deployment(), **subject.declared_limits)
         check_deployment(self.deployment)
         require_fit(self.deployment)
@@ -192,7 +196,8 @@ class _Watcher:
             f"KV cache {traffic.kv_usage:.0%} full, ITL {figure(traffic.itl_ms)} ms"
         )
 
-    def _analyse(self) -> None:
+    def _analyse(self) -> Deployment:
+        """Bring the record up to date. Returns the deployment, with its replicas and any batch cap that was seen."""
         record, options, windows = self.writer.record, self.options, list(self.windows)
         report = self._report(windows)
         deployment = replace(self.deployment, replicas=report.replicas)
@@ -221,6 +226,13 @@ class _Watcher:
         for name in ("prompt_tokens", "output_tokens"):
             if mean := getattr(report.traffic, name):
                 record.conditions[name] = detected(round(mean), "the mean of the traffic")
+        return deployment
+
+    def _review(self, deployment: Deployment) -> None:
+        record = self.writer.record
+        if record.watch and is_valid(record.warnings):
+            review = review_watch(deployment, record.watch, self.stated, self.options.slo, self.cached_share)
+            record.advice, record.advice_notes = review
 
     def _report(self, windows: Sequence[Window]) -> WatchReport:
         per_source = self.deployment.replicas

@@ -28,6 +28,7 @@ class WatchOutput(Struct, kw_only=True):
     capacity_req_s: Estimate | None
     load_share: float | None
     advice: list[SettingAdvice]
+    advice_notes: list[str]
     gaps: list[Gap]
     conditions: Conditions
     watch: WatchReport | None
@@ -45,6 +46,7 @@ def watch_output(record: Record, folder: Path) -> WatchOutput:
         capacity_req_s=report.capacity_req_s if report else None,
         load_share=report.load_share if report else None,
         advice=record.advice,
+        advice_notes=record.advice_notes,
         gaps=record.gaps,
         conditions=record.conditions,
         watch=report and replace(report, timeline=[], model=None),

@@ -1,6 +1,7 @@
 """A calibration in the terminal."""
 
 from roofcal.harness.terminal import say, table
+from roofcal.harness.views.advice import show_advice
 from roofcal.harness.views.device import show_device
 from roofcal.harness.views.layout import show_figures
 from roofcal.results import figures, labels
@@ -36,6 +37,7 @@ def show_calibration(record: Record) -> None:
         _show_breakdown(record.ladder)
     say()
     show_figures(server_figures(record))
+    show_advice(record)
     show_health(record)
 
 

@@ -1,6 +1,7 @@
 """A watch in the terminal."""
 
 from roofcal.harness.terminal import say, table, tell
+from roofcal.harness.views.advice import show_advice
 from roofcal.harness.views.calibrate import show_causes, show_health
 from roofcal.harness.views.layout import show_figures
 from roofcal.results import labels
@@ -36,6 +37,7 @@ def show_watch(record: Record) -> None:
         say("Mean step time in ms, prefill included, in windows that the fit did not see:")
         table(["time", "predicted", "simulated" if record.simulated else "measured", "gap", ""], rows, "lrrrl")
         show_causes(record.gaps, record.threshold)
+    show_advice(record)
     show_health(record)
 
 

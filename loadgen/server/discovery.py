@@ -1,5 +1,6 @@
 """Which engine answers, and what it tells of its settings. Only named fields are kept: its pages also list secrets."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ from roofcal.loadgen.server.http import Session
 from roofcal.loadgen.server.info import PARALLELISM, ServerInfo
 from roofcal.loadgen.server.metrics import parse_reading, read_metrics
 
+_TUNING = ("gpu_memory_utilization", "kv_limit_tokens", "kv_limit_bytes", "kv_limit_blocks", "eager", "no_overlap")
 _TEXTS = ("engine", "version", "root", "gpu", "dtype", "kv_dtype", "front_end", "draft_method")
 _FLAGS = ("kv_tokens_at_context", "mixed_chunk", "chunked_prefill", "prefix_caching", "speculative")
 _SIMULATED: tuple[str, ...] = (
@@ -62,6 +64,7 @@ def discover(session: Session, server: ServerInfo, listing: Mapping[str, Any]) -
         settings = engine.layout(engine.read_settings(pages))
     else:
         settings = {"version": pages.document("/version").get("version")}
+    server.tuning = {name: text for name in _TUNING if (text := _as_typed(settings.pop(name, None)))}
     front = _front_end(pages)
     common = {
         "engine": engine and engine.id,
@@ -89,6 +92,13 @@ def _front_end(pages: _Pages) -> dict[str, Any]:
         if (settings := front_end.read_settings(pages)) is not None:
             return settings | {"front_end": front_end.id}
     return {}
+
+
+def _as_typed(fact: Any) -> str | None:
+    """A switch as yes or no, or a number as its digits. None for anything else."""
+    if isinstance(fact, bool):
+        return "yes" if fact else "no"
+    return str(fact) if re.fullmatch(r"\d{1,15}(\.\d{1,20})?", str(fact)) else None
 
 
 def _checked(name: str, fact: Any) -> str | int | bool | None:

@@ -58,6 +58,7 @@ class ServerInfo(Struct, kw_only=True):
     ep: int | None = None
     attention_dp: int | None = None
     mixed_chunk: bool | None = None
+    tuning: dict[str, str] = {}  # settings that only the advice reads, named and spelled as from a command line
     front_end: str | None = None
     workers: int | None = None  # behind the front end; where prefill has its own, those that decode
     prefill_workers: int | None = None

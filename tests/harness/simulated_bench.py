@@ -77,6 +77,7 @@ def calibrate(
     context_tokens=131_072,
     speculative=False,
     replicas_known=True,
+    stated=None,
     **flags,
 ):
     plan = ServerPlan(
@@ -86,6 +87,7 @@ def calibrate(
         speculative=speculative,
         replicas_known=replicas_known,
         budget=budget,
+        stated=stated,
         traffic=plan_traffic(LoadOptions.parse(**flags)).within(context_tokens),
     )
     record = Record(id="test", kind="calibrate", created="", simulated=True)

@@ -218,7 +218,7 @@ def test_kept_kernels_and_a_launch_are_repeated_from_the_record_alone(roofcal, t
     flags = ("--quick", "--json", "--rate", "4", "--duration", "5", "--kernels", "latest", "--launch", serve)
     first = checked("calibrate", roofcal("calibrate", *subject, *flags))
     assert first["factors"]["kernel"] == device["factors"]["kernel"]
-    assert [rung["name"] for rung in first["ladder"]] == ["data sheet", "kernels", "engine", "mixed load"]
+    assert [rung["name"] for rung in first["ladder"]] == ["data sheet", "kernels", "engine", "settings", "mixed load"]
 
     shutil.rmtree(tmp_path / device["record"])
     refused = roofcal("rerun", "latest")

@@ -170,7 +170,7 @@ def test_llama_cpp_on_this_cpu(roofcal, shared):
     done = roofcal("calibrate", "--quick", "--json", "--launch", server, *flags, timeout=1200)
     result = json.loads(done.stdout)
     assert result["conditions"]["engine"]["value"] == "llamacpp"
-    assert [rung["name"] for rung in result["ladder"]] == ["ceilings", "kernels", "engine", "mixed load"]
+    assert [rung["name"] for rung in result["ladder"]] == ["ceilings", "kernels", "engine", "settings", "mixed load"]
     assert max(probe["batch"] for probe in result["server"]["probes"]) == 4  # its slots
     assert all(run["requests"]["failed"] == 0 for run in result["runs"])
     assert roofcal("results", "verify", "latest").returncode == 0

@@ -91,8 +91,8 @@ def test_the_default_runs_span_light_load_to_overload_and_the_ladder_descends():
     record = calibrate(bench)
     shares = [run.rate / record.server.capacity_req_s for run in bench.runs]
     assert shares == pytest.approx([0.25, 0.5, 0.8, 3], rel=0.05)
-    assert [rung.name for rung in record.ladder] == ["data sheet", "engine", "mixed load"]
-    sheet, engine, mixed = (rung.output_tok_s for rung in record.ladder)
+    assert [rung.name for rung in record.ladder] == ["data sheet", "engine", "settings", "mixed load"]
+    sheet, _, engine, mixed = (rung.output_tok_s for rung in record.ladder)
     assert sheet > engine / 0.62
     assert mixed == pytest.approx(engine, rel=0.05)
     assert record.ladder[-1].basis == "simulated"

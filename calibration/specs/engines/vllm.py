@@ -82,6 +82,10 @@ def _read_settings(pages: Pages) -> dict[str, Any]:
         "pp": at(config, "parallel_config", "pipeline_parallel_size"),
         "expert_parallel": at(config, "parallel_config", "enable_expert_parallel"),
         "dtype": at(config, "model_config", "quantization") or at(config, "model_config", "dtype"),
+        "gpu_memory_utilization": cache.get("gpu_memory_utilization"),
+        "kv_limit_bytes": cache.get("kv_cache_memory_bytes"),
+        "kv_limit_blocks": cache.get("num_gpu_blocks_override"),
+        "eager": at(config, "model_config", "enforce_eager"),
     }
 
 
@@ -116,6 +120,8 @@ VLLM = Engine(
             "max_batch": ("--max-num-seqs",),
             "max_step_tokens": ("--max-num-batched-tokens",),
             "gpu_memory_utilization": ("--gpu-memory-utilization",),
+            "kv_limit_bytes": ("--kv-cache-memory-bytes",),
+            "kv_limit_blocks": ("--num-gpu-blocks-override",),
             "config": ("--config",),
         },
         switches={
@@ -123,6 +129,9 @@ VLLM = Engine(
             "--no-enable-chunked-prefill": {"chunked_prefill": "no"},
             "--enable-expert-parallel": {"expert_parallel": "yes"},
             "-ep": {"expert_parallel": "yes"},
+            "--enforce-eager": {"eager": "yes"},
+            "--no-enforce-eager": {"eager": "no"},
+            "--no-async-scheduling": {"no_overlap": "yes"},
         },
     ),
     metrics=Metrics(
