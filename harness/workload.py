@@ -236,7 +236,7 @@ def _notices(workload: WorkloadSpec) -> list[Notice]:
     notices = [notice for source in (workload.trace, workload.own) if source for notice in source.notices]
     if workload.like_given_replies:
         message = (
-            f"Replies are as long as the file's own, at {1 / TOKENS_A_BYTE:g} bytes a token, where no length is set."
+            f"Replies are as long as the file's own, at {1 / TOKENS_A_BYTE:g} bytes per token, where no length is set."
         )
         notices.append(Notice("lengths_estimated", f"{message} --output-tokens sets one."))
     if prefix := workload.prefix_tokens:

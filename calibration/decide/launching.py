@@ -81,7 +81,7 @@ class _Writer:
             self.value("gpu_memory_utilization", self.deployment.gpu_memory_utilization)
 
     def precisions(self, kv_names: dict[str, str], fp8: str = "fp8") -> None:
-        """`kv_names` has the engine's name for each KV precision that it can be told to use."""
+        """`kv_names` has the engine's name for each KV precision that it supports."""
         one = self.deployment
         if self.launch.converts and not self.launch.needs_checkpoint:
             self.value(*(("quantization", fp8) if one.dtype == "fp8" else ("dtype", _TORCH_DTYPES[one.dtype])))

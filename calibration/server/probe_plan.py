@@ -300,7 +300,7 @@ class Prober:
         if steps.max() >= _FEWEST_GAINS and len(served(samples)):
             if (gained := tokens_per_chunk(samples)) > most and not self.gains:
                 raise RoofcalError(
-                    f"the server sent {gained:.1f} tokens a chunk, and a step with this draft gains at most {most}. "
+                    f"the server sent {gained:.1f} tokens per chunk, and a step with this draft gains at most {most}. "
                     "Check --draft-tokens, and have the server stream every step."
                 )
             self.gains.append(min(gained, most))

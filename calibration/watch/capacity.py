@@ -12,7 +12,7 @@ from roofcal.calibration.model.step import Factors, step_timer
 from roofcal.calibration.server.forecast import Simulator
 from roofcal.calibration.server.slo_trial import SloTrial
 from roofcal.calibration.specs.deployment import Deployment
-from roofcal.calibration.watch.windows import Window
+from roofcal.calibration.watch.windows import MetricsWindow
 from roofcal.calibration.watch.work import MeanStep, mean_prompts, mean_step
 from roofcal.results.metrics.slo import Slo
 from roofcal.results.schema.requests import Schedule
@@ -31,7 +31,7 @@ class Saturation(NamedTuple):
         return self.starts / self.step.time_s(step_timer(deployment, factors), limits(deployment))
 
 
-def saturation(deployment: Deployment, whole: Window, context: float, room: float | None) -> Saturation:
+def saturation(deployment: Deployment, whole: MetricsWindow, context: float, room: float | None) -> Saturation:
     """Fill the batch with the requests of `whole`. `room` is how many the KV cache holds, by its usage gauge."""
     caps, prompts = limits(deployment), mean_prompts(whole)
     decodes = max(1.0, whole.decodes / whole.replies)

@@ -18,7 +18,7 @@ from roofcal.calibration.specs.deployment import Deployment
 from roofcal.calibration.watch import observed
 from roofcal.calibration.watch.capacity import saturation, slo_req_s
 from roofcal.calibration.watch.fit import LEAST_WINDOWS, ROOFLINE, Fit, fit_windows, refit
-from roofcal.calibration.watch.windows import Window, total, widened
+from roofcal.calibration.watch.windows import MetricsWindow, total, widened
 from roofcal.calibration.watch.work import MeanStep, Timing, timing
 from roofcal.results.metrics.quantiles import spanning
 from roofcal.results.metrics.slo import Slo
@@ -44,7 +44,7 @@ class Analysis:
     """Fills in a report that already holds the traffic."""
 
     deployment: Deployment
-    windows: Sequence[Window]
+    windows: Sequence[MetricsWindow]
     report: WatchReport
     threshold: float
     slo: Slo = ()
@@ -192,7 +192,7 @@ def _if_narrow(estimate: Estimate, widest: float) -> Estimate | None:
     return estimate if estimate.high < widest * estimate.low else None
 
 
-def _causes(whole: Window, change: SpeedChange | None) -> list[Cause]:
+def _causes(whole: MetricsWindow, change: SpeedChange | None) -> list[Cause]:
     if change:
         return [Cause("drift", f"The same work took {change.slowdown.value:+.0%} in this part of the watch.")]
     if whole.preemptions:

@@ -21,7 +21,7 @@ from roofcal.calibration.server.causes import DRIFT
 from roofcal.calibration.server.fit import DRAWS, LOOSE_TIE_SIGMA, TIE_SIGMA
 from roofcal.calibration.specs.deployment import Deployment
 from roofcal.calibration.specs.dtypes import bytes_per_weight
-from roofcal.calibration.watch.windows import Window
+from roofcal.calibration.watch.windows import MetricsWindow
 from roofcal.calibration.watch.work import Timing
 from roofcal.results.metrics.quantiles import spanning
 from roofcal.results.schema.factors import EFFICIENCIES, EngineFactors
@@ -48,7 +48,7 @@ class Period(NamedTuple):
     end_s: float
     source: float | None = None
 
-    def holds(self, window: Window) -> bool:
+    def holds(self, window: MetricsWindow) -> bool:
         return self.start_s <= window.start_s < self.end_s and self.source in (None, window.source)
 
 

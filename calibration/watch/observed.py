@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 
-from roofcal.calibration.watch.windows import Window, merged, total
+from roofcal.calibration.watch.windows import MetricsWindow, merged, total
 from roofcal.calibration.watch.work import context_tokens
 from roofcal.results.schema.watch import ObservedTraffic, WatchPoint
 
@@ -15,7 +15,7 @@ def _ratio(top: float, bottom: float, scale: float = 1.0) -> float | None:
     return scale * top / bottom if bottom else None
 
 
-def observed_traffic(windows: Sequence[Window], replicas_per_source: float) -> ObservedTraffic:
+def observed_traffic(windows: Sequence[MetricsWindow], replicas_per_source: float) -> ObservedTraffic:
     whole = total(windows)
     replica_s = whole.seconds * replicas_per_source
     contexts = [(window.decodes, context) for window in windows if (context := context_tokens(window))]
@@ -37,13 +37,13 @@ def observed_traffic(windows: Sequence[Window], replicas_per_source: float) -> O
     )
 
 
-def stretches(windows: Sequence[Window]) -> list[Window]:
+def stretches(windows: Sequence[MetricsWindow]) -> list[MetricsWindow]:
     """Merge the windows of all sources into as many stretches as a chart can show."""
     width_s = max(max(window.end_s for window in windows) / _POINTS, max(window.seconds for window in windows[:20]))
     return merged(windows, lambda window: (window.start_s + window.end_s) / 2 // width_s)
 
 
-def point(stretch: Window, replicas_per_source: float) -> WatchPoint:
+def point(stretch: MetricsWindow, replicas_per_source: float) -> WatchPoint:
     traffic = observed_traffic([stretch], replicas_per_source)
     return WatchPoint(
         at_s=(stretch.start_s + stretch.end_s) / 2,
@@ -54,14 +54,14 @@ def point(stretch: Window, replicas_per_source: float) -> WatchPoint:
     )
 
 
-def cache_room(windows: Iterable[Window], replicas_per_source: float) -> float | None:
+def cache_room(windows: Iterable[MetricsWindow], replicas_per_source: float) -> float | None:
     """How many of these requests a replica's KV cache holds, by its usage gauge, which counts a shared prefix once."""
     shares = [(w.decodes, w.kv_usage_s / w.running_s) for w in windows if w.running_s and w.kv_usage_s]
     used = sum(count * share for count, share in shares) * replicas_per_source
     return _ratio(sum(count for count, _ in shares), used)
 
 
-def batch_limit(windows: Iterable[Window], replicas_per_source: float) -> int | None:
+def batch_limit(windows: Iterable[MetricsWindow], replicas_per_source: float) -> int | None:
     """The batch at which requests queued though the KV cache had room, if the batch never grew beyond it."""
     windows = list(windows)
     peak = max(window.peak_running for window in windows)

@@ -14,7 +14,7 @@ Reading = Mapping[str, float]
 GAUGES = ("ranks", "running", "waiting", "kv_usage", "context_tokens", "started")
 
 
-class Window(NamedTuple):
+class MetricsWindow(NamedTuple):
     """The growth of each counter, and the integral of each gauge over time (`running_s` is in request-seconds)."""
 
     source: float
@@ -58,22 +58,22 @@ class Window(NamedTuple):
         return max(1.0, self.length_count * self.length_squares / self.length_sum**2) if self.length_sum else 1.0
 
 
-def total(windows: Iterable[Window]) -> Window:
+def total(windows: Iterable[MetricsWindow]) -> MetricsWindow:
     """Add up one or more windows."""
     source, starts, ends, peaks, *sums = zip(*windows, strict=True)
-    return Window(source[0], min(starts), max(ends), max(peaks), *map(sum, sums))
+    return MetricsWindow(source[0], min(starts), max(ends), max(peaks), *map(sum, sums))
 
 
-def merged(windows: Iterable[Window], key: Callable[[Window], Hashable]) -> list[Window]:
+def merged(windows: Iterable[MetricsWindow], key: Callable[[MetricsWindow], Hashable]) -> list[MetricsWindow]:
     """Add up the windows that share a key, and order the sums by time."""
-    sums: dict[Hashable, Window] = {}
+    sums: dict[Hashable, MetricsWindow] = {}
     for window in windows:
         group = key(window)
         sums[group] = total([sums[group], window]) if group in sums else window
     return sorted(sums.values(), key=lambda window: (window.end_s, window.source))
 
 
-def widened(windows: Iterable[Window], width_s: float) -> list[Window]:
+def widened(windows: Iterable[MetricsWindow], width_s: float) -> list[MetricsWindow]:
     """Merge each source's windows into ones of about this width."""
     return merged(windows, lambda window: (window.source, (window.start_s + window.end_s) / 2 // width_s))
 
@@ -85,16 +85,16 @@ class Windows:
         self.count = 0  # that were added
         self._values, self._width_s = array("d"), WINDOW_S
 
-    def add(self, window: Window) -> None:
+    def add(self, window: MetricsWindow) -> None:
         self.count += 1
         self._values.extend(window)
         if len(self._values) > MOST_WINDOWS * len(window):
             self._width_s *= 2
             self._values = array("d", (value for wider in widened(self, self._width_s) for value in wider))
 
-    def __iter__(self) -> Iterator[Window]:
-        size = len(Window._fields)
-        return (Window._make(self._values[at : at + size]) for at in range(0, len(self._values), size))
+    def __iter__(self) -> Iterator[MetricsWindow]:
+        size = len(MetricsWindow._fields)
+        return (MetricsWindow._make(self._values[at : at + size]) for at in range(0, len(self._values), size))
 
 
 class _Context(NamedTuple):
@@ -110,12 +110,12 @@ class Tracker:
         self.source, self.kv_tokens = source, kv_tokens
         self.readings = self.restarts = self.damaged = 0
         self._last: tuple[float, Reading, _Context] | None = None
-        self._open: Window | None = None
+        self._open: MetricsWindow | None = None
         self._lost = (0.0, 0.0)  # requests, and their tokens, that started and never finished
         self._unprefilled: deque[float] = deque(maxlen=15)
-        self._recent = Window(source, 0, 0)  # the last minute or so
+        self._recent = MetricsWindow(source, 0, 0)  # the last minute or so
 
-    def add(self, at_s: float, reading: Reading) -> Window | None:
+    def add(self, at_s: float, reading: Reading) -> MetricsWindow | None:
         """Take the next reading, and return the window that it closes."""
         if self._last and at_s <= self._last[0]:
             return None
@@ -131,7 +131,7 @@ class Tracker:
             return None
         window = _counted(self.source, then_s, at_s, then, reading)
         kept = math.exp(-window.seconds / 60)
-        self._recent = total([Window._make(kept * value for value in self._recent), window])
+        self._recent = total([MetricsWindow._make(kept * value for value in self._recent), window])
         context = self._context(reading)
         self._last = at_s, reading, context
         window = _with_gauges(window, (then, reading), (then_context, context))
@@ -148,9 +148,9 @@ class Tracker:
         is_overdue = self._open is not None and self._open.seconds > 3 * WINDOW_S
         return is_overdue or self._unprefilled[-1] == min(self._unprefilled)
 
-    def close(self) -> Window | None:
+    def close(self) -> MetricsWindow | None:
         window, self._open = self._open, None
-        return window and Window._make(round(value, 6) for value in window)
+        return window and MetricsWindow._make(round(value, 6) for value in window)
 
     def _context(self, reading: Reading) -> _Context:
         """Sum the running requests' KV lengths. The usage gauge will not do, as it counts a shared prefix once."""
@@ -186,7 +186,7 @@ def _restarted(then: Reading, now: Reading) -> bool:
     return fell or is_blank or is_new_process
 
 
-def _counted(source: int, then_s: float, now_s: float, then: Reading, now: Reading) -> Window:
+def _counted(source: int, then_s: float, now_s: float, then: Reading, now: Reading) -> MetricsWindow:
     """Take the counters' growth. Engines count different things, and what one lacks follows from the rest."""
     grown = {name: value - then.get(name, 0) for name, value in now.items() if name not in GAUGES}
     if "computed_tokens" in grown:
@@ -196,11 +196,13 @@ def _counted(source: int, then_s: float, now_s: float, then: Reading, now: Readi
     grown.setdefault("itl_tokens", grown["decode_tokens"])
     grown["unfinished"] = now["running"] - then["running"] if "steps" in grown else 0.0
     grown["steps"] = grown.get("steps", 0) / now["ranks"]
-    counters = {name: value for name, value in grown.items() if name in Window._fields}
-    return Window(source, then_s, now_s, seconds=now_s - then_s, **counters)
+    counters = {name: value for name, value in grown.items() if name in MetricsWindow._fields}
+    return MetricsWindow(source, then_s, now_s, seconds=now_s - then_s, **counters)
 
 
-def _with_gauges(window: Window, ends: tuple[Reading, Reading], contexts: tuple[_Context, _Context]) -> Window:
+def _with_gauges(
+    window: MetricsWindow, ends: tuple[Reading, Reading], contexts: tuple[_Context, _Context]
+) -> MetricsWindow:
     half_s = window.seconds / 2
     # Between two scrapes, the context may have been anywhere from one's to the other's.
     unseen = abs(contexts[0].tokens - contexts[1].tokens) / 2
@@ -219,10 +221,10 @@ def _with_gauges(window: Window, ends: tuple[Reading, Reading], contexts: tuple[
 
 
 def header() -> str:
-    return ",".join(Window._fields) + "\n"
+    return ",".join(MetricsWindow._fields) + "\n"
 
 
-def row(window: Window) -> str:
+def row(window: MetricsWindow) -> str:
     """Write a window as a line of CSV, which reads back to the same numbers."""
     return ",".join(repr(float(value)).removesuffix(".0") for value in window) + "\n"
 
@@ -232,5 +234,5 @@ def read_windows(lines: Iterable[str]) -> Windows:
     windows, rows = Windows(), iter(lines)
     names = next(rows, "").strip().split(",")
     for line in rows:
-        windows.add(Window(**dict(zip(names, map(float, line.split(",")), strict=True))))
+        windows.add(MetricsWindow(**dict(zip(names, map(float, line.split(",")), strict=True))))
     return windows

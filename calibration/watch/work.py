@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from roofcal.calibration.model.limits import Limits
 from roofcal.calibration.model.step import Chunk, Factors, StepTimer, front_end_s
-from roofcal.calibration.watch.windows import Window
+from roofcal.calibration.watch.windows import MetricsWindow
 
 _LEAST_DECODES = 20
 _BUSY_REQUESTS = 4  # with so many decoding on average, Poisson arrivals leave an engine idle for under 2% of the time
@@ -21,7 +21,7 @@ class Prompts(NamedTuple):
 
     computed: float
     cached: float
-    spread: float  # see `Window.prompt_spread`
+    spread: float  # see `MetricsWindow.prompt_spread`
 
     def chunk(self, new: float) -> Chunk:
         """A chunk of mean tokens. Long prompts hold more than their share of tokens, and those attend to more."""
@@ -62,13 +62,13 @@ def mean_step(batch: float, context: float, starts: float, prompts: Prompts, cap
     return MeanStep(batch, context, steps, [prompts.chunk(new)] * count)
 
 
-def mean_prompts(window: Window) -> Prompts:
+def mean_prompts(window: MetricsWindow) -> Prompts:
     count = max(window.prompts, 1.0)
     computed = max(0.0, window.prompt_tokens - window.cached_tokens)
     return Prompts(computed / count, window.cached_tokens / count, window.prompt_spread)
 
 
-def context_tokens(window: Window) -> float | None:
+def context_tokens(window: MetricsWindow) -> float | None:
     """The mean KV length of a running request. Where no scrape met one, it follows from the lengths."""
     if window.running_s and window.context_s:
         return window.context_s / window.running_s
@@ -78,7 +78,7 @@ def context_tokens(window: Window) -> float | None:
 class Timing(NamedTuple):
     """A window of one replica, ready to be fitted."""
 
-    window: Window
+    window: MetricsWindow
     step: MeanStep
     step_s: float
     prefill_doubt: float  # the relative error in how much prefill the steps held
@@ -102,7 +102,7 @@ class Timing(NamedTuple):
         return front_end_s(factors, prompts.computed + prompts.cached) + wait_s + queue_s + prefill_s
 
 
-def timing(window: Window, replicas: float, caps: Limits) -> Timing | None:
+def timing(window: MetricsWindow, replicas: float, caps: Limits) -> Timing | None:
     """Read a window of a server with so many replicas. None if too little was decoded in it."""
     decodes, starts, context = window.decodes / replicas, window.prompts / replicas, context_tokens(window)
     if decodes < _LEAST_DECODES or not (window.itl_s and window.itl_tokens and context):
@@ -137,7 +137,7 @@ def timing(window: Window, replicas: float, caps: Limits) -> Timing | None:
     )
 
 
-def _lag_doubt(window: Window) -> float:
+def _lag_doubt(window: MetricsWindow) -> float:
     """Under steady traffic, the requests that end in a window ran for as long as those that its gauge saw."""
     ran_s = window.itl_s + window.ttft_s
     return abs(ran_s - window.running_s) / max(ran_s, window.running_s)

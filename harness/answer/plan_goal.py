@@ -69,7 +69,7 @@ def _load_flags(options: PlanOptions) -> dict[str, str]:
 def _assumptions(workload: WorkloadSpec) -> Iterator[Notice]:
     if workload.own:
         message = (
-            f"Prompt lengths were estimated at {1 / workload.own.tokens_a_byte:g} bytes a token, which suits English."
+            f"Prompt lengths were estimated at {1 / workload.own.tokens_a_byte:g} bytes per token, which suits English."
         )
         yield Notice("lengths_estimated", f"{message} roofcal load gives the server's own counts.")
 

@@ -18,7 +18,7 @@ from roofcal.calibration.specs.gpus import GPUS
 from roofcal.calibration.watch import notices, observed
 from roofcal.calibration.watch.findings import Analysis
 from roofcal.calibration.watch.review import review_watch
-from roofcal.calibration.watch.windows import Tracker, Window, Windows, header, row, total
+from roofcal.calibration.watch.windows import MetricsWindow, Tracker, Windows, header, row, total
 from roofcal.harness.answer.hits import cached_share
 from roofcal.harness.flags.watch import WatchOptions
 from roofcal.harness.host import host_conditions
@@ -103,7 +103,7 @@ class _Watcher:
 
     def follow(self, progress: Progress, on_refit: Callable[[Record], None]) -> None:
         is_live, status_s, refit_s = bool(self.options.url), 0.0, _FIRST_REFIT_S
-        recent: list[Window] = []
+        recent: list[MetricsWindow] = []
         for scrape in self.source.scrapes():
             window = self._take(scrape)
             if not self.trackers:
@@ -132,7 +132,7 @@ class _Watcher:
             error = RoofcalError if self.options.url else InputError
             raise error("there were no two scrapes of a server with no restart between them, so nothing was measured.")
 
-    def _take(self, scrape: Scrape) -> Window | None:
+    def _take(self, scrape: Scrape) -> MetricsWindow | None:
         models = models_in(scrape.samples)
         self.model = self.model or min(models, default=None)
         self.other_models |= models - {self.model}
@@ -157,7 +157,7 @@ class _Watcher:
             self.trackers[scrape.source] = Tracker(len(self.trackers), kv_tokens)
         return self._keep(self.trackers[scrape.source].add(scrape.at_s - self.start_s, found))
 
-    def _keep(self, window: Window | None) -> Window | None:
+    def _keep(self, window: MetricsWindow | None) -> MetricsWindow | None:
         if window:
             self.writer.append(WINDOWS_FILE, (header() * (not self.windows.count) + row(window)).encode())
             self.windows.add(window)
@@ -186,7 +186,7 @@ class _Watcher:
             message += " Give --draft-method and --draft-tokens to take that out."
             self.setup_warnings.append(Notice("speculative_decoding", message))
 
-    def _status(self, elapsed_s: float, recent: Sequence[Window]) -> str:
+    def _status(self, elapsed_s: float, recent: Sequence[MetricsWindow]) -> str:
         if not recent:
             return f"watching {self.engine.title} at {', '.join(self.trackers)}" if not elapsed_s else "no answer"
         traffic = observed.observed_traffic(recent, 1 / len({window.source for window in recent}))
@@ -234,7 +234,7 @@ class _Watcher:
             review = review_watch(deployment, record.watch, self.stated, self.options.slo, self.cached_share)
             record.advice, record.advice_notes = review
 
-    def _report(self, windows: Sequence[Window]) -> WatchReport:
+    def _report(self, windows: Sequence[MetricsWindow]) -> WatchReport:
         per_source = self.deployment.replicas
         return WatchReport(
             started=datetime.fromtimestamp(self.start_s, UTC).isoformat(timespec="seconds").replace("+00:00", "Z"),
@@ -250,7 +250,7 @@ class _Watcher:
             slo=slo_text(self.options.slo) or None,
         )
 
-    def _watched_replicas(self, windows: Sequence[Window]) -> int:
+    def _watched_replicas(self, windows: Sequence[MetricsWindow]) -> int:
         """Count those that ran at the same time, on average. In a history, pods come and go under new names."""
         if self.options.url:
             return len(self.trackers) * self.deployment.replicas

@@ -1,4 +1,4 @@
-"""Which engine answers, and what it tells of its settings. Only named fields are kept: its pages also list secrets."""
+"""Which engine answers, and which settings it reports. Only named fields are kept: its pages also list secrets."""
 
 import re
 from collections.abc import Mapping
@@ -72,8 +72,8 @@ def discover(session: Session, server: ServerInfo, listing: Mapping[str, Any]) -
         "context_tokens": listing.get("max_model_len") or listing.get("context_window") or at(listing, "meta", "n_ctx"),
         "parameters": at(listing, "meta", "n_params"),
     }
-    told = {name: listing.get(name) for name in (*_SIMULATED, *PARALLELISM)} if server.simulated else {}
-    for facts in (common, settings, front, told):
+    from_listing = {name: listing.get(name) for name in (*_SIMULATED, *PARALLELISM)} if server.simulated else {}
+    for facts in (common, settings, front, from_listing):
         for name, fact in facts.items():
             if (value := _checked(name, fact)) is not None:
                 setattr(server, name, session.endpoint.scrub(value) if isinstance(value, str) else value)

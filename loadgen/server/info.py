@@ -31,7 +31,7 @@ class Dialect(Struct, frozen=True, kw_only=True):
 
 
 class ServerInfo(Struct, kw_only=True):
-    """A field is None where the server does not tell."""
+    """A field is None where the server does not report it."""
 
     dialect: Dialect
     engine: str | None = None
@@ -77,7 +77,7 @@ class ServerInfo(Struct, kw_only=True):
         return self.dialect.model
 
 
-_TOLD = (
+_REPORTED = (
     "root",
     "context_tokens",
     "kv_tokens",
@@ -88,7 +88,7 @@ _TOLD = (
     "speculative",
 )
 PARALLELISM = {"ep": "expert parallelism", "attention_dp": "DP attention", "pp": "pipeline parallelism"}
-_TOLD_IF_ANY = ("front_end", "workers", "prefill_workers")
+_REPORTED_IF_ANY = ("front_end", "workers", "prefill_workers")
 _DRAFT = ("draft_method", "draft_tokens", "draft_steps")
 
 
@@ -105,8 +105,8 @@ def server_conditions(server: ServerInfo) -> Conditions:
         "server.reports_usage": server.reports_usage,
         "server.counts_each_chunk": server.counts_each_chunk,
         "server.rejected_fields": ", ".join(server.rejected) or "none",
-    } | {f"server.{name}": getattr(server, name) for name in _TOLD}
-    facts |= {f"server.{name}": fact for name in _TOLD_IF_ANY if (fact := getattr(server, name))}
+    } | {f"server.{name}": getattr(server, name) for name in _REPORTED}
+    facts |= {f"server.{name}": fact for name in _REPORTED_IF_ANY if (fact := getattr(server, name))}
     facts |= {f"server.{name}": fact for name in _DRAFT if server.draft_method and (fact := getattr(server, name))}
     facts |= {f"server.{name}": size for name in PARALLELISM if (size := getattr(server, name) or 1) > 1}
     found = {

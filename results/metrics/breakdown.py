@@ -90,7 +90,7 @@ class Breakdown:
             self._add_throughput(samples)
 
     def add_latencies(self, pieces: Callable[[], Iterable[Samples]]) -> None:
-        """Read the samples again for each latency, so that only 4 bytes a request are held at a time."""
+        """Read the samples again for each latency, so that only 4 bytes per request are held at a time."""
         for name in _LATENCIES if self._turns or self._stages else ():
             found: defaultdict[_Group, list[NDArray[np.float32]]] = defaultdict(list)
             for piece in pieces():

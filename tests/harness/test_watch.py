@@ -279,7 +279,7 @@ def test_memory_is_bounded_and_loses_no_count(monkeypatch):
     monkeypatch.setattr(windows, "MOST_WINDOWS", 50)
     kept = windows.Windows()
     for number in range(1000):
-        kept.add(windows.Window(number % 2, 4 * (number // 2), 4 * (number // 2) + 4, seconds=4, prompts=number))
+        kept.add(windows.MetricsWindow(number % 2, 4 * (number // 2), 4 * (number // 2) + 4, seconds=4, prompts=number))
     assert len(list(kept)) <= 50
     assert windows.total(kept).prompts == 999 * 500
 

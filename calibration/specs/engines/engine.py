@@ -70,8 +70,8 @@ class Metrics:
     values: Mapping[str, tuple[str, ...]]
     histograms: Mapping[str, str] = field(default_factory=dict)  # `ttft` fills `ttft_sum_s` and `ttft_count`
     absent_at_zero: tuple[str, ...] = ()  # counters that the page lacks until they first go up
-    # What `watch` reads, by the field of `Window` that each fills or helps to derive. `name{label=start}` picks the
-    # series whose label starts so. An engine with no `steps` is taken to count a request only when it ends.
+    # What `watch` reads, by the field of `MetricsWindow` that each fills or helps to derive. `name{label=start}` picks
+    # the series whose label starts so. An engine with no `steps` is taken to count a request only when it ends.
     counters: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     running_includes_waiting: bool = False
     after_first_request: bool = False  # the gauges of its settings are missing until then
