@@ -17,6 +17,7 @@ from roofcal.calibration.model.notices import draft_notices, hardware_notices
 from roofcal.calibration.model.scenario import Scenario
 from roofcal.calibration.specs.deployment import Deployment
 from roofcal.calibration.specs.facts import SETTINGS
+from roofcal.calibration.specs.pools import prefill_pool
 from roofcal.harness.answer.hits import cached_share, check_prefix, hit_notices
 from roofcal.harness.answer.predict_output import (
     Interval,
@@ -87,6 +88,7 @@ def _serving(options: PredictOptions, source: FactorSource, deployment: Deployme
         cached_share=min(max(share or 0.0, prefix / prompt), 1 - 1 / prompt) * caches_prefixes(deployment),
         prefix_tokens=prefix,
         memory=scenario.memory,
+        prefill_misfit=bool(deployment.prefill_workers) and not memory.fits(prefill_pool(deployment), prompt + output),
         kv_bytes_per_token=scenario.kv_bytes_per_token,
         kv_tokens=_kv_tokens(scenario),
         usd_per_hour=options.price and options.price * deployment.gpus,
@@ -106,7 +108,8 @@ def _serving(options: PredictOptions, source: FactorSource, deployment: Deployme
 
 def _kv_tokens(scenario: Scenario) -> int:
     if not scenario.first_order:
-        return memory.kv_capacity_tokens(scenario.deployment)
+        tokens = scenario.prompt_tokens + scenario.output_tokens
+        return memory.kv_capacity_tokens(memory.misfit_pool(scenario.deployment, tokens))
     return scenario.deployment.kv_tokens or int(scenario.memory.kv_bytes / scenario.kv_bytes_per_token)
 
 
@@ -115,7 +118,7 @@ def _default_loads(scenario: Scenario) -> list[Load]:
     most = scenario.max_batch
     batches = [2**power for power in range(most.bit_length()) if 2**power < 0.8 * most]
     batches = [batch for batch in batches if len(batches) < 7 or batch not in (2, 8, 32)]
-    return [(batch * scenario.deployment.replicas, None) for batch in (*batches, most)]
+    return [(batch * scenario.deployment.decoders, None) for batch in (*batches, most)]
 
 
 def _figures(point: Prediction, answer: PredictOutput) -> dict[str, float]:
@@ -206,6 +209,7 @@ def _add_figures(answer: PredictOutput, scenario: Scenario) -> None:
         prefill_tok_s=scenario.prefill_tok_s,
     )
     answer.peak_tok_s = scenario.peak.output_tok_s
+    answer.pool_req_s = scenario.pool_req_s if scenario.deployment.prefill_workers else None
     answer.regimes = advice.regimes(scenario)
     answer.focus_concurrency, answer.focus_tok_s = focus, scenario.at(concurrency=focus).output_tok_s
     answer.what_if = [_what_if(name, None, better, focus) for name, better in advice.better_factors(scenario)]
@@ -249,7 +253,7 @@ def _notices(scenario: Scenario, source: FactorSource, rows: list[PredictedRow])
     yield from hardware_notices(deployment.gpu, deployment.replica_gpus)
     probes = source.record.server.probes if source.record and source.record.server else []
     if probes and rows:
-        batch = min(max(row.concurrency for row in rows) / deployment.replicas, scenario.max_batch)
+        batch = min(max(row.concurrency for row in rows) / deployment.decoders, scenario.max_batch)
         most_batch = max(probe.batch for probe in probes)
         most_context = max(max(probe.context, probe.prompt_tokens) for probe in probes)
         if batch > 2 * most_batch or scenario.context > 2 * most_context:

@@ -54,7 +54,11 @@ def _memory_line(used: Memory, gpus: int) -> str:
 
 def _show_misfit(answer: PredictOutput, used: Memory) -> None:
     say()
-    gpus = answer.deployment.tp * answer.deployment.pp
+    setup = answer.deployment
+    gpus = ((answer.prefill_misfit and setup.prefill_tp) or setup.tp) * setup.pp
+    if setup.prefill_workers:
+        pool = "prefill" if answer.prefill_misfit else "decode"
+        say(f"These figures are a {pool} worker's, whose size is --{pool}-tp.")
     if used.kv_bytes and used.weight_bytes < used.total_bytes:
         say(f"Does not fit: the KV cache holds {answer.kv_tokens:,} tokens, which is less than one request.", "red")
         say(f"Memory is {_memory_line(used, gpus)}.")
@@ -94,6 +98,9 @@ def _show_serving(answer: PredictOutput, used: Memory, stream: SingleStream) -> 
             f"prefill {figure(stream.prefill_tok_s)} tok/s",
         ),
     ]
+    if answer.pool_req_s:
+        prefill, decode = map(figure, answer.pool_req_s)
+        lines.append(("Pools", f"prefill takes up to {prefill} req/s, and decode up to {decode}"))
     if answer.cached_share:
         held = f"; a prefix of {answer.prefix_tokens:,} is held once" if answer.prefix_tokens else ""
         lines.append(("Cache hits", f"{answer.cached_share:.0%} of prompt tokens need no prefill{held}"))
