@@ -20,7 +20,7 @@ from roofcal.results.importers.load_generators import PeerResult, PeerRun, read_
 from roofcal.results.labels import counts_label
 from roofcal.results.metrics.cost import usd_per_mtok
 from roofcal.results.metrics.validity import TAIL_SHARE
-from roofcal.results.schema.conditions import IDENTITY, Conditions, declared, detected, gpu_count, unknown
+from roofcal.results.schema.conditions import IDENTITY, Conditions, declared, detected, gpu_count, layout_sizes, unknown
 from roofcal.results.schema.findings import Notice, is_valid
 from roofcal.results.schema.runs import RequestCounts, Run
 from roofcal.results.store.archive import Stored, new_record
@@ -176,15 +176,22 @@ def _judge(run: Run, conditions: Conditions, gpu: Gpu | None) -> Iterator[Notice
         return
     # Prompts may have been cached and tokens drafted, so only the arithmetic of decoding binds for certain.
     dtype = conditions["dtype"].value
-    tp, replicas = _whole(conditions, "tp", 1), _whole(conditions, "replicas", 1)
-    setting = ceiling.Setting(gpu=gpu, model=shape, tp=tp, replicas=replicas, dtype=str(dtype) if dtype else None)
+    sizes = layout_sizes(conditions)
+    setting = ceiling.Setting(
+        gpu=gpu,
+        model=shape,
+        tp=sizes.get("tp", 1),
+        pp=sizes.get("pp", 1),
+        replicas=sizes.get("replicas", 1) * sizes.get("decode_workers", 1),
+        dtype=str(dtype) if dtype else None,
+    )
     most = ceiling.ceiling(setting, prefill=False).compute_tok_s
     if run.output_tok_s > most:
         limit = f"can give at most {figure(most)}" if most else "cannot hold the model"
         yield Notice(
             "above_ceiling",
-            f"The file reports {figure(run.output_tok_s)} tok/s, but {tp * replicas} x {gpu.id} {limit}. "
-            "Check --gpu, --tp, --replicas, --model and --dtype.",
+            f"The file reports {figure(run.output_tok_s)} tok/s, but {gpu_count(conditions)} x {gpu.id} {limit}. "
+            "Check --gpu, --tp, --pp, --replicas, --model and --dtype.",
             True,
         )
 

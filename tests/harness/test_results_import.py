@@ -208,7 +208,7 @@ def test_sglangs_file_is_its_own_and_counts_no_failures(cli, imported):
     record = latest(cli)
     told = [record["conditions"][key]["value"] for key in ("source.tool", "engine", "tp", "source.unused_fields")]
     assert told == ["SGLang bench_serving", "sglang", 2, "generated_texts, accept_length"]
-    assert (record["runs"][0]["requests"]["failed"], "hush" in json.dumps(record)) == (None, False)
+    assert (record["runs"][0]["requests"]["failed"], "hush" in json.dumps(record)) == (0, False)
     assert "400 requests ok, failures unknown" in cli("results", "show").stdout
     assert cli("results", "report").returncode == 0
 
@@ -233,3 +233,20 @@ def test_uncounted_failures_are_an_integer_in_json_and_unknown_to_a_reader(cli, 
     assert latest(cli)["runs"][0]["requests"] == {"scheduled": 400, "ok": 400, "failed": 0, "failures_known": False}
     header, row = (line.split(",") for line in cli("results", "export").stdout.splitlines()[:2])
     assert dict(zip(header, row, strict=False)).get("requests_failed", "") == ""
+
+
+@pytest.mark.parametrize(
+    ("flags", "valid"),
+    [
+        # 141 GB of weights fit on two H100s and not on one.
+        ("--gpu h100 --tp 1", False),
+        ("--gpu h100 --tp 1 --pp 4", True),
+        # 900 tok/s at 139 GFLOP a token are 125 TFLOP/s, and a GPU of this sheet has 100.
+        ("--gpu slow.json --tp 1", False),
+        ("--gpu slow.json --tp 1 --prefill-workers 1 --decode-workers 2", True),
+    ],
+)
+def test_the_ceiling_counts_pipeline_stages_and_decode_workers(cli, imported, tmp_path, flags, valid):
+    (tmp_path / "slow.json").write_text('{"tflops": {"bf16": 100}, "bandwidth_gb_s": 8000, "memory_gb": 288}')
+    assert imported(VLLM, "--model", "llama-3.1-70b", "--dtype", "bf16", *flags.split()).returncode == 0
+    assert latest(cli)["valid"] == valid
