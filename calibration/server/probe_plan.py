@@ -25,13 +25,14 @@ from roofcal.calibration.server.probe_times import read_probe
 from roofcal.calibration.specs.deployment import Deployment
 from roofcal.calibration.specs.pools import prefill_pool
 from roofcal.results.errors import RoofcalError
-from roofcal.results.metrics.streaming import TPOT_TOLERANCE, Streaming
+from roofcal.results.metrics.streaming import Streaming
 from roofcal.results.schema.requests import Outcome, Samples, Schedule
 from roofcal.results.schema.server import Probe, ProbeKind
 
 SHORT_TOKENS = 32
 CONTEXT_FILL = 0.98  # as text is counted only roughly
 _PROMPT_LENGTHS = (32, 128, 512, 1024, 2048, 4096, 8192, 16384)
+_SINGLE_LENGTHS = (24, 96, 384)
 REPLICA_TOLERANCE = 1.4  # a few prompts count a large fleet only roughly
 _KV_FILL = 0.8  # of the cache, which leaves room for its rounding to blocks
 _FEWEST_GAINS = 16  # steps of a reply, for its acceptance length to count
@@ -117,13 +118,12 @@ class Prober:
     def _single_stream(self) -> None:
         """Time a decode step at batch 1, and stop if the stream does not show when its tokens were generated."""
         what, doubt = "decode, batch 1", None
-        for length in (24, 96, 384):  # a pause of the client can make one short reply look buffered
+        for length in _SINGLE_LENGTHS:  # a pause of the client can make one short reply look buffered
             outputs = int(min(length, self.context_tokens - SHORT_TOKENS))
             name, samples = self._send(what, _at_once(1, SHORT_TOKENS, outputs))
             doubt = _why_untimed(samples, speculates=bool(self.deployment.draft_method))
-            if (not doubt or _client_late_share(samples) > TPOT_TOLERANCE) and self._keep(
-                "decode", what, name, samples, 1
-            ):
+            is_excused = doubt and length == _SINGLE_LENGTHS[-1] and _client_paused(samples)
+            if (not doubt or is_excused) and self._keep("decode", what, name, samples, 1):
                 return
         raise RoofcalError(
             f"cannot time a decode step, so there are no factors. {doubt}"
@@ -344,12 +344,13 @@ def _why_untimed(samples: Samples, *, speculates: bool) -> str | None:
     streaming.add(samples)
     if ("tpot" if speculates else "itl") not in streaming.withheld():
         return None
-    return next(streaming.notices(in_slo=False, client_late_share=_client_late_share(samples))).message
+    return next(streaming.notices(in_slo=False, client_late_share=0.0)).message
 
 
-def _client_late_share(samples: Samples) -> float:
-    """Return the share of a probe for which the client ran late, which bunches tokens as a buffer does."""
-    return min(float(samples.stalls["late_s"].sum() / np.nanmax(samples.requests["last_s"])), 1.0)
+def _client_paused(samples: Samples) -> bool:
+    """Whether the client paused for about as long as the stream ever went quiet, and so bunched the tokens itself."""
+    quiet_s = samples.gap_s.max(initial=np.nanmax(samples.requests["first_s"] - samples.requests["sent_s"]))
+    return bool(4 * samples.stalls["late_s"].max(initial=0.0) > quiet_s)
 
 
 def _lengths(count: int, prompt: int, output: int) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
