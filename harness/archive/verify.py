@@ -13,7 +13,7 @@ from roofcal.results.errors import InputError
 from roofcal.results.schema.device import SAMPLES_FILE, SETUP_FILE
 from roofcal.results.schema.findings import Notice
 from roofcal.results.schema.record import Record
-from roofcal.results.schema.server import SERVER_METHOD
+from roofcal.results.schema.server import SERVER_METHOD, SERVER_METHOD_OF
 from roofcal.results.schema.watch import WATCH_METHOD, WINDOWS_FILE
 from roofcal.results.store.archive import Stored, open_record, sample_files
 from roofcal.results.store.manifest import (
@@ -146,10 +146,11 @@ def _sections(record: Record, notes: list[str]) -> Iterator[Callable[[Stored], I
     # health checks and factors changed along with its timing.
     on_gpu = record.device is not None and record.device.kind == "cuda"
     device_methods = {name: version for name, version in METHODS.items() if on_gpu or name != "kernel_timing"}
+    server_method = record.methods.get("server")
     sections = (
         (record.runs, {"load": LOAD_METHOD}, _runs),
         (record.device, device_methods, _device),
-        (record.server, {"server": SERVER_METHOD}, _server),
+        (record.server, {} if server_method in SERVER_METHOD_OF.values() else {"server": SERVER_METHOD}, _server),
         (record.watch, {"watch": WATCH_METHOD}, _watch),
     )
     for held, methods, derive in sections:

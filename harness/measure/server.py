@@ -34,7 +34,7 @@ from roofcal.results.schema.findings import Notice, is_valid
 from roofcal.results.schema.record import Record
 from roofcal.results.schema.requests import Samples, Schedule
 from roofcal.results.schema.runs import Run
-from roofcal.results.schema.server import SERVER_METHOD, Probe, ServerReport
+from roofcal.results.schema.server import SERVER_METHOD, SERVER_METHOD_OF, Probe, ServerReport
 
 _LEAST_SCATTER = 0.02
 _LAG_WARNINGS, _HARMLESS_LAG = ("client_lag", "host_pause"), 0.05
@@ -82,7 +82,7 @@ def calibrate_server(plan: ServerPlan, bench: Bench, record: Record, progress: P
         return bench.probe(name, schedule)
 
     prober = Prober(deployment, published, plan.budget, plan.context_tokens, run_probe)
-    record.methods["server"] = SERVER_METHOD
+    record.methods["server"] = SERVER_METHOD_OF.get(deployment.engine or "", SERVER_METHOD)
     report = record.server = ServerReport(
         peak_bytes_per_s=deployment.gpu.bandwidth_bytes_per_s * deployment.replica_gpus,
         peak_flops_per_s=peak_flops_per_s(deployment.gpu, deployment.dtype) * deployment.replica_gpus,

@@ -100,6 +100,8 @@ class ServerJob:
             if traffic.workload.trace:
                 writer.append(TRACE_FILE, encode_trace(traffic.workload.trace.schedule))
             record.warnings += traffic.workload.notices
+            for notice in traffic.workload.notices:
+                progress(f"warning: {notice.message}")
             is_engine = "engine" in process.facts
             plan = ServerPlan(
                 deployment=subject.facts.deployment(gpu=subject.facts.gpu or _ceilings(record.device)),

@@ -8,6 +8,8 @@ from roofcal.results.schema.findings import Estimate
 
 # Goes up when a change would give other figures for the same server.
 SERVER_METHOD = 1
+# Method 1 fitted these engines with vLLM's scheduling. Their probes and runs are still read the same way.
+SERVER_METHOD_OF = {"sglang": 2, "trtllm": 2}
 
 ProbeKind = Literal["decode", "prefill", "mixed"]
 

@@ -388,3 +388,9 @@ def test_intervals_cover_the_truth_about_as_often_as_they_claim():
     print("coverage", dict(zip((*names, "tpot_ms"), np.reshape(covered, (40, -1)).mean(axis=0), strict=True)))
     assert 0.88 <= np.mean(covered) < 1
     assert np.median(widths) < 1.12
+
+
+@pytest.mark.parametrize(("engine", "method"), [("vllm", 1), ("sglang", 2)])
+def test_only_an_engine_that_is_now_fitted_differently_has_a_new_method(engine, method):
+    record = calibrate(SimulatedBench(simulator(engine=engine)), concurrency=2, requests=4)
+    assert record.methods["server"] == method
