@@ -161,7 +161,3 @@ def builtin_estimates(deployment: Deployment) -> EngineFactors:
         return Estimate(*(min(value, 1.0) if factor.kind == "efficiency" else value for value in values))
 
     return EngineFactors(**{name: estimate(name) for name in FACTORS})  # type: ignore[arg-type]
-
-
-def builtin_factors(gpu: Gpu, engine: str | None, dtype: str, model: ModelShape) -> tuple[EngineFactors]:
-    return (builtin_estimates(Deployment(gpu=gpu, engine=engine, dtype=dtype, kv_dtype=dtype, model=model)),)

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from roofcal.calibration.decide.setting_changes import well_set
 from roofcal.calibration.decide.settings_advice import Review, Stated, review_settings, without_search
 from roofcal.calibration.decide.tuning import Tuner
-from roofcal.calibration.factors.builtin import builtin_factors
+from roofcal.calibration.factors.builtin import builtin_estimates
 from roofcal.calibration.model.limits import limits
 from roofcal.calibration.model.step import Factors, central, draws, step_timer
 from roofcal.calibration.server import notices as engine_checks
@@ -72,7 +72,7 @@ class ServerPlan:
 def calibrate_server(plan: ServerPlan, bench: Bench, record: Record, progress: Progress) -> None:
     """Fills the record as it goes, so that whatever ends it early leaves all that was measured."""
     deployment = plan.deployment
-    published = central(builtin_factors(deployment.gpu, deployment.engine, deployment.dtype, deployment.model)[0])
+    published = central(builtin_estimates(deployment))
     if record.device and record.device.all_reduce and record.device.all_reduce.ranks == deployment.tp:
         published = replace(published, allreduce_latency_s=record.device.all_reduce.latency_s.value)
 
