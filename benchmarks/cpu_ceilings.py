@@ -19,7 +19,9 @@ from threadpoolctl import threadpool_limits
 from roofcal.calibration.device.plan import effort_of, planned_cases
 from roofcal.calibration.device.summary import summarise
 from roofcal.calibration.device.trials import candidates
-from roofcal.harness.measure.device import DeviceOptions, plan_device
+from roofcal.calibration.specs.facts import Facts
+from roofcal.harness.flags.measure import CalibrateOptions
+from roofcal.harness.measure.device import plan_device
 from roofcal.kernels.processes import DeviceProcess
 from roofcal.kernels.protocol import Order
 
@@ -49,7 +51,7 @@ def numpy_flops_per_s(setup):
 
 
 def main():
-    setup = replace(plan_device(DeviceOptions(device="cpu")).setup, interleaved=False)
+    setup = replace(plan_device(CalibrateOptions(device="cpu"), Facts()).setup, interleaved=False)
     reads, gemms = [], []
     with tempfile.TemporaryDirectory() as folder, closing(DeviceProcess(setup)) as worker:
         program, source = Path(folder, "read_loop"), Path(__file__).with_name("read_loop.c")

@@ -15,7 +15,6 @@ from roofcal.calibration.specs.gpus import DataSheet, find_gpu, gpu_from_sheet
 from roofcal.calibration.specs.hf_config import dtype_from_config, shape_from_config, with_modelopt
 from roofcal.calibration.specs.models import PRESETS, find_preset, preset_dtype
 from roofcal.calibration.specs.pools import merge_sizes
-from roofcal.harness.flags.groups import MOST_TP as MOST_TP
 from roofcal.harness.flags.groups import DeploymentFlags
 from roofcal.results.errors import InputError, did_you_mean
 from roofcal.results.readers.documents import read_document

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from roofcal.harness.flags import parsers
 from roofcal.harness.flags.groups import (
     ArchiveFlags,
     CredentialFlags,
@@ -69,7 +70,7 @@ class CalibrateOptions(LoadOptions, HitRateFlags, without=LoadTestFlags.flags.ke
 
     quick: bool = switch("Take fewer and shorter measurements.")
     threshold: float = flag("SHARE", "Flag gaps above this.", share(), 0.2)
-    device: str | None = flag("NAME", "cpu, cuda or cuda:N. Default: a GPU if there is one.")
+    device: str | None = flag("NAME", "cpu, cuda or cuda:N. Default: a GPU if there is one.", parsers.device)
     cards: int | None = flag("N", "GPUs to load at once. Default: every idle one.", count(64), stored_as="value")
     allow_busy: bool = switch("Measure a GPU that another process is using.")
     kernels: str | None = flag("RECORD", "Reuse an earlier measurement of the server's GPU.")

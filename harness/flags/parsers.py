@@ -77,6 +77,12 @@ def path(text: str, name: str) -> Path:
     return Path(text)
 
 
+def device(text: str, name: str) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,4})?", wanted := text.strip().lower()):
+        raise InputError(f"{name} {wanted[:40]!r} is not a device. Use cpu, cuda or cuda:N.")
+    return wanted
+
+
 def dtype(text: str, name: str) -> str:
     from roofcal.calibration.specs.dtypes import parse_dtype
 

@@ -6,12 +6,12 @@ from functools import partial
 import msgspec
 
 from roofcal.calibration.factors.recorded import CARD
-from roofcal.calibration.specs.facts import SETTINGS, Facts
+from roofcal.calibration.specs.facts import SETTINGS
 from roofcal.calibration.specs.gpus import GPUS
 from roofcal.harness.flags.groups import EndpointFlags, RateFlags, WorkloadFlags
 from roofcal.harness.flags.measure import CalibrateOptions, RerunOptions, RunFlags
 from roofcal.harness.host import host_conditions
-from roofcal.harness.measure.device import DeviceOptions, measure_device, plan_device
+from roofcal.harness.measure.device import measure_device, plan_device
 from roofcal.harness.measure.load import Interrupted, repeated_options
 from roofcal.harness.measure.load_subject import PRICE
 from roofcal.harness.measure.server_job import ServerJob
@@ -47,7 +47,8 @@ def run_calibration(
         job = ServerJob(options, given, earlier)
         run, stored = job.run, job.stored_options()
     else:
-        run, stored = partial(measure_device, plan_device(_device_options(options, given, earlier))), options.stored()
+        plan = plan_device(options, given, CPU if given["gpu"] == CPU else "auto")
+        run, stored = partial(measure_device, plan), options.stored()
     # The user's own data sheet is kept whole, as its file may be gone by the time of a rerun.
     if given.gpu and GPUS.get(given.gpu.id) != given.gpu:
         stored[CARD] = msgspec.to_builtins(given.gpu)
@@ -66,23 +67,6 @@ def run_calibration(
             raise
         raise type(error)(f"{error} What was measured is kept: roofcal results show {writer.folder}") from None
     return writer.record
-
-
-def _device_options(options: CalibrateOptions, given: Facts, earlier: Stored | None) -> DeviceOptions:
-    # A checkpoint's own precision is the default, so a name is passed on where it still resolves.
-    return DeviceOptions(
-        device=options.device or (CPU if given["gpu"] == CPU else None),
-        gpu=given.gpu,
-        model=given.shape if earlier else options.model,
-        dtype=options.dtype,
-        kv_dtype=options.kv_dtype,
-        tp=1 if options.tp is None else options.tp,
-        cards=options.cards,
-        quick=options.quick,
-        seed=options.seed,
-        threshold=options.threshold,
-        allow_busy=options.allow_busy,
-    )
 
 
 def rerun_calibrate(

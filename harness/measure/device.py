@@ -1,10 +1,8 @@
 """Calibrate the local device: check the request, run the cases, and put what they show into a record."""
 
-import re
 from dataclasses import dataclass
 
 import msgspec
-from msgspec import Struct
 from msgspec.structs import replace
 
 from roofcal.calibration.device.cases import why_no_pass
@@ -13,74 +11,47 @@ from roofcal.calibration.device.setup import MEASURED_DTYPES, DeviceInfo, Device
 from roofcal.calibration.device.summary import summarise
 from roofcal.calibration.model.memory import check_split
 from roofcal.calibration.specs.deployment import Gpu, ModelShape
-from roofcal.calibration.specs.dtypes import parse_dtype, parse_kv_dtype
+from roofcal.calibration.specs.facts import CHECKPOINT, UNKNOWN, Facts
 from roofcal.calibration.specs.gpus import GPUS, gpu_by_device_name
 from roofcal.calibration.specs.models import shape_conditions
+from roofcal.harness.flags.measure import CalibrateOptions
 from roofcal.harness.host import host_conditions
-from roofcal.harness.resolve import MOST_TP, resolve_gpu, resolve_model
+from roofcal.harness.resolve import model_facts
 from roofcal.harness.terminal import Progress
 from roofcal.kernels.device_choice import choose_device
 from roofcal.kernels.device_run import run_cases
 from roofcal.kernels.nvml import LocalCard, local_cards
 from roofcal.results.errors import InputError, RoofcalError
-from roofcal.results.readers.quantities import parse_count
 from roofcal.results.schema.conditions import Condition, Conditions, declared, detected
 from roofcal.results.schema.device import SAMPLES_FILE, SETUP_FILE, CaseSamples
-from roofcal.results.schema.findings import DEFAULT_THRESHOLD, Notice
+from roofcal.results.schema.findings import Notice
 from roofcal.results.store.archive import Writer
 
-__all__ = ["DeviceOptions", "DevicePlan", "LocalCard", "local_cards", "measure_device", "plan_device"]
+__all__ = ["DevicePlan", "LocalCard", "local_cards", "measure_device", "plan_device"]
 
 # Raise one when a change makes new figures incomparable with old ones.
 METHODS = {"kernel_timing": 2, "kernel_fit": 1, "whole_pass": 1}
 DEFAULT_MODELS = {"cuda": "llama-3.1-8b", "cpu": "smollm2-135m"}
-_MOST_CARDS = 64
-
-
-class DeviceOptions(Struct, frozen=True, kw_only=True):
-    """The flags' text. `cards` is how many to load at once; by default, every idle one."""
-
-    device: str | None = None
-    gpu: str | Gpu | None = None
-    model: str | ModelShape | None = None
-    dtype: str | None = None
-    kv_dtype: str | None = None
-    tp: int = 1
-    cards: int | None = None
-    quick: bool = False
-    seed: int = 0
-    threshold: float = DEFAULT_THRESHOLD
-    allow_busy: bool = False
 
 
 @dataclass(frozen=True)
 class DevicePlan:
-    options: DeviceOptions
+    asked: Facts
+    threshold: float
     setup: DeviceSetup
     notices: list[Notice]
 
 
-def plan_device(options: DeviceOptions) -> DevicePlan:
-    """Raises InputError for all that is wrong with the request, the cheap checks first. Measures nothing."""
-    wanted = options.device and options.device.strip().lower()
-    if wanted is not None and not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,4})?", wanted):
-        raise InputError(f"--device {wanted[:40]!r} is not a device. Use cpu, cuda or cuda:N.")
-    if not 0 <= options.seed < 2**63:
-        raise InputError(f"--seed {options.seed} is out of range. Use a whole number from 0 to 2^63 - 1.")
-    tp = parse_count(options.tp, "--tp", most=MOST_TP)
-    count = None if options.cards is None else parse_count(options.cards, "--cards", most=_MOST_CARDS)
-    sheet = resolve_gpu(options.gpu) if isinstance(options.gpu, str) else options.gpu
-    named = (
-        resolve_model(options.model) if isinstance(options.model, str) else options.model and (options.model, "bf16")
-    )
-    dtype = None if options.dtype is None else parse_dtype(options.dtype)
-    kv_dtype = None if options.kv_dtype in (None, "auto") else parse_kv_dtype(str(options.kv_dtype))
-
-    device, cards = choose_device(wanted or "auto", count, allow_busy=options.allow_busy)
-    model, hint = named or resolve_model(DEFAULT_MODELS[device.kind])
+def plan_device(options: CalibrateOptions, asked: Facts, device_name: str = "auto") -> DevicePlan:
+    """Choose the device and what to run on it, or raise InputError. --device overrides `device_name`."""
+    device, cards = choose_device(options.device or device_name, options.cards, allow_busy=options.allow_busy)
+    facts = asked if asked.shape else asked | model_facts(DEFAULT_MODELS[device.kind])
+    model, tp, stored = facts["model"], facts["tp"] or 1, facts[CHECKPOINT] or "bf16"
     _check_model(model, tp)
-    weights, cache, notices = _precisions(device, dtype, hint, kv_dtype)
-    sheet, sheet_declared = _data_sheet(device, sheet)
+    weights, cache, notices = _precisions(
+        device, facts["dtype"], None if stored == UNKNOWN else stored, facts["kv_dtype"]
+    )
+    sheet, sheet_declared = _data_sheet(device, facts.gpu)
     setup = DeviceSetup(
         device=device,
         sheet=sheet,
@@ -95,7 +66,7 @@ def plan_device(options: DeviceOptions) -> DevicePlan:
         seed=options.seed,
     )
     setup = replace(setup, layers_run=_layers_to_run(setup))
-    return DevicePlan(options, replace(setup, interleaved=can_interleave(setup)), notices)
+    return DevicePlan(asked, options.threshold, replace(setup, interleaved=can_interleave(setup)), notices)
 
 
 def why_not_timed(model: ModelShape) -> str | None:
@@ -119,7 +90,7 @@ def _check_model(model: ModelShape, tp: int) -> None:
 def _precisions(
     device: DeviceInfo, asked: str | None, hint: str | None, asked_kv: str | None
 ) -> tuple[str, str, list[Notice]]:
-    """Those of the weights and of the cache. One that the user names and the card lacks stands, as a recorded skip."""
+    """Those of the weights and of the cache. One that the user names and the GPU lacks stands, as a recorded skip."""
     native = "fp32" if device.kind == "cpu" else "fp16" if "bf16" in device.lacks else "bf16"
     wanted = asked or (hint if device.kind == "cuda" and hint not in ("bf16", "fp32") else native)
     dtype = wanted if wanted in MEASURED_DTYPES and (asked or wanted not in device.lacks) else native
@@ -139,10 +110,10 @@ def _precisions(
 
 
 def _data_sheet(device: DeviceInfo, given: Gpu | None) -> tuple[Gpu | None, bool]:
-    """The sheet, and whether it rests on the user's word. A MIG slice has none: its card's peaks are not its own."""
+    """The sheet, and whether it rests on the user's word. A MIG slice has none: its GPU's peaks are not its own."""
     known = gpu_by_device_name(device.name)
     if given and GPUS.get(given.id) == given and given != known and (known or device.kind == "cpu"):
-        here = f"the card here is a {known.id}" if known else "the device here is a CPU"
+        here = f"the GPU here is a {known.id}" if known else "the device here is a CPU"
         raise InputError(
             f"--gpu names {given.id}, but {here}. Leave --gpu out to measure this one,"
             f" or use `roofcal predict --gpu {given.id}` for that one."
@@ -164,18 +135,18 @@ def _layers_to_run(setup: DeviceSetup) -> int:
 
 
 def _conditions(plan: DevicePlan) -> Conditions:
-    setup, device, options = plan.setup, plan.setup.device, plan.options
+    setup, device = plan.setup, plan.setup.device
 
-    def chosen(value: str | int, asked: object) -> Condition:
-        return declared(value) if asked is not None else detected(value, "the default that was measured")
+    def chosen(value: str, name: str) -> Condition:
+        return declared(value) if name in plan.asked else detected(value, "the default that was measured")
 
     gpu = setup.sheet.id if setup.sheet else "cpu" if device.kind == "cpu" else device.name
     return {
         "gpu": declared(gpu) if setup.sheet_declared else detected(gpu, device.name),
         "tp": declared(setup.tp),
-        "model": chosen(setup.model.name, options.model),
-        "dtype": chosen(setup.dtype, options.dtype),
-        "kv_dtype": chosen(setup.kv_dtype, options.kv_dtype),
+        "model": chosen(setup.model.name, "model"),
+        "dtype": chosen(setup.dtype, "dtype"),
+        "kv_dtype": chosen(setup.kv_dtype, "kv_dtype"),
         "scenario": detected("device, quick" if setup.quick else "device"),
         "seed": declared(setup.seed),
         **host_conditions(),
@@ -208,7 +179,7 @@ def measure_device(plan: DevicePlan, writer: Writer, progress: Progress) -> None
         run_cases(setup, keep, progress)
     finally:
         if samples:
-            findings = summarise(setup, samples, plan.options.threshold)
+            findings = summarise(setup, samples, plan.threshold)
             record.device, record.factors.kernel = findings.report, findings.factors
             record.gaps += findings.gaps
             record.warnings += findings.warnings

@@ -14,7 +14,6 @@ from roofcal.calibration.specs.facts import Facts
 from roofcal.harness.answer.hits import cached_share
 from roofcal.harness.flags.measure import CalibrateOptions
 from roofcal.harness.measure.device import (
-    DeviceOptions,
     LocalCard,
     local_cards,
     measure_device,
@@ -193,21 +192,11 @@ class ServerJob:
                 reason = "the server holds the GPU. Use --launch, or --kernels with an earlier record"
                 record.conditions["device.name"] = unknown(reason)
                 return
-        wanted = DeviceOptions(
-            device=options.device or ("cuda" if subject.facts.gpu else CPU),
-            gpu=subject.facts.gpu,
-            model=subject.facts.shape,
-            # A CPU's ceilings are those of fp32, into which engines widen their weights.
-            dtype=subject.facts["dtype"] if subject.facts.gpu else None,
-            kv_dtype=subject.facts["kv_dtype"] if subject.facts.gpu else None,
-            tp=subject.facts["tp"],
-            cards=options.cards,
-            quick=options.quick,
-            seed=options.seed,
-            threshold=options.threshold,
-            allow_busy=options.allow_busy,
+        # A CPU's ceilings are those of fp32, into which engines widen their weights.
+        facts, kind = (
+            (subject.facts, "cuda") if subject.facts.gpu else (subject.facts.without("dtype", "kv_dtype"), CPU)
         )
-        measure_device(plan_device(wanted), writer, progress)
+        measure_device(plan_device(options, facts, kind), writer, progress)
         record.conditions |= subject.conditions
 
 

@@ -9,8 +9,10 @@ from msgspec.structs import replace
 from roofcal.calibration.device.plan import planned_cases
 from roofcal.calibration.device.summary import summarise
 from roofcal.harness import terminal
+from roofcal.harness.flags.measure import CalibrateOptions
 from roofcal.harness.measure import device
-from roofcal.harness.measure.device import DeviceOptions, LocalCard, measure_device, plan_device
+from roofcal.harness.measure.device import LocalCard, measure_device, plan_device
+from roofcal.harness.resolve import declared_facts
 from roofcal.harness.views.device import show_device
 from roofcal.kernels import device_choice
 from roofcal.kernels.device_run import DeviceRun
@@ -45,7 +47,8 @@ def machine(monkeypatch):
 
 
 def planned(**options):
-    return plan_device(DeviceOptions(**options))
+    parsed = CalibrateOptions.parse(**options)
+    return plan_device(parsed, declared_facts(parsed))
 
 
 @pytest.mark.parametrize(
@@ -55,7 +58,7 @@ def planned(**options):
         ({"device": "cuda:3"}, "The last device is cuda:0"),
         ({"model": "lama-3.1-8b"}, "Did you mean llama-3.1-8b"),
         ({"gpu": "h1000"}, "unknown GPU"),
-        ({"gpu": "b200"}, "the card here is a h100-sxm"),
+        ({"gpu": "b200"}, "the GPU here is a h100-sxm"),
         ({"gpu": "h100", "device": "cpu"}, "the device here is a CPU"),
         ({"dtype": "fp7"}, "not a supported precision"),
         ({"tp": 3}, "one of 1, 2, 4, 8, 16, 32"),
