@@ -6,6 +6,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from tempfile import TemporaryFile
 
 import uvloop
 
@@ -61,12 +62,13 @@ def run_server(options: ServeOptions, say: Callable[[str], None]) -> None:
 def serving(options: ServeOptions) -> Iterator[str]:
     """Yield the URL of a server in a process of its own, so that it cannot delay a client in this one."""
     command = [sys.executable, "-P", "-m", "roofcal.harness", "serve", *options.arguments()]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as server:
+    with TemporaryFile() as log, subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True) as server:
         try:
             line = server.stdout.readline() if server.stdout else ""
             if not (found := re.search(r" at (http://\S+)$", line)):
                 kind = InputError if server.wait() == InputError.exit_status else RoofcalError
-                raise kind(line.strip().removeprefix("error: "))
+                log.seek(0)
+                raise kind(log.read().decode().strip().removeprefix("error: "))
             yield found[1]
         finally:
             server.terminate()
