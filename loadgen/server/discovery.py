@@ -27,6 +27,7 @@ _SIMULATED: tuple[str, ...] = (
     "engine",
 )
 _SIMULATED += ("chunked_prefill", "prefix_caching", "draft_method", "draft_tokens", "draft_steps")
+_SIMULATED += ("workers", "prefill_workers", "prefill_tp", "prefill_ep", "prefill_attention_dp")
 
 
 @dataclass(frozen=True)

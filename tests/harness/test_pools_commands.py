@@ -59,9 +59,8 @@ def test_the_simulated_server_does_not_count_a_transferred_prompt_as_cache_hits(
 @pytest.mark.timeout(400)
 def test_a_calibration_finds_the_factors_of_simulated_pools(roofcal):
     pools = {"prefill_workers": 1, "prefill_tp": 2, "decode_workers": 2}
-    declared = [f"--{name.replace('_', '-')}={size}" for name, size in pools.items()]
     with serving(ServeOptions.parse(port=0, max_batch=16, bandwidth_efficiency=0.4, mfu=0.3, **pools)) as url:
-        done = roofcal("calibrate", "--url", url, *declared, "--quick", "--json", timeout=380)
+        done = roofcal("calibrate", "--url", url, "--quick", "--json", timeout=380)
     answer = json.loads(done.stdout)
     factors = answer["factors"]["engine"]
     assert factors["mfu"]["value"] == pytest.approx(0.3, rel=0.1)
