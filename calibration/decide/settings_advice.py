@@ -41,6 +41,12 @@ def review_settings(tuner: Tuner, stated: Stated) -> Review:
     deployment, notes = tuner.simulator.deployment, []
     if deployment.prefill_workers:
         return without_search(deployment, stated, "for separate prefill and decode pools, use roofcal plan")
+    guessed = []
+    if typical := tuner.with_typical_mfu():
+        tuner, mfu = typical, figure(typical.simulator.factors.mfu)
+        guessed.append(
+            f"No step was compute-bound, so the gains assume an MFU of {mfu}. Calibrate again after a change."
+        )
     gains = tuner.gains()
     if tuner.slo and not tuner.present_req_s:
         notes = list(_when_no_rate_meets(tuner, gains, stated))
@@ -68,7 +74,7 @@ def review_settings(tuner: Tuner, stated: Stated) -> Review:
         subject = "Nothing else to gain: no other" if advice else "Nothing to gain: no"
         notes.append(f"{subject} setting is predicted to raise {what} by {LEAST_GAIN:.0%} for this workload.")
     notes += _prefix_caching_off(tuner)
-    return Review(advice, [*notes, *_unsized(deployment, stated), *_assumed(deployment, stated)])
+    return Review(advice, [*notes, *_unsized(deployment, stated), *guessed, *_assumed(deployment, stated)])
 
 
 def without_search(deployment: Deployment, stated: Stated, reason: str) -> Review:

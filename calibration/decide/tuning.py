@@ -10,6 +10,7 @@ import numpy as np
 from msgspec import structs
 
 from roofcal.calibration.decide.setting_changes import Change, changes
+from roofcal.calibration.factors.builtin import builtin_factors
 from roofcal.calibration.model import objectives
 from roofcal.calibration.model.scenario import Scenario
 from roofcal.calibration.model.step import Factors
@@ -25,6 +26,7 @@ LEAST_GAIN = 0.1  # a smaller one is within the model's own error
 _NEARLY = 1.05  # a value that is further from the present one must gain this much more
 _MODEL_ERROR = 0.1  # of a gain in log, as the new setting was never timed
 _ACCEPTANCE_RATES = (0.5, 0.85)  # of a draft that has not been tried
+_OPEN_MFU = 2  # an interval that reaches so many times the value has no real upper end
 _DRAWS = 39
 _SLO_REPEATS, _STUDENT_T = 4, 2.78
 
@@ -58,6 +60,18 @@ class Tuner:
             return self._slo_req_s(deployment, self.simulator.factors)
         return capacity_req_s(replace(self.simulator, deployment=deployment), self.sample)
 
+    def with_typical_mfu(self) -> "Tuner | None":
+        """Assume the built-in MFU if no step was compute-bound, so that the fit only bounds it. Otherwise None."""
+        one, factors = self.simulator.deployment, self.simulator.factors
+        if spanning(factors.mfu, [draw.mfu for draw in self.draws]).high < _OPEN_MFU * factors.mfu:
+            return None
+        typical = max(factors.mfu, builtin_factors(one.gpu, one.engine, one.dtype, one.model)[0].mfu.value)
+        values = np.random.default_rng(0).uniform(factors.mfu, 1.2 * typical, len(self.draws)).tolist()
+        drawn = [structs.replace(draw, mfu=mfu) for draw, mfu in zip(self.draws, values, strict=True)]
+        return replace(
+            self, simulator=replace(self.simulator, factors=structs.replace(factors, mfu=typical)), draws=drawn
+        )
+
     def gains(self) -> list[Gain]:
         """Find the best value of each setting that is worth changing. Those with a caveat come last."""
         longest = int((self.sample.prompt_tokens + self.sample.output_tokens).max())
@@ -71,8 +85,10 @@ class Tuner:
         """The closed form picks the value and gives the interval. The simulation must agree, and gives the gain."""
         present, factors = self.simulator.deployment, self.simulator.factors
         rough = [self._rough_req_s(value.deployment, factors) for value in values]
-        change, rough_req_s = next(pair for pair in zip(values, rough, strict=True) if _NEARLY * pair[1] >= max(rough))
-        rough_ratio = rough_req_s / self._rough_req_s(present, factors)
+        before, best = self._rough_req_s(present, factors), max(rough)
+        enough = min(best, max(best / _NEARLY, best - (best - before) / 10))
+        change, rough_req_s = next(pair for pair in zip(values, rough, strict=True) if pair[1] >= enough)
+        rough_ratio = rough_req_s / before
         if rough_ratio < 1 + LEAST_GAIN / 2:
             return None
         after = self.req_s(change.deployment)

@@ -15,7 +15,7 @@ from roofcal.harness.measure.validation import plan_traffic
 from roofcal.loadgen.server.command import command_facts
 from roofcal.results.metrics.slo import parse_slo
 from roofcal.results.schema.requests import Schedule
-from tests.harness.simulated_bench import SimulatedBench, calibrate, simulator
+from tests.harness.simulated_bench import TRUTH, SimulatedBench, calibrate, simulator
 
 KNOWN = {"engine": "any"}  # the command line was read
 # What is planted; the prompt, output and prefix that it hurts; and the flags of vLLM and SGLang.
@@ -80,7 +80,9 @@ def reviewed(server, lengths=(1000, 100), stated=KNOWN, slo=()):
 @pytest.mark.parametrize("case", PLANTED)
 def test_a_planted_setting_is_named_first_and_its_gain_comes_true(case, engine):
     planted, lengths, *flags = PLANTED[case]
-    server = simulator(engine=engine, **planted)
+    # A budget that still fills a step with work hurts by the overhead of its many steps.
+    truth = structs.replace(TRUTH, layer_overhead_s=150e-6) if case == "token budget" else TRUTH
+    server = simulator(truth, engine=engine, **planted)
     # The batch cap is left for the probes to find.
     record = advised(
         server, lengths, structs.replace(server.deployment, max_batch=None) if case == "batch cap" else None
@@ -104,6 +106,17 @@ def test_a_well_set_server_gets_no_advice_that_fails(engine):
     for advice in record.advice:
         gained = overloaded_req_s(applied(server, advice), lengths) / overloaded_req_s(server, lengths) - 1
         assert gained == pytest.approx(advice.gain.value, rel=0.2)
+
+
+@pytest.mark.slow
+def test_a_budget_that_hides_the_mfu_is_named_with_an_interval_that_allows_for_it():
+    server, lengths = simulator(max_step_tokens=96), (1500, 10, 0)
+    record = advised(server, lengths)
+    first = record.advice[0]
+    assert first.setting == "--max-num-batched-tokens"
+    gained = overloaded_req_s(applied(server, first), lengths) / overloaded_req_s(server, lengths) - 1
+    assert first.gain.low < gained < first.gain.high
+    assert any("assume an MFU" in note for note in record.advice_notes)
 
 
 def test_a_larger_gain_that_costs_accuracy_comes_after_a_plain_one():
