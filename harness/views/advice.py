@@ -4,6 +4,7 @@ from roofcal.harness.terminal import heading, say, table
 from roofcal.results.schema.findings import SettingAdvice
 from roofcal.results.schema.record import Record
 
+_WIDEST_VALUE = 20
 _METRICS = {"capacity_req_s": "capacity", "slo_req_s": "rate within the SLO"}
 _CAVEATS = {"accuracy": "affects accuracy", "assumption": "rests on an assumption", None: ""}
 
@@ -35,4 +36,6 @@ def _row(advice: SettingAdvice) -> list[str]:
 
 
 def _value(value: str | float | None) -> str:
-    return ("off", "on")[value] if isinstance(value, bool) else "unknown" if value is None else str(value)
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    return "unknown" if value is None else "see below" if len(str(value)) > _WIDEST_VALUE else str(value)

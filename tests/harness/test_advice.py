@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from msgspec import structs
 
+import roofcal
 from roofcal.calibration.decide.settings_advice import review_settings
 from roofcal.calibration.decide.tuning import Tuner
 from roofcal.calibration.specs.gpus import find_gpu
@@ -15,6 +16,7 @@ from roofcal.harness.measure.validation import plan_traffic
 from roofcal.loadgen.server.command import command_facts
 from roofcal.results.metrics.slo import parse_slo
 from roofcal.results.schema.requests import Schedule
+from tests.harness import watched
 from tests.harness.simulated_bench import TRUTH, SimulatedBench, calibrate, simulator
 
 KNOWN = {"engine": "any"}  # the command line was read
@@ -224,3 +226,20 @@ def test_an_slo_that_no_rate_meets_names_what_would():
     assert "at no rate" in review.notes[0]
     assert "With --max-num-batched-tokens" in review.notes[1]
     assert review.advice[0].metric == "capacity_req_s"
+
+
+@pytest.mark.slow
+def test_a_watch_finds_a_batch_cap_and_prints_its_flag(tmp_path, cli):
+    sent, capped = watched.arrivals(), structs.replace(watched.deployment_of("vllm"), max_batch=12)
+    scrapes = watched.save(tmp_path / "server.txt", watched.pages(sent, capped))
+    declared = {name: value for name, value in watched.DECLARED.items() if name != "max_batch"}
+    record = roofcal.watch(scrapes=[scrapes], archive=tmp_path / "records", **declared)
+    first = record.advice[0]
+    assert (first.setting, first.current) == ("--max-num-seqs", 12)
+    raised = structs.replace(capped, max_batch=first.proposed)
+    served = sent[: record.watch.traffic.requests]  # the rest were still queued when the watch ended
+    gained = watched.overloaded_req_s(served, raised) / watched.overloaded_req_s(served, capped) - 1
+    assert gained == pytest.approx(first.gain.value, rel=0.2)
+    shown = cli("results", "show", tmp_path / "records" / record.id).stdout
+    assert "What to change" in shown
+    assert first.flags in shown
