@@ -10,7 +10,7 @@ import numpy as np
 from msgspec import structs
 
 from roofcal.calibration.decide.setting_changes import Change, changes
-from roofcal.calibration.factors.builtin import builtin_factors
+from roofcal.calibration.factors.builtin import builtin_estimates
 from roofcal.calibration.model import objectives
 from roofcal.calibration.model.scenario import Scenario
 from roofcal.calibration.model.step import Factors
@@ -65,7 +65,7 @@ class Tuner:
         one, factors = self.simulator.deployment, self.simulator.factors
         if spanning(factors.mfu, [draw.mfu for draw in self.draws]).high < _OPEN_MFU * factors.mfu:
             return None
-        typical = max(factors.mfu, builtin_factors(one.gpu, one.engine, one.dtype, one.model)[0].mfu.value)
+        typical = max(factors.mfu, builtin_estimates(one).mfu.value)
         values = np.random.default_rng(0).uniform(factors.mfu, 1.2 * typical, len(self.draws)).tolist()
         drawn = [structs.replace(draw, mfu=mfu) for draw, mfu in zip(self.draws, values, strict=True)]
         return replace(
