@@ -102,6 +102,7 @@ class ServerJob:
             for notice in traffic.workload.notices:
                 progress(f"warning: {notice.message}")
             is_engine = "engine" in process.facts
+            counted = bool(self.options.replicas or self.options.decode_workers or server.workers or server.simulated)
             plan = ServerPlan(
                 deployment=subject.facts.deployment(gpu=subject.facts.gpu or _ceilings(record.device)),
                 declared_limits=subject.declared_limits,
@@ -112,7 +113,7 @@ class ServerJob:
                 budget=QUICK if self.options.quick else FULL,
                 traffic=traffic,
                 # An engine tells its own ranks, but not whether a load balancer stands before more of its kind.
-                replicas_known="replicas" in self.given or bool(server.workers or server.simulated) or is_engine,
+                replicas_known=counted or is_engine,
                 seed=self.options.seed,
                 stated=self.command | process.facts | server.tuning,
             )

@@ -157,7 +157,7 @@ def test_the_local_card_is_measured_only_if_it_is_the_servers_and_may_be_loaded(
         server_job, "local_cards", lambda: [LocalCard("NVIDIA H100 80GB HBM3", "GPU-1", (41,), 7 * 10**10, None)]
     )
     monkeypatch.setattr(server_job, "local_server", lambda _: LocalServer(frozenset(server_pids)))
-    monkeypatch.setattr(server_job, "plan_device", plans.append)
+    monkeypatch.setattr(server_job, "plan_device", lambda *asked: plans.append(asked))
     monkeypatch.setattr(server_job, "measure_device", lambda *_: None)
     monkeypatch.setattr(server_job, "calibrate_server", stop)
     with fake_server() as server:
