@@ -139,7 +139,12 @@ def predict(options: answer.PredictOptions) -> PredictOutput:
     """Predict what fits, how fast it runs and what it costs. There is a row for each load."""
     from roofcal.harness.answer.predict import run_predict
 
-    return run_predict(options)
+    found = run_predict(options)
+    if options.report:
+        from roofcal.harness.answer.pictures import write_prediction
+
+        write_prediction(options.report, options, found)
+    return found
 
 
 @with_keywords

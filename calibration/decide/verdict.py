@@ -49,11 +49,19 @@ class Translation(Struct, kw_only=True):
     """An MLPerf result, and what is left of it under the user's conditions. `slo` holds the result's own bounds."""
 
     scenario: Literal["server", "offline"]
-    valid: bool
+    valid: bool  # a leaderboard figure is taken to be
     req_s: float
     slo: str | None
     discounts: list[Discount] = []
     output_tok_s: float | None = None
+
+
+class LowEnd(Struct, frozen=True):
+    """The lower end of a claimed range. The rest of the answer is about its upper end."""
+
+    tok_s: float
+    verdict: Verdict
+    reason: str
 
 
 class CheckOutput(Tabular, Struct, kw_only=True):
@@ -68,6 +76,7 @@ class CheckOutput(Tabular, Struct, kw_only=True):
     missing: list[str]
     reason: str
     claim: Claim
+    low_end: LowEnd | None = None
     ceiling: Ceiling | None = None
     implied_mbu: float | None = None
     implied_mfu: float | None = None

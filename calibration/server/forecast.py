@@ -61,10 +61,14 @@ class Simulator:
         shared = route(schedule, shared, self.deployment.routing, self.deployment.replicas)[1]
         return np.array(ideal_hit_tokens(schedule, shared, warm), np.int32)
 
-    def run_queued(self, schedule: Schedule, count: int) -> Simulation:
-        """Queue so many of these requests at once, each with the hits that it would have had in its turn."""
+    def run_queued(self, schedule: Schedule, count: int, staggered: int = 0) -> Simulation:
+        """Queue so many of these requests at once, each with the hits that it would have had in its turn.
+
+        The first `staggered` are cut to evenly spread shares of their replies, so that they end one by one.
+        """
         columns = (schedule.prompt_tokens, schedule.output_tokens, self.hit_tokens(schedule))
         prompts, outputs, hits = (np.resize(column, count) for column in columns)
+        outputs[:staggered] = np.ceil(outputs[:staggered] * np.linspace(0, 1, staggered + 1)[1:])
         common = 0.0 if schedule.sessions else schedule.shared_prefix
         queued = Schedule(np.zeros(count), prompts, outputs, shared_prefix=common, prefix_tokens=schedule.prefix_tokens)
         return replace(self, cached_tokens=hits).run(queued)
@@ -136,10 +140,17 @@ def take_gaps(case: str, predicted: Forecast, samples: Samples, threshold: float
 
 
 def capacity_req_s(simulator: Simulator, schedule: Schedule) -> float:
-    """Predict req/s with a queue so deep that its ramp-up and drain do not count."""
+    """Predict req/s under a queue that never empties, between its ramp-up and its drain.
+
+    Equal requests that start together prefill in waves. Real arrivals are staggered, and their prefill rides along
+    with memory-bound decode steps, which serves more.
+    """
     count = 200 * simulator.deployment.decoders
     while True:
-        done = simulator.run_queued(schedule, count)
-        if count >= min(6 * done.peak_batch * simulator.deployment.decoders, 20_000):
-            return count / float(done.samples.requests["last_s"].max())
+        batch = simulator.run_queued(schedule, count).peak_batch * simulator.deployment.decoders
+        if count >= min(6 * batch, 20_000):
+            batch = max(1, min(batch, count // 3))
+            ends_s = np.sort(simulator.run_queued(schedule, count, batch).samples.requests["last_s"])
+            steady_s = float(ends_s[-batch - 1] - ends_s[batch - 1])
+            return (count - 2 * batch) / steady_s if steady_s else count / float(ends_s[-1])
         count *= 3

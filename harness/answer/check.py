@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from roofcal.calibration.decide.claims import above_prediction, claim_of, judge, setting_of
-from roofcal.calibration.decide.verdict import CheckOutput
+from roofcal.calibration.decide.verdict import CheckOutput, LowEnd
 from roofcal.calibration.factors.builtin import builtin_estimates
 from roofcal.calibration.factors.choice import FactorSource
 from roofcal.calibration.model.ceiling import Setting
@@ -24,18 +24,26 @@ _CONDITIONS = ("gpu", "model", "dtype", "concurrency", "prompt_tokens", "output_
 
 def run_check(options: CheckOptions) -> CheckOutput:
     """Every verdict is an answer. Only unusable input raises InputError."""
-    if (options.tok_s is None) == (options.mlperf is None):
+    if bool(options.tok_s) == bool(options.mlperf):
         raise InputError("check takes one figure. Give it with --tok-s, or give an MLPerf summary with --mlperf.")
+    leaderboard = options.first_given(["mlperf_benchmark", "mlperf_scenario", "mlperf_slo", "mlperf_output_tokens"])
+    if leaderboard and (options.mlperf or not options.mlperf_benchmark):
+        raise InputError(
+            f"{leaderboard} is for a leaderboard figure: --tok-s with --mlperf-benchmark, and no --mlperf."
+        )
     price, utilization = options.price, options.utilization or 1.0
     asked, source = read_question(options)
     if options.draft_method and options.speculative:
         asked |= Facts.declared(acceptance_length=options.speculative)
-    if options.mlperf:
+    if options.mlperf or leaderboard:
         if flag := options.first_given(["cached_share", "prefix_tokens", "prefill_workers", *DRAFT_FIELDS]):
             raise InputError(f"{flag} does not apply to --mlperf. Leave it out, or use roofcal predict.")
-        answer = check_mlperf(options, options.mlperf, asked, source)
+        answer = check_mlperf(options, asked, source)
     else:
-        answer = _check_claim(options, options.tok_s or 0, asked, source)
+        answer = _check_claim(options, options.tok_s[-1], asked, source)
+        if options.tok_s[0] < options.tok_s[-1]:
+            low = _check_claim(options, options.tok_s[0], asked, source)
+            answer.low_end = LowEnd(low.claim.tok_s, low.verdict, low.reason)
     answer.utilization = utilization
     tok_s = answer.mlperf.output_tok_s if answer.mlperf else answer.claim.tok_s
     if price and tok_s:

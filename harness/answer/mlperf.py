@@ -1,9 +1,7 @@
 """An MLPerf result: its verdict, and what it means at the user's lengths, precision and latency bounds."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 
 from msgspec import structs
 
@@ -18,38 +16,35 @@ from roofcal.calibration.specs.deployment import Deployment, Gpu, ModelShape
 from roofcal.calibration.specs.dtypes import default_kv_dtype, supports
 from roofcal.calibration.specs.facts import Facts
 from roofcal.calibration.specs.models import PRESETS
+from roofcal.harness.answer.mlperf_tasks import TASKS, Task, task_named_in
 from roofcal.harness.flags.answer import CheckOptions
 from roofcal.results.errors import InputError
 from roofcal.results.importers.mlperf import Summary, read_summary
-from roofcal.results.metrics.slo import Bound, Slo, slo_text
+from roofcal.results.metrics.slo import Bound, Slo, parse_slo, slo_text
 from roofcal.results.schema.findings import Notice
 
-# MLPerf's names for its models, the preset of each, and a rough mean prompt for its data set. The summary lacks the
-# last. These are estimates, checked against no MLCommons source, so each is shown as an assumption where it is used.
-_BENCHMARKS = {
-    r"llama-?2[-_]70b": ("llama-2-70b", 220),
-    r"llama-?3[._]?1[-_]8b": ("llama-3.1-8b", 780),
-    r"llama-?3[._]?1[-_]405b": ("llama-3.1-405b", 9400),
-    r"deepseek[-_]r1": ("deepseek-v3", 800),
-    r"mixtral[-_]8x7b": ("mixtral-8x7b", None),
-    r"gpt[-_]oss[-_]120b": ("gpt-oss-120b", None),
-}
 
-
-def check_mlperf(options: CheckOptions, path: Path, asked: Facts, source: FactorSource) -> CheckOutput:
+def check_mlperf(options: CheckOptions, asked: Facts, source: FactorSource) -> CheckOutput:
     """`--gpu`, `--tp` and `--replicas` are the system that ran. The other conditions are the user's."""
     if options.concurrency or options.first_order:
         flag = "--first-order" if options.first_order else "--concurrency"
         raise InputError(f"{flag} does not apply to --mlperf, which finds the highest load within --slo. Leave it out.")
-    summary = read_summary(path)
-    gpu, model = asked.gpu, _benchmark_model(summary, path) or asked.shape
+    assumed: list[str] = []
+    if options.mlperf:
+        summary = read_summary(options.mlperf)
+        # Submitters name the model in the SUT's name, and MLPerf's layout does in the path.
+        task = task_named_in(summary.sut, *reversed(options.mlperf.parts))
+    else:
+        summary, task, assumed = _leaderboard(options)
+    gpu, model = asked.gpu, PRESETS[task.preset] if task else asked.shape
+    usual_prompt = next((it.prompt_tokens for it in TASKS if model and it.preset == model.name), None)
     dtype = options.mlperf_dtype or (_usual_dtype(gpu) if gpu else None)
     ran = asked.without("dtype", "kv_dtype") | Facts.declared(model=model, dtype=dtype)
     claim = claim_of(
         summary.output_tok_s,
         ran,
         concurrency=None,
-        prompt_tokens=options.mlperf_prompt_tokens or dict(_BENCHMARKS.values()).get(model.name if model else ""),
+        prompt_tokens=options.mlperf_prompt_tokens or usual_prompt,
         output_tokens=round(summary.output_tok_s / summary.req_s),
         speculative=options.speculative,
     )
@@ -57,7 +52,7 @@ def check_mlperf(options: CheckOptions, path: Path, asked: Facts, source: Factor
     if gpu and model and known["tp"]:
         answer = _judge_result(claim, setting_of(claim, gpu, model, any_concurrency=True), options)
     else:
-        reason = "the summary does not say what it ran on. For eight H100s, add --gpu h100 --tp 8."
+        reason = "the result does not say what it ran on. For eight H100s, add --gpu h100 --tp 8."
         answer = CheckOutput(
             verdict="underspecified",
             missing=[name for name, value in known.items() if value is None],
@@ -65,6 +60,7 @@ def check_mlperf(options: CheckOptions, path: Path, asked: Facts, source: Factor
             claim=claim,
             assumptions=_assumptions(claim, options),
         )
+    answer.assumptions += assumed
     slo = _bounds(summary)
     result = Translation(scenario=summary.scenario, valid=summary.valid, req_s=summary.req_s, slo=slo_text(slo) or None)
     answer.mlperf = result
@@ -76,13 +72,40 @@ def check_mlperf(options: CheckOptions, path: Path, asked: Facts, source: Factor
     return answer
 
 
-def _benchmark_model(summary: Summary, path: Path) -> ModelShape | None:
-    """Submitters name the model in the SUT's name, and MLPerf's layout does in the path."""
-    for text in (summary.sut, *reversed(path.parts)):
-        for pattern, (preset, _) in _BENCHMARKS.items():
-            if re.search(pattern, text, re.IGNORECASE):
-                return PRESETS[preset]
-    return None
+def _leaderboard(options: CheckOptions) -> tuple[Summary, Task, list[str]]:
+    """Build the summary that a leaderboard figure stands for, and list what that assumes."""
+    name = options.mlperf_benchmark or ""
+    if (task := task_named_in(name)) is None:
+        known = "llama2-70b, llama3.1-8b, llama3.1-405b, deepseek-r1, mixtral-8x7b or gpt-oss-120b"
+        raise InputError(f"--mlperf-benchmark cannot be {name[:40]!r}. Give {known}.")
+    if len(options.tok_s) > 1:
+        raise InputError("a leaderboard figure is one number. Give --tok-s without a range.")
+    if options.mlperf_scenario is None:
+        raise InputError("a leaderboard figure needs its column. Add --mlperf-scenario server or offline.")
+    if (output_tokens := options.mlperf_output_tokens or task.output_tokens) is None:
+        raise InputError(f"there is no estimate of the output length of {task.preset}. Add --mlperf-output-tokens.")
+    served = options.mlperf_scenario == "server"
+    bounds = options.mlperf_slo or (task.server_slo if served and "interactive" not in name.lower() else None)
+    if served != bool(bounds):
+        advice = "Give this benchmark's with" if served else "Leave out"
+        raise InputError(f"a Server result has latency bounds, and an Offline one has none. {advice} --mlperf-slo.")
+    slo = parse_slo(bounds) if bounds else ()
+    limits_s = {bound.metric: bound.limit_s for bound in slo if bound.statistic == "p99"}
+    if len(limits_s.keys() & {"ttft", "tpot"}) < len(slo):
+        raise InputError("MLPerf bounds only ttft.p99 and tpot.p99. Give --mlperf-slo as ttft.p99=2s,tpot.p99=200ms.")
+    summary = Summary(
+        sut="",
+        scenario="server" if served else "offline",
+        valid=True,
+        req_s=options.tok_s[0] / output_tokens,
+        output_tok_s=options.tok_s[0],
+        ttft_bound_s=limits_s.get("ttft"),
+        tpot_bound_s=limits_s.get("tpot"),
+        fields={},
+    )
+    assumed = [f"its replies average {output_tokens:,} tokens (--mlperf-output-tokens)"]
+    assumed *= options.mlperf_output_tokens is None
+    return summary, task, assumed + ["it met the SLO above (--mlperf-slo)"] * (served and not options.mlperf_slo)
 
 
 def _usual_dtype(gpu: Gpu) -> str:

@@ -101,6 +101,11 @@ def run_plan(options: PlanOptions, progress: Progress = silent) -> PlanOutput:
         stored, model = space.checkpoint(shown).dtype, options.model or shown.model.name
         add_commands(answer, best.deployment, stored, model, goal.traffic.longest)
         answer.api = api_prices and _against_api(best, goal, utilization, *api_prices)
+    if options.report:
+        from roofcal.harness.answer.pictures import write_plan
+
+        runnable = [it.layout for it in outcome.rejections if it.cause not in ("precision", "tp", "memory")]
+        write_plan(options.report, answer, [*(fleet.layout for fleet in outcome.fleets), *runnable], best)
     return answer
 
 

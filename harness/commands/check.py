@@ -8,7 +8,8 @@ def check(options: CheckOptions, json: Json = False) -> None:
     """Check a quoted tok/s figure against the hardware's limits.
 
     Give only the conditions that came with the figure. With --mlperf, --gpu and --tp x --replicas are the system that
-    ran, and the lengths, --dtype and --slo are yours.
+    ran, and the lengths, --dtype and --slo are yours. For a leaderboard figure with no log, give --tok-s,
+    --mlperf-benchmark and --mlperf-scenario.
 
     Example: roofcal check --tok-s 125 --gpu h100 --model llama-3.1-70b --dtype fp8 --concurrency 1
     """

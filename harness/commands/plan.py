@@ -18,3 +18,5 @@ def plan(options: PlanOptions, json: Json = False) -> None:
     with terminal.progress() as progress:
         answer = run_plan(options, progress)
     (terminal.show_json if json else show_plan)(answer)
+    if options.report:
+        terminal.tell(f"Report: {options.report}")

@@ -12,7 +12,14 @@ def predict(options: PredictOptions, json: Json = False) -> None:
     Example: roofcal predict --gpu h100 --model llama-3.1-8b --prompt-tokens 2k --rate 5,10 --price 2.50
     """
     from roofcal.harness.answer.predict import run_predict
-    from roofcal.harness.terminal import show_json
+    from roofcal.harness.terminal import show_json, tell
     from roofcal.harness.views.predict import show_prediction
 
-    (show_json if json else show_prediction)(run_predict(options))
+    answer = run_predict(options)
+    if options.report:
+        from roofcal.harness.answer.pictures import write_prediction
+
+        write_prediction(options.report, options, answer)
+    (show_json if json else show_prediction)(answer)
+    if options.report:
+        tell(f"Report: {options.report}")

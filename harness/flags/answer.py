@@ -22,6 +22,7 @@ from roofcal.harness.flags.groups import (
 )
 from roofcal.harness.flags.options import Options, argument, flag, switch
 from roofcal.harness.flags.parsers import count, listed, number, path, share
+from roofcal.results.errors import InputError
 
 
 class Question(DeploymentFlags, HitRateFlags, FactorFlags, ArchiveFlags):
@@ -35,7 +36,11 @@ class TrainingFlags(Options):
     gpus: int | None = flag("N", "GPUs that train. Default: TP x replicas.", count(10**7))
 
 
-class PredictOptions(Question, MeanLengthFlags, PrefixFlags, RateFlags, CostFlags, TrainingFlags):
+class PageFlags(Options):
+    report: Path | None = flag("FILE", "Also write the answer with its charts, as one offline HTML page.", path)
+
+
+class PredictOptions(Question, PageFlags, MeanLengthFlags, PrefixFlags, RateFlags, CostFlags, TrainingFlags):
     pass
 
 
@@ -46,7 +51,7 @@ def _priced(text: str, name: str) -> tuple[str, float]:
 
 
 class PlanOptions(
-    WorkloadFlags, SloFlags, Question, without=["gpu", "dtype", "tp", "replicas", "kv_tokens", "first_order"]
+    WorkloadFlags, SloFlags, Question, PageFlags, without=["gpu", "dtype", "tp", "replicas", "kv_tokens", "first_order"]
 ):
     rate: tuple[float, ...] = flag("R", "Peak requests per second, with Poisson arrivals.", listed(number(1e6)), ())
     user_tok_s: float | None = flag("N", "Tok/s/user that 99% of requests must get.", number(1e5, least=0.01))
@@ -76,11 +81,27 @@ class PlanOptions(
     api_prompt_price: float | None = flag("USD", "Its price in $/M prompt tokens.", number(1e4, least=0))
 
 
+def _span(text: str, name: str) -> tuple[float, ...]:
+    """`125`, or the two ends of `100..150`."""
+    ends = tuple(number()(end.strip(), name) for end in text.split("..", 1))
+    if ends[0] > ends[-1] or "..." in text:
+        raise InputError(f"{name} cannot be {text[:40]!r}. Write a range from low to high, such as 100..150.")
+    return ends
+
+
 class CheckOptions(Question, MeanLengthFlags, PrefixFlags, SloFlags, CostFlags):
-    tok_s: float | None = flag("N", "The claim: output tok/s, summed over all requests and GPUs.", number())
+    tok_s: tuple[float, ...] = flag(
+        "N|FROM..TO", "The claim, or its range: output tok/s, summed over all requests and GPUs.", _span, ()
+    )
     concurrency: tuple[int, ...] = flag("N", "Concurrent requests behind the figure.", listed(count(MOST_CLIENTS)), ())
     speculative: float | None = flag("TOKENS", "Tokens per step with speculative decoding.", number(64, least=1))
     mlperf: Path | None = flag("FILE", "An mlperf_log_summary.txt to translate.", path)
+    mlperf_benchmark: str | None = flag("NAME", "Take --tok-s as a leaderboard figure, such as of llama2-70b-99.")
+    mlperf_scenario: str | None = flag(
+        "NAME", "That figure's scenario: server or offline.", parsers.one_of("server", "offline")
+    )
+    mlperf_slo: str | None = flag("BOUNDS", "That figure's latency bounds. Default: the benchmark's, for server.")
+    mlperf_output_tokens: int | None = flag("N", "That figure's mean output length. Default: an estimate.", count())
     mlperf_dtype: str | None = flag("TYPE", "That result's precision. Default: the GPU's lowest.", parsers.dtype)
     mlperf_prompt_tokens: int | None = flag("N", "Its mean prompt length. Default: an estimate.", count())
 

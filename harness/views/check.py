@@ -24,7 +24,9 @@ _MISSING = {
 
 
 def show_check(answer: CheckOutput) -> None:
-    say(f"{answer.verdict.capitalize()}: {answer.reason}", _STYLES[answer.verdict])
+    if low := answer.low_end:
+        say(f"{low.verdict.capitalize()} at the low end: {low.reason}", _STYLES[low.verdict])
+    say(f"{answer.verdict.capitalize()}{' at the high end' * bool(low)}: {answer.reason}", _STYLES[answer.verdict])
     say()
     facts(_grounds(answer))
     if answer.explanations:
