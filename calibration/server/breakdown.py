@@ -6,12 +6,12 @@ import numpy as np
 
 from roofcal.calibration.model import closed_form
 from roofcal.calibration.model.step import Factors
-from roofcal.calibration.server.forecast import Simulator, capacity_req_s, metrics_of
+from roofcal.calibration.server.forecast import Simulator, capacity_req_s
 from roofcal.calibration.specs.deployment import Deployment, Workload
 from roofcal.results.metrics.cost import usd_per_mtok
 from roofcal.results.schema.device import KernelFactors, value_of
 from roofcal.results.schema.record import CurvePoint, Rung
-from roofcal.results.schema.requests import Samples, Schedule
+from roofcal.results.schema.requests import Schedule
 
 _CURVE_POINTS = 24
 
@@ -20,7 +20,7 @@ def ladder(
     simulator: Simulator,
     kernels: KernelFactors | None,
     schedule: Schedule,
-    samples: Samples,
+    served_tok_s: float | None,
     *,
     well_set: Deployment,
     echoes_rate: bool,
@@ -59,7 +59,7 @@ def ladder(
         ("settings", own_tok_s, "this server's batch cap, token budget, KV cache and prefix caching"),
     ):
         rungs.append(Rung(name=name, output_tok_s=level_tok_s, basis="predicted", note=note))
-    if tok_s := metrics_of(samples).get("output_tok_s"):
+    if tok_s := served_tok_s:
         note = f"the same {len(schedule):,} requests, as they arrived in the busiest run"
         note += ", which was below capacity, so this is only the offered load" if echoes_rate else ""
         rungs.append(

@@ -20,8 +20,11 @@ from roofcal.results.health import Headline
 from roofcal.results.labels import token_lengths
 from roofcal.results.metrics.cost import usd_per_mtok
 from roofcal.results.report.decision_page import Choice, Decision, Load, decision_report
-from roofcal.results.text import dollars, figure
+from roofcal.results.text import counted, dollars, figure
 from roofcal.harness.archive.select import save
+
+
+_STEPS = 32
 
 
 def _write(path: Path, decision: Decision) -> None:
@@ -69,7 +72,8 @@ def write_prediction(path: Path, options: PredictOptions, answer: PredictOutput)
 def _with_figures(page: Decision, answer: PredictOutput, curve: Sequence[PredictedRow]) -> Decision:
     """Describe the busiest load asked for. The winner is the cheapest choice that is as fast for each user."""
     row = max(answer.rows, key=lambda it: (not it.saturated, it.concurrency))
-    as_fast = (it for it in page.choices if it.user_tok_s >= 0.999 * row.user_tok_s)
+    own = [Choice(answer.deployment.gpu, "this deployment", row.user_tok_s, row.usd_per_mtok)] if row.usd_per_mtok else []
+    as_fast = (it for it in (*own, *page.choices) if it.user_tok_s >= 0.999 * row.user_tok_s)
     winner = min(as_fast, key=lambda it: it.usd_per_mtok, default=None)
     load = f"{row.rate:g} req/s" if row.rate else f"concurrency {row.concurrency:,.0f}"
     detail = "The server is saturated at this load. " * row.saturated
@@ -113,7 +117,12 @@ def _across_gpus(options: PredictOptions, own: str) -> tuple[list[Choice], list[
             asked = options.changed(price=price, **({} if gpu == own else {"gpu": gpu, "kv_tokens": None}))
             answer = run_predict(asked)
             if tp := next((it.value for it in answer.what_if if it.change == "tp"), None):
-                answer = run_predict(asked.changed(tp=tp))
+                asked = asked.changed(tp=tp)
+                answer = run_predict(asked)
+            if answer.fits:  # doubling steps are too coarse to say which GPU is the cheapest at one speed
+                most = answer.rows[-1].concurrency
+                steps = {round(most ** (step / _STEPS)) for step in range(_STEPS + 1)}
+                answer = run_predict(asked.changed(concurrency=sorted(steps)))
         except InputError as error:
             notes.append(f"{gpu} is not charted: {error}")
             continue
@@ -180,7 +189,7 @@ def _with_winner(page: Decision, answer: PlanOutput, best: Fleet) -> Decision:
 
 
 def _plan_tiles(answer: PlanOutput, plan: PlannedFleet) -> Iterator[Shown]:
-    yield Shown("Bill", dollars(plan.usd_per_hour * HOURS_A_MONTH), "per month", f"{plan.gpus:,} GPUs, always on")
+    yield Shown("Bill", dollars(plan.usd_per_hour * HOURS_A_MONTH), "per month", f"{counted(plan.gpus, 'GPU')}, always on")
     yield Shown("Cost", dollars(plan.usd_per_mtok), "per M output tokens")
     for bound in plan.bounds:
         label = f"{bound.metric.upper()} {bound.statistic}"

@@ -19,7 +19,7 @@ from roofcal.calibration.server.breakdown import curve, ladder
 from roofcal.calibration.server.causes import DRIFT, Surroundings, ValidationRun, explain
 from roofcal.calibration.server.draft_steps import with_acceptance
 from roofcal.calibration.server.fit import described, fit_probes, sends_tokens_late
-from roofcal.calibration.server.forecast import Simulator, capacity_req_s, forecast, metrics_of, take_gaps
+from roofcal.calibration.server.forecast import Simulator, capacity_req_s, forecast, take_gaps
 from roofcal.calibration.server.occupancy import client_delays_s
 from roofcal.calibration.server.probe_plan import Budget, Prober
 from roofcal.calibration.specs.deployment import Deployment
@@ -164,6 +164,9 @@ class _Validator:
         sample = self.sample = traffic.sample()
         capacity = self.report.capacity_req_s = capacity_req_s(simulator, sample)
         self.report.capacity_tok_s = capacity * float(sample.output_tokens.mean())
+        if plan.data_sheet:  # the built-in factors say nothing of a CPU or an unlisted GPU
+            typical = dataclasses.replace(simulator, factors=published)
+            self.report.typical_share = capacity / capacity_req_s(typical, sample)
         self.cases = traffic.cases(capacity, plan.budget)
         record.conditions |= traffic.conditions()
         record.curve = curve(simulator, sample, capacity, usd_per_hour(record.conditions))
@@ -257,12 +260,12 @@ class _Validator:
             gaps += explain(own, dataclasses.replace(trial, drift=self.report.drift or 0.0), record.threshold)
         record.gaps = gaps
         if trials:
-            top = max(trials.values(), key=lambda trial: metrics_of(trial.samples).get("output_tok_s", 0))
+            top = max(trials.values(), key=lambda trial: trial.run.output_tok_s or 0)
             record.ladder = ladder(
                 self.simulator,
                 record.factors.kernel,
                 top.schedule,
-                top.samples,
+                top.run.output_tok_s,
                 well_set=well_set(deployment) if self.plan.stated is not None and self._searchable else deployment,
                 echoes_rate=0 < top.utilization < 1,
                 data_sheet=self.plan.data_sheet,

@@ -96,6 +96,8 @@ def test_the_default_runs_span_light_load_to_overload_and_the_ladder_descends():
     assert sheet > engine / 0.62
     assert mixed == pytest.approx(engine, rel=0.05)
     assert record.ladder[-1].basis == "simulated"
+    assert mixed == max(run.output_tok_s for run in record.runs)
+    assert 0.5 < record.server.typical_share < 1.2
     assert bench.elapsed_s < 100
 
 
