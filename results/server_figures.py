@@ -17,10 +17,10 @@ def _capacity(record: Record) -> tuple[float, float | None, str] | None:
     predicted = server and server.capacity_tok_s
     if top := max(runs, key=lambda run: run.output_tok_s or 0, default=None):
         served = top.output_tok_s or 0
-        if any(run.saturated for run in runs):
+        if any(run.saturated and run.window and run.window.steady for run in runs):
             return served, top.req_s, f"{basis} under overload"
         if served >= (predicted or 0):
-            return served, top.req_s, f"{basis}, and a lower bound: no run overloaded it"
+            return served, top.req_s, f"{basis}, and a lower bound"
     return (predicted, server.capacity_req_s, "predicted") if server and predicted else None
 
 

@@ -12,6 +12,7 @@ from roofcal.results.metrics.cost import usd_per_mtok
 from roofcal.results.schema.device import KernelFactors, value_of
 from roofcal.results.schema.record import CurvePoint, Rung
 from roofcal.results.schema.requests import Schedule
+from roofcal.results.schema.runs import Run
 
 _CURVE_POINTS = 24
 
@@ -20,7 +21,7 @@ def ladder(
     simulator: Simulator,
     kernels: KernelFactors | None,
     schedule: Schedule,
-    served_tok_s: float | None,
+    served: Run,
     *,
     well_set: Deployment,
     echoes_rate: bool,
@@ -59,8 +60,9 @@ def ladder(
         ("settings", own_tok_s, "this server's batch cap, token budget, KV cache and prefix caching"),
     ):
         rungs.append(Rung(name=name, output_tok_s=level_tok_s, basis="predicted", note=note))
-    if tok_s := served_tok_s:
+    if tok_s := served.output_tok_s:
         note = f"the same {len(schedule):,} requests, as they arrived in the busiest run"
+        note += "" if served.window and served.window.steady else ", with its ramp-up and drain"
         note += ", which was below capacity, so this is only the offered load" if echoes_rate else ""
         rungs.append(
             Rung(name="mixed load", output_tok_s=tok_s, basis="simulated" if simulated else "measured", note=note)

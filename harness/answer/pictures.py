@@ -72,7 +72,9 @@ def write_prediction(path: Path, options: PredictOptions, answer: PredictOutput)
 def _with_figures(page: Decision, answer: PredictOutput, curve: Sequence[PredictedRow]) -> Decision:
     """Describe the busiest load asked for. The winner is the cheapest choice that is as fast for each user."""
     row = max(answer.rows, key=lambda it: (not it.saturated, it.concurrency))
-    own = [Choice(answer.deployment.gpu, "this deployment", row.user_tok_s, row.usd_per_mtok)] if row.usd_per_mtok else []
+    own = (
+        [Choice(answer.deployment.gpu, "this deployment", row.user_tok_s, row.usd_per_mtok)] if row.usd_per_mtok else []
+    )
     as_fast = (it for it in (*own, *page.choices) if it.user_tok_s >= 0.999 * row.user_tok_s)
     winner = min(as_fast, key=lambda it: it.usd_per_mtok, default=None)
     load = f"{row.rate:g} req/s" if row.rate else f"concurrency {row.concurrency:,.0f}"
@@ -189,7 +191,9 @@ def _with_winner(page: Decision, answer: PlanOutput, best: Fleet) -> Decision:
 
 
 def _plan_tiles(answer: PlanOutput, plan: PlannedFleet) -> Iterator[Shown]:
-    yield Shown("Bill", dollars(plan.usd_per_hour * HOURS_A_MONTH), "per month", f"{counted(plan.gpus, 'GPU')}, always on")
+    yield Shown(
+        "Bill", dollars(plan.usd_per_hour * HOURS_A_MONTH), "per month", f"{counted(plan.gpus, 'GPU')}, always on"
+    )
     yield Shown("Cost", dollars(plan.usd_per_mtok), "per M output tokens")
     for bound in plan.bounds:
         label = f"{bound.metric.upper()} {bound.statistic}"

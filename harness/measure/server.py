@@ -265,7 +265,7 @@ class _Validator:
                 self.simulator,
                 record.factors.kernel,
                 top.schedule,
-                top.run.output_tok_s,
+                top.run,
                 well_set=well_set(deployment) if self.plan.stated is not None and self._searchable else deployment,
                 echoes_rate=0 < top.utilization < 1,
                 data_sheet=self.plan.data_sheet,

@@ -94,7 +94,10 @@ def test_the_default_runs_span_light_load_to_overload_and_the_ladder_descends():
     assert [rung.name for rung in record.ladder] == ["data sheet", "engine", "settings", "mixed load"]
     sheet, _, engine, mixed = (rung.output_tok_s for rung in record.ladder)
     assert sheet > engine / 0.62
-    assert mixed == pytest.approx(engine, rel=0.05)
+    # The overload is too short for a steady window, so it is held to its own prediction, ramp-up and drain included.
+    whole_run = max(gap.predicted for gap in record.gaps if gap.metric == "output_tok_s")
+    assert engine > mixed == pytest.approx(whole_run, rel=0.05)
+    assert engine == pytest.approx(record.server.capacity_tok_s, rel=0.05)
     assert record.ladder[-1].basis == "simulated"
     assert mixed == max(run.output_tok_s for run in record.runs)
     assert 0.5 < record.server.typical_share < 1.2
