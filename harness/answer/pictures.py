@@ -12,6 +12,7 @@ from roofcal.harness.answer.predict import run_predict
 from roofcal.harness.answer.predict_output import PredictedRow, PredictOutput
 from roofcal.harness.answer.prices import SAMPLE_PRICES, SAMPLE_PRICES_NOTED
 from roofcal.harness.answer.question import HOURS_A_MONTH, Setup, setup_of
+from roofcal.harness.archive.select import save
 from roofcal.harness.flags.answer import PredictOptions
 from roofcal.harness.views.phrases import source_name
 from roofcal.results.errors import InputError
@@ -21,8 +22,6 @@ from roofcal.results.labels import token_lengths
 from roofcal.results.metrics.cost import usd_per_mtok
 from roofcal.results.report.decision_page import Choice, Decision, Load, decision_report
 from roofcal.results.text import counted, dollars, figure
-from roofcal.harness.archive.select import save
-
 
 _STEPS = 32
 

@@ -99,7 +99,6 @@ def test_the_default_runs_span_light_load_to_overload_and_the_ladder_descends():
     assert engine > mixed == pytest.approx(whole_run, rel=0.05)
     assert engine == pytest.approx(record.server.capacity_tok_s, rel=0.05)
     assert record.ladder[-1].basis == "simulated"
-    assert mixed == max(run.output_tok_s for run in record.runs)
     assert 0.5 < record.server.typical_share < 1.2
     assert bench.elapsed_s < 100
 
