@@ -11,10 +11,8 @@ from roofcal.harness.answer.plan_output import PlannedFleet, PlanOutput
 from roofcal.harness.answer.predict import run_predict
 from roofcal.harness.answer.predict_output import PredictedRow, PredictOutput
 from roofcal.harness.answer.prices import SAMPLE_PRICES, SAMPLE_PRICES_NOTED
-from roofcal.harness.answer.question import HOURS_A_MONTH, Setup, setup_of
-from roofcal.harness.archive.select import save
+from roofcal.harness.answer.question import HOURS_A_MONTH, Setup, setup_of, source_name
 from roofcal.harness.flags.answer import PredictOptions
-from roofcal.harness.views.phrases import source_name
 from roofcal.results.errors import InputError
 from roofcal.results.figures import Shown
 from roofcal.results.health import Headline
@@ -27,7 +25,10 @@ _STEPS = 32
 
 
 def _write(path: Path, decision: Decision) -> None:
-    save(path, decision_report(decision).encode(errors="replace"))
+    try:
+        path.write_text(decision_report(decision), encoding="utf-8", errors="replace")
+    except OSError as error:
+        raise InputError(f"--report cannot write {path}: {error.strerror}. Give another file.") from error
 
 
 def _named(setup: Setup) -> str:

@@ -2,7 +2,7 @@
 
 from msgspec import Struct, convert, structs
 
-from roofcal.calibration.factors.choice import FactorSource
+from roofcal.calibration.factors.choice import FactorSource, FactorsUsed
 from roofcal.calibration.factors.recorded import calibrations, recorded_gpu
 from roofcal.calibration.model.speculation import DRAFT_FIELDS
 from roofcal.calibration.specs.deployment import Deployment
@@ -86,3 +86,14 @@ def read_question(question: Question) -> tuple[Facts, FactorSource]:
     own = names.get(question.gpu.lower()) if question.gpu else None
     asked = declared_facts(question, Facts.declared(gpu=own and recorded_gpu(record, own)))
     return asked, FactorSource(overrides, question.first_order, record, tuple(calibrated))
+
+
+def source_name(used: FactorsUsed) -> str:
+    record = f"record {used.record}{' (simulated)' if used.simulated else ''}"
+    return {
+        "builtin": "built-in factors",
+        "default": "default factors" if len(used.given) < len(used.values) else "your factors",
+        "engine": f"the server's factors in {record}",
+        "kernel": f"the kernel factors in {record}" + ("" if used.first_order else " and built-in overheads"),
+        "fit": f"series {used.series} of {record}",
+    }[used.source]

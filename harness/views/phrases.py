@@ -1,23 +1,13 @@
 """Phrases that the views of `predict`, `plan` and `check` share."""
 
 from roofcal.calibration.factors.choice import FactorsUsed
+from roofcal.harness.answer.question import source_name
 from roofcal.harness.terminal import say
 from roofcal.results.labels import factor_of
 
 
 def engine_name(engine: str | None) -> str:
     return engine or "vllm (assumed)"
-
-
-def source_name(used: FactorsUsed) -> str:
-    record = f"record {used.record}{' (simulated)' if used.simulated else ''}"
-    return {
-        "builtin": "built-in factors",
-        "default": "default factors" if len(used.given) < len(used.values) else "your factors",
-        "engine": f"the server's factors in {record}",
-        "kernel": f"the kernel factors in {record}" + ("" if used.first_order else " and built-in overheads"),
-        "fit": f"series {used.series} of {record}",
-    }[used.source]
 
 
 def show_factors(used: FactorsUsed, verb: str = "Predicted") -> None:

@@ -8,10 +8,10 @@ from typing import get_args
 
 from roofcal.calibration.decide.planning import Cause
 from roofcal.harness.answer.plan_output import DailyCost, PlannedFleet, PlanOutput, RuledOut
-from roofcal.harness.answer.question import HOURS_A_MONTH
+from roofcal.harness.answer.question import HOURS_A_MONTH, source_name
 from roofcal.harness.terminal import heading, say, show_warnings, table
 from roofcal.harness.views.layout import columns, facts
-from roofcal.harness.views.phrases import engine_name, source_name
+from roofcal.harness.views.phrases import engine_name
 from roofcal.results.labels import token_lengths, worker_layout
 from roofcal.results.schema.conditions import total_gpus
 from roofcal.results.text import dollars, figure
