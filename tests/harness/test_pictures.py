@@ -23,6 +23,7 @@ def test_the_page_of_a_prediction_has_its_figures_and_three_gpus(cli, tmp_path):
     cost, throughput, *_ = saved_charts(html)
     assert all(name in cost for name in (">h100-sxm<", ">h200-sxm<", ">b200<", "Frontier", "Winner", "Predicted"))
     assert "Memory-bandwidth-bound" in throughput
+    assert "does not end in .html" in refusal(cli, f"{PREDICT} --report {tmp_path}/record.json")
 
 
 @pytest.mark.browser
