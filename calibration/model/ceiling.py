@@ -19,7 +19,7 @@ from roofcal.calibration.specs.layers import Recurrent
 Verdict = Literal["impossible", "implausible", "plausible", "underspecified"]
 
 IMPLAUSIBLE_SHARE = 0.9
-_ROUTING_DOUBT, _ROUNDING = 1.2, 1.005  # how far above the prediction a figure still counts as typical
+_ROUNDING = 1.005  # how far above the prediction a figure still counts as typical
 _BEST_DTYPE = "int4"
 _BEST_KV_DTYPE = "fp8"
 _OUTPUT_LENGTHS = tuple(round(2 ** (power / 4)) for power in range(81))
@@ -89,7 +89,7 @@ def verdict(tok_s: float, setting: Setting, typical_tok_s: float = 0.0) -> Verdi
         return "impossible"
     if missing(setting):
         return "underspecified"
-    seen_tok_s = typical_tok_s * (_ROUTING_DOUBT if setting.model.experts else _ROUNDING)
+    seen_tok_s = typical_tok_s * _ROUNDING
     plausible_tok_s = max(seen_tok_s, IMPLAUSIBLE_SHARE * ceiling(setting, even_routing=True).tok_s)
     return "implausible" if tok_s > plausible_tok_s else "plausible"
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from roofcal.calibration.decide.claims import above_prediction, claim_of, judge, setting_of
 from roofcal.calibration.decide.verdict import CheckOutput, LowEnd
-from roofcal.calibration.factors.builtin import builtin_estimates
+from roofcal.calibration.factors.builtin import builtin_estimates, builtins
 from roofcal.calibration.factors.choice import FactorSource
 from roofcal.calibration.model.ceiling import Setting
 from roofcal.calibration.model.memory import context_warnings
@@ -107,11 +107,15 @@ def _tokens_per_step(options: CheckOptions, asked: Facts) -> float | None:
 
 
 def _typical_tok_s(scenario: Scenario, setting: Setting) -> float:
-    """The prediction of the built-in factors, as the user's own must not change a verdict."""
+    """The prediction of the built-in factors, as the user's own must not change a verdict.
+
+    For a mixture of experts it is the top of that prediction's interval, since routing can be uneven.
+    """
     one = scenario.deployment
     factors = central(builtin_estimates(one))
     typical = replace(scenario, factors=factors, first_order=False)
-    return typical.at(concurrency=setting.concurrency).output_tok_s if typical.max_batch else 0.0
+    tok_s = typical.at(concurrency=setting.concurrency).output_tok_s if typical.max_batch else 0.0
+    return builtins().error.output_tok_s.about(tok_s).high if one.model.experts else tok_s
 
 
 def _scenario(setting: Setting, asked: Facts, source: FactorSource, prefix_tokens: int) -> Scenario | None:

@@ -24,6 +24,7 @@ from roofcal.calibration.server.occupancy import client_delays_s
 from roofcal.calibration.server.probe_plan import Budget, Prober
 from roofcal.calibration.specs.deployment import Deployment
 from roofcal.calibration.specs.dtypes import peak_flops_per_s
+from roofcal.calibration.specs.pools import prefill_pool
 from roofcal.harness.measure.load_subject import usd_per_hour
 from roofcal.harness.measure.server_layout import LIMITS
 from roofcal.harness.measure.validation import Validation, ValidationLoad
@@ -85,7 +86,7 @@ def calibrate_server(plan: ServerPlan, bench: Bench, record: Record, progress: P
     record.methods["server"] = SERVER_METHOD_OF.get(deployment.engine or "", SERVER_METHOD)
     report = record.server = ServerReport(
         peak_bytes_per_s=deployment.gpu.bandwidth_bytes_per_s * deployment.replica_gpus,
-        peak_flops_per_s=peak_flops_per_s(deployment.gpu, deployment.dtype) * deployment.replica_gpus,
+        peak_flops_per_s=peak_flops_per_s(deployment.gpu, deployment.dtype) * prefill_pool(deployment).replica_gpus,
         probes=prober.probes,
     )
     prober.probe_all(*plan.traffic.mean_lengths(), plan.replicas_known)
@@ -183,7 +184,7 @@ class _Validator:
         record, simulator, probes = self.record, self.simulator, self.prober.probes
         self.progress(f"predicting: {case.name}")
         drawn = draws(record.factors.engine) if record.factors.engine else []
-        batch = simulator.run(case.schedule).peak_batch * simulator.deployment.replicas
+        batch = simulator.run(case.schedule).peak_batch * simulator.deployment.decoders
         predicted = forecast(simulator, drawn, _scatter(probes, batch), case.schedule, case.warmup_s)
         simulation = predicted.simulation
         record.warnings += engine_checks.beyond_probes(
