@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from msgspec import structs
 
-from roofcal.calibration.decide import advice, training
+from roofcal.calibration.decide import training, what_if
 from roofcal.calibration.decide.speculation_gain import Basis, speculation_gain, without_speculation
 from roofcal.calibration.factors.builtin import ModelError
 from roofcal.calibration.factors.choice import Choice, FactorSource
@@ -210,14 +210,14 @@ def _add_figures(answer: PredictOutput, scenario: Scenario) -> None:
     )
     answer.peak_tok_s = scenario.peak.output_tok_s
     answer.pool_req_s = scenario.pool_req_s if scenario.deployment.prefill_workers else None
-    answer.regimes = advice.regimes(scenario)
+    answer.regimes = what_if.regimes(scenario)
     answer.focus_concurrency, answer.focus_tok_s = focus, scenario.at(concurrency=focus).output_tok_s
-    answer.what_if = [_what_if(name, None, better, focus) for name, better in advice.better_factors(scenario)]
+    answer.what_if = [_what_if(name, None, better, focus) for name, better in what_if.better_factors(scenario)]
     answer.matters_most = max(answer.what_if, key=lambda change: change.output_tok_s or 0).change
 
 
 def _upgrades(scenario: Scenario, source: FactorSource, focus: int | None) -> Iterator[WhatIf]:
-    for name, deployment in advice.upgrades(scenario):
+    for name, deployment in what_if.upgrades(scenario):
         choice = source.choose(deployment)
         changed = replace(scenario, deployment=deployment, factors=choice.factors)
         row = _what_if(name, str(getattr(setup_of(deployment), name)), changed, focus)

@@ -4,9 +4,9 @@ from typing import Literal
 
 from msgspec import Struct
 
-from roofcal.calibration.decide.advice import Regime
 from roofcal.calibration.decide.speculation_gain import Speculation
 from roofcal.calibration.decide.training import Training
+from roofcal.calibration.decide.what_if import Regime
 from roofcal.calibration.factors.choice import FactorsUsed
 from roofcal.calibration.model.memory import Memory
 from roofcal.calibration.model.scenario import Bound
