@@ -18,7 +18,7 @@ from roofcal.results.figures import Shown
 from roofcal.results.health import Headline
 from roofcal.results.labels import token_lengths
 from roofcal.results.metrics.cost import usd_per_mtok
-from roofcal.results.report.decision_page import Choice, Decision, Load, decision_report
+from roofcal.results.report.decision_page import CostPoint, Decision, Load, decision_report
 from roofcal.results.text import counted, dollars, figure
 
 _STEPS = 32
@@ -76,7 +76,9 @@ def _with_figures(page: Decision, answer: PredictOutput, curve: Sequence[Predict
     """Describe the busiest load asked for. The winner is the cheapest choice that is as fast for each user."""
     row = max(answer.rows, key=lambda it: (not it.saturated, it.concurrency))
     own = (
-        [Choice(answer.deployment.gpu, "this deployment", row.user_tok_s, row.usd_per_mtok)] if row.usd_per_mtok else []
+        [CostPoint(answer.deployment.gpu, "this deployment", row.user_tok_s, row.usd_per_mtok)]
+        if row.usd_per_mtok
+        else []
     )
     as_fast = (it for it in (*own, *page.choices) if it.user_tok_s >= 0.999 * row.user_tok_s)
     winner = min(as_fast, key=lambda it: it.usd_per_mtok, default=None)
@@ -110,7 +112,7 @@ def _with_figures(page: Decision, answer: PredictOutput, curve: Sequence[Predict
     )
 
 
-def _across_gpus(options: PredictOptions, own: str) -> tuple[list[Choice], list[str]]:
+def _across_gpus(options: PredictOptions, own: str) -> tuple[list[CostPoint], list[str]]:
     """Predict the same deployment on its own GPU and the usual three, at a larger TP size where it does not fit."""
     choices, notes = [], []
     for gpu in dict.fromkeys([own, *SAMPLE_PRICES]):
@@ -133,7 +135,7 @@ def _across_gpus(options: PredictOptions, own: str) -> tuple[list[Choice], list[
             continue
         name, doubt = _named(answer.deployment), answer.factors.extrapolation
         choices += [
-            Choice(gpu, f"{name}, concurrency {it.concurrency:,.0f}", it.user_tok_s, it.usd_per_mtok)
+            CostPoint(gpu, f"{name}, concurrency {it.concurrency:,.0f}", it.user_tok_s, it.usd_per_mtok)
             for it in answer.rows
             if it.usd_per_mtok
         ]
@@ -147,13 +149,13 @@ def _concurrencies(scenario: Scenario) -> list[int]:
     return [*(2**power for power in range(most.bit_length()) if 2**power < 0.8 * most), most]
 
 
-def _layout_choices(layout: Layout, utilization: float) -> Iterator[Choice]:
+def _layout_choices(layout: Layout, utilization: float) -> Iterator[CostPoint]:
     scenario, deployment = layout.replica, layout.replica.deployment
     name, usd_per_hour = _named(setup_of(deployment)), layout.price * deployment.gpus
     for clients in _concurrencies(scenario):
         if (point := scenario.at(concurrency=clients)).tpot_s:
             cost = usd_per_mtok(usd_per_hour, point.output_tok_s, utilization)
-            yield Choice(deployment.gpu.id, f"{name}, concurrency {clients:,}", 1 / point.tpot_s, cost)
+            yield CostPoint(deployment.gpu.id, f"{name}, concurrency {clients:,}", 1 / point.tpot_s, cost)
 
 
 def write_plan(path: Path, answer: PlanOutput, layouts: Sequence[Layout], best: Fleet | None) -> None:
@@ -187,7 +189,7 @@ def _with_winner(page: Decision, answer: PlanOutput, best: Fleet) -> Decision:
         headline=Headline("good", f"Cheapest: {name}, {dollars(plan.usd_per_hour)}/hour", detail),
         tiles=list(_plan_tiles(answer, plan)),
         loads=[Load(n, it.output_tok_s, it.ttft_s * 1e3, it.tpot_s * 1e3, scenario.bound(it)) for n, it in points],
-        winner=Choice(plan.deployment.gpu, name, 1e3 / tpot_ms, plan.usd_per_mtok) if tpot_ms else None,
+        winner=CostPoint(plan.deployment.gpu, name, 1e3 / tpot_ms, plan.usd_per_mtok) if tpot_ms else None,
         table=[titles, *map(_plan_row, answer.plans)],
         notes=[*page.notes, *([f"Serve it with `{answer.serve_command}`"] if answer.serve_command else [])],
     )

@@ -31,7 +31,7 @@ class Load:
 
 
 @dataclass(frozen=True)
-class Choice:
+class CostPoint:
     """One way to run the model: its speed for a user, and its cost."""
 
     gpu: str
@@ -47,8 +47,8 @@ class Decision:
     headline: Headline
     tiles: Sequence[Shown] = ()
     loads: Sequence[Load] = ()
-    choices: Sequence[Choice] = ()
-    winner: Choice | None = None
+    choices: Sequence[CostPoint] = ()
+    winner: CostPoint | None = None
     table: Sequence[Sequence[str]] = ()  # its first row holds the titles
     notes: Sequence[str] = ()
     warnings: Sequence[Notice] = ()
@@ -65,17 +65,17 @@ def decision_report(decision: Decision) -> str:
     )
 
 
-def frontier(choices: Iterable[Choice]) -> list[Choice]:
+def frontier(choices: Iterable[CostPoint]) -> list[CostPoint]:
     """List the choices that no other beats in both speed and cost, fastest first."""
-    kept: list[Choice] = []
+    kept: list[CostPoint] = []
     for choice in sorted(choices, key=lambda it: (-it.user_tok_s, it.usd_per_mtok)):
         if not kept or choice.usd_per_mtok < kept[-1].usd_per_mtok:
             kept.append(choice)
     return kept
 
 
-def _cost(choices: Sequence[Choice], winner: Choice | None) -> Chart:
-    def point(it: Choice, label: str = "") -> Point:
+def _cost(choices: Sequence[CostPoint], winner: CostPoint | None) -> Chart:
+    def point(it: CostPoint, label: str = "") -> Point:
         tip = f"{it.name}: {figure(it.user_tok_s)} tok/s/user, {dollars(it.usd_per_mtok)}/M"
         return Point(it.user_tok_s, it.usd_per_mtok, tip, label)
 
