@@ -1,7 +1,10 @@
+import pytest
+
 from benchmarks.refresh_examples import refreshed
 from tests.conftest import ROOT
 
 
+@pytest.mark.slow
 def test_the_page_shows_what_its_commands_print():
     page = (ROOT / "docs/decisions.md").read_text(encoding="utf-8")
     assert refreshed(page) == page, "run: python benchmarks/refresh_examples.py docs/decisions.md"

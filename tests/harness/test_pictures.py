@@ -2,7 +2,7 @@
 
 import pytest
 
-from roofcal.results.report.decision_page import Choice, frontier
+from roofcal.results.report.decision_page import CostPoint, frontier
 from tests.harness.answers import ask, refusal, text
 from tests.harness.test_check_mlperf import SERVER
 from tests.results.browser import Page, assert_sound, saved_charts
@@ -12,7 +12,9 @@ PLAN = "plan --model llama-3.1-8b --rate 2 --tp 1 --dtype bf16 --no-pools"
 
 
 def test_the_frontier_keeps_what_nothing_beats_in_both():
-    choices = [Choice("", name, *at) for name, at in {"a": (10, 1), "b": (20, 3), "c": (30, 2), "d": (10, 1.5)}.items()]
+    choices = [
+        CostPoint("", name, *at) for name, at in {"a": (10, 1), "b": (20, 3), "c": (30, 2), "d": (10, 1.5)}.items()
+    ]
     assert [choice.name for choice in frontier(choices)] == ["c", "a"]
 
 

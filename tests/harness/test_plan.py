@@ -128,6 +128,7 @@ def test_a_long_trace_is_cut_to_its_busiest_stretch():
     assert np.diff(schedule.arrival_s) == pytest.approx(0.1)
 
 
+@pytest.mark.slow
 def test_an_unreachable_target_is_an_answer(plan):
     answer = plan(f"{SMALL} --user-tok-s 5000 --dtype bf16 --tp 1,2")
     assert (answer["plans"], answer["verify_command"]) == ([], None)

@@ -42,6 +42,7 @@ def test_a_broken_torch_is_named(tmp_path, monkeypatch):
     assert "ImportError: libcudart.so is missing" in DeviceProcess(tiny_setup()).run(GEMM).samples.skipped
 
 
+@pytest.mark.slow
 def test_two_gloo_ranks_are_measured_at_once_and_sum_correctly():
     setup, samples = tiny_setup(cards=(0, 1)), []
     reductions = [Order(all_reduce_case(2, elements, "fp32"), 0) for elements in (2**11, 2**15)]
