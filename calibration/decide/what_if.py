@@ -13,7 +13,7 @@ from roofcal.calibration.specs.deployment import Deployment
 from roofcal.calibration.specs.dtypes import bytes_per_weight, supports
 from roofcal.calibration.specs.gpus import GPUS
 
-# The card that a cloud offers as the next step up.
+# The GPU that a cloud offers as the next step up.
 _NEXT_GPU = {
     **dict.fromkeys(("l4", "a10g"), "l40s"),
     **dict.fromkeys(("l40s", "a100-sxm-40", "a100-sxm-80", "a100-pcie-40", "a100-pcie-80"), "h100-sxm"),
@@ -63,7 +63,7 @@ def better_factors(scenario: Scenario) -> Iterator[tuple[str, Scenario]]:
 
 
 def upgrades(scenario: Scenario) -> Iterator[tuple[str, Deployment]]:
-    """8-bit weights, an 8-bit cache and the next card, where they are a change; more cards where nothing fits."""
+    """8-bit weights, an 8-bit cache and the next GPU, where they are a change; more GPUs where nothing fits."""
     deployment = scenario.deployment
     eight_bits = "fp8" if supports(deployment.gpu, "fp8") else "int8"
     changes: dict[str, dict[str, object]] = {}
@@ -71,9 +71,9 @@ def upgrades(scenario: Scenario) -> Iterator[tuple[str, Deployment]]:
         changes["dtype"] = {"dtype": eight_bits}
     if bytes_per_weight(deployment.kv_dtype) > 1:
         changes["kv_dtype"] = {"kv_dtype": "fp8"}
-    card = GPUS.get(_NEXT_GPU.get(deployment.gpu.id, ""))
-    if card and supports(card, deployment.dtype):
-        changes["gpu"] = {"gpu": card}
+    newer = GPUS.get(_NEXT_GPU.get(deployment.gpu.id, ""))
+    if newer and supports(newer, deployment.dtype):
+        changes["gpu"] = {"gpu": newer}
     if not scenario.max_batch and (tp := smallest_tp(scenario)):
         changes["tp"] = {"tp": tp}
     for name, change in changes.items():
@@ -81,7 +81,7 @@ def upgrades(scenario: Scenario) -> Iterator[tuple[str, Deployment]]:
 
 
 def smallest_tp(scenario: Scenario) -> int | None:
-    """The fewest cards that hold the model and one request."""
+    """The fewest GPUs that hold the model and one request."""
     given = scenario.deployment
     whole = (tp for tp in _TP_SIZES if not tp % given.ep and not tp % given.attention_dp)
     sizes = (tp for tp in whole if splits(given.model, tp // given.attention_dp))
