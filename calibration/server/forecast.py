@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
+from msgspec import structs
 from numpy.typing import NDArray
 
 from roofcal.calibration.gaps import take_gap
@@ -71,7 +72,9 @@ class Simulator:
         outputs[:staggered] = np.ceil(outputs[:staggered] * np.linspace(0, 1, staggered + 1)[1:])
         common = 0.0 if schedule.sessions else schedule.shared_prefix
         queued = Schedule(np.zeros(count), prompts, outputs, shared_prefix=common, prefix_tokens=schedule.prefix_tokens)
-        return replace(self, cached_tokens=hits).run(queued)
+        # A front end that is slower on long prompts would sort this queue by length.
+        factors = structs.replace(self.factors, prompt_token_overhead_s=0.0)
+        return replace(self, factors=factors, cached_tokens=hits).run(queued)
 
 
 @dataclass(frozen=True)
