@@ -217,7 +217,8 @@ def start(bench: Bench, args: argparse.Namespace) -> Iterator[Row]:
     waits_s = []
     for _ in range(5):
         with bench.server() as server:
-            process, _, _ = bench.roofcal(server, "--requests 1 --output-tokens 2")
+            # At a low rate, `load` pauses on purpose after its handshake with a server that has no metrics.
+            process, _, _ = bench.roofcal(server, "--rate 100 --requests 1 --output-tokens 2")
         waits_s += [(int(row["arrival_ns"]) - process.start_ns) / 1e9 for row in server.truth() if row["id"]]
     wait_s = statistics.median(waits_s)
     yield "From the command to its first timed request, s", f"{wait_s:.2f}", "-", "at most 1", wait_s <= 1
