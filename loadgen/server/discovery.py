@@ -10,7 +10,7 @@ from roofcal.calibration.specs.engines.engine import at, count
 from roofcal.calibration.specs.engines.front_ends import FRONT_ENDS, NIM
 from roofcal.loadgen.server.http import Session
 from roofcal.loadgen.server.info import PARALLELISM, ServerInfo
-from roofcal.loadgen.server.metrics import parse_reading, read_metrics
+from roofcal.loadgen.server.metrics import parse_reading, parse_samples, per_scheduler
 
 _TUNING = ("gpu_memory_utilization", "kv_limit_tokens", "kv_limit_bytes", "kv_limit_blocks", "eager", "no_overlap")
 _TEXTS = ("engine", "version", "root", "gpu", "dtype", "kv_dtype", "front_end", "draft_method")
@@ -43,11 +43,11 @@ class _Pages:
         return self.session.document(route)
 
     def labels(self, metric: str) -> Mapping[str, str]:
-        samples = read_metrics(self.metrics, [metric]).get(metric)
+        samples = parse_samples(self.metrics, [metric])
         return samples[0].labels if samples else {}
 
     def values(self, metric: str) -> list[float]:
-        return [sample.value for sample in read_metrics(self.metrics, [metric]).get(metric, [])]
+        return per_scheduler(parse_samples(self.metrics, [metric]))
 
 
 def discover(session: Session, server: ServerInfo, listing: Mapping[str, Any]) -> None:

@@ -11,8 +11,9 @@ from urllib.parse import urlencode
 
 import msgspec
 
-from roofcal.loadgen.server.counters import SIMULATED_GAUGE, WATCHED, Labels, Sample, Scrape, watched_names
+from roofcal.loadgen.server.counters import SIMULATED_GAUGE, WATCHED, WATCHED_NAMES, Scrape
 from roofcal.loadgen.server.http import Session
+from roofcal.loadgen.server.metrics import Labels, Sample
 from roofcal.results.errors import InputError
 
 _CHUNK_S = 300
@@ -56,7 +57,7 @@ def scrapes_of(series: Iterable[_Series]) -> list[Scrape]:
     for one in series:
         labels = {key: value for key, value in one.metric.items() if key != "__name__"}
         name, source = one.metric.get("__name__", ""), source_of(labels)
-        for at_s, text in one.values if name in watched_names() else ():
+        for at_s, text in one.values if name in WATCHED_NAMES else ():
             if re.fullmatch(r"\d{1,18}(\.\d+)?(e[+-]?(0?\d|1[0-7]))?", text):  # not NaN, negative or absurd
                 pages[at_s, source].append(Sample(name, labels, float(text)))
     return [Scrape(at_s, source, samples) for (at_s, source), samples in sorted(pages.items())]
@@ -82,7 +83,7 @@ class Prometheus:
 
     def scrapes(self, start_s: float, end_s: float) -> Iterator[Scrape]:
         """Yield the scrapes in order of time, fetching a few minutes at once."""
-        names = "|".join(sorted(watched_names()))
+        names = "|".join(sorted(WATCHED_NAMES))
         while start_s < end_s:
             stop_s = min(start_s + _CHUNK_S, end_s)
             yield from scrapes_of(self._query(names, f"[{max(1, round(1e3 * (stop_s - start_s)))}ms]", stop_s))

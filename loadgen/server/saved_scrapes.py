@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 
-from roofcal.loadgen.server.counters import Sample, Scrape, engine_in, parse_line, parse_page
+from roofcal.loadgen.server.counters import WATCHED_NAMES, Scrape, engine_in, parse_page
+from roofcal.loadgen.server.metrics import Sample, parse_line
 from roofcal.loadgen.server.prometheus import decode_reply, page_of, scrapes_of, source_of
 from roofcal.results.errors import InputError
 from roofcal.results.readers.documents import read_text
@@ -88,7 +89,7 @@ class SavedScrapes:
             if line[:1] in "#=-12" and _TIME_LINE.fullmatch(line):
                 page_s = time_in(line)
                 continue
-            if found := parse_line(line):
+            if found := parse_line(line, WATCHED_NAMES):
                 sample, stamp = found
                 samples_at[page_s if stamp is None else _unix_s(stamp), source_of(sample.labels)].append(sample)
             own = first_lines[instance[1] if (instance := _INSTANCE.search(line)) else ""]

@@ -44,6 +44,15 @@ def test_each_scheduler_is_counted_once():
     assert (reading.running, reading.preemptions) == (7, 0)  # that counter appears with the first retraction
 
 
+def test_sglangs_gauges_have_a_total_over_priorities_and_its_counters_do_not():
+    reading = parse_reading(
+        'sglang:num_running_reqs{priority=""} 5\nsglang:num_running_reqs{priority="1"} 5\n'
+        'sglang:prompt_tokens_total{priority=""} 100\nsglang:prompt_tokens_total{priority="1"} 900\n'
+        'sglang:cached_tokens_total{priority="1"} 600\n'
+    )
+    assert (reading.running, reading.cache_queries, reading.cache_hits) == (5, 1000, 600)
+
+
 def test_vllms_blocks_are_those_of_all_its_dp_ranks():
     metrics = """vllm:num_requests_running{engine="0"} 0
 vllm:num_requests_running{engine="1"} 0
