@@ -1,22 +1,22 @@
 """`roofcal results import`: another tool's result as a record, with the conditions that its file leaves out."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from msgspec import Struct
 
 from roofcal.calibration.model import ceiling
 from roofcal.calibration.specs.deployment import Gpu
-from roofcal.calibration.specs.facts import Facts
+from roofcal.calibration.specs.facts import Facts, flag_of
 from roofcal.calibration.specs.models import find_preset, shape_conditions, shape_from_conditions
 from roofcal.harness.archive.own_records import holds_records, import_records
 from roofcal.harness.flags.archive import ImportOptions
-from roofcal.harness.measure.load_subject import ONE_GPU_ASSUMED, PRICE
+from roofcal.harness.measure.load_subject import ONE_GPU_ASSUMED, PRICE, usd_per_hour
 from roofcal.harness.resolve import declared_facts, resolve_gpu
-from roofcal.harness.terminal import silent
+from roofcal.harness.terminal import Progress, silent
 from roofcal.results.errors import InputError
 from roofcal.results.importers.checks import check_import
-from roofcal.results.importers.load_generators import PeerResult, PeerRun, read_results
+from roofcal.results.importers.load_generators import ReportedRun, ToolResult, read_results
 from roofcal.results.labels import counts_label
 from roofcal.results.metrics.cost import usd_per_mtok
 from roofcal.results.metrics.validity import TAIL_SHARE
@@ -52,9 +52,7 @@ def import_output(stored: Sequence[Stored]) -> ResultsImportOutput:
     return ResultsImportOutput(list(map(imported, stored)))
 
 
-def import_files(
-    options: ImportOptions, command: Sequence[str] = (), tell: Callable[[str], None] = silent
-) -> list[Stored]:
+def import_files(options: ImportOptions, command: Sequence[str] = (), tell: Progress = silent) -> list[Stored]:
     """Import records or result files. All are read before any is stored, so a bad one leaves the archive as it was."""
     own = [path for path in options.files if holds_records(path)]
     if not own:
@@ -71,7 +69,7 @@ def import_files(
 
 
 def _import_results(options: ImportOptions, command: Sequence[str]) -> list[Stored]:
-    # Importing needs no shape, so a model may stay a name. The GPU's peaks are what a result is checked against.
+    # The model need not be a known one. The GPU's peaks are what a result is checked against.
     gpu = None if options.gpu is None else resolve_gpu(options.gpu)
     lengths = {"prompt_tokens": options.prompt_tokens, "output_tokens": options.output_tokens}
     stated = declared_facts(options, Facts.declared(gpu=gpu), names_suffice=True).conditions()
@@ -79,10 +77,10 @@ def _import_results(options: ImportOptions, command: Sequence[str]) -> list[Stor
     prepared = []
     for path in options.files:
         for result in read_results(path):
-            for peer in result.runs:
-                _fill(peer, options)
+            for reported in result.runs:
+                _declare_load(reported, options)
             conditions = _conditions(result, path, stated)
-            prepared.append((conditions, [_run(peer, options, conditions, gpu) for peer in result.runs]))
+            prepared.append((conditions, [_run(reported, conditions, gpu) for reported in result.runs]))
     stored = []
     for conditions, runs in prepared:
         with new_record(
@@ -90,25 +88,27 @@ def _import_results(options: ImportOptions, command: Sequence[str]) -> list[Stor
         ) as writer:
             writer.record.methods["import"] = IMPORT_METHOD
             writer.record.runs = runs
-            writer.record.warnings = list(_missing(conditions))
+            writer.record.warnings = list(_unknown_conditions(conditions))
             if options.price and options.tp is None:
                 writer.record.warnings.append(ONE_GPU_ASSUMED)
         stored.append(Stored(writer.record, writer.folder))
     return stored
 
 
-def _fill(peer: PeerRun, options: ImportOptions) -> None:
+def _declare_load(reported: ReportedRun, options: ImportOptions) -> None:
+    """Apply --rate or --concurrency to a run whose file states no load."""
     if options.rate and options.concurrency:
         raise InputError("--rate and --concurrency name two different loads. Give one.")
     rate, concurrency = options.rate, options.concurrency
-    if peer.load is None and (rate or concurrency):
-        peer.load, peer.rate, peer.concurrency = "open" if rate else "closed", rate or None, concurrency or None
-    elif (rate and rate != peer.rate) or (concurrency and concurrency != peer.concurrency):
+    if reported.load is None and (rate or concurrency):
+        reported.load = "open" if rate else "closed"
+        reported.rate, reported.concurrency = rate or None, concurrency or None
+    elif (rate and rate != reported.rate) or (concurrency and concurrency != reported.concurrency):
         flag = "--rate" if rate else "--concurrency"
-        peer.warnings.append(Notice("flag_ignored", f"The file states another load, so {flag} was not used."))
+        reported.warnings.append(Notice("flag_ignored", f"The file states another load, so {flag} was not used."))
 
 
-def _conditions(result: PeerResult, path: Path, stated: Conditions) -> Conditions:
+def _conditions(result: ToolResult, path: Path, stated: Conditions) -> Conditions:
     in_file = {"source.tool": result.tool, "source.file": path.name, **result.stated}
     in_file["source.sha256"] = file_checksum(path) if path.is_file() else None
     in_file["load"] = ",".join(dict.fromkeys(run.load for run in result.runs if run.load))
@@ -125,48 +125,43 @@ def _conditions(result: PeerResult, path: Path, stated: Conditions) -> Condition
         found["server.served_model"] = found["model"]
         if "model" not in stated and (shape := find_preset(str(found["model"].value))):
             found |= {"model": detected(shape.name, "in the file")} | shape_conditions(shape, "detected")
-    flags = {key: f"; give --{key.replace('_', '-')}" for key in ImportOptions.flags}
+    flags = {key: f"; give {flag_of(key)}" for key in ImportOptions.flags}
     return {key: unknown(f"not in the file{flags.get(key, '')}") for key in IDENTITY} | found | stated
 
 
-def _run(peer: PeerRun, options: ImportOptions, conditions: Conditions, gpu: Gpu | None) -> Run:
-    ok, failed = round(peer.ok or 0), round(peer.failed or 0)
+def _run(reported: ReportedRun, conditions: Conditions, gpu: Gpu | None) -> Run:
+    ok, failed = round(reported.ok or 0), round(reported.failed or 0)
 
     def total(key: str) -> int:
-        return round(getattr(peer, key) or ok * _whole(conditions, key, 0))
+        length = conditions[key].value
+        return round(getattr(reported, key) or (ok * length if isinstance(length, int) else 0))
 
-    gpus = gpu_count(conditions)
-    usd_per_hour = options.price * gpus if options.price else None
+    cost = usd_per_hour(conditions)
     run = Run(
-        rate=peer.rate or None,
-        concurrency=round(peer.concurrency or 0) or None,
+        rate=reported.rate or None,
+        concurrency=round(reported.concurrency or 0) or None,
         valid=True,
-        warnings=list(peer.warnings),
-        requests=RequestCounts(ok + failed, ok, failed, failures_known=peer.failed is not None),
+        warnings=list(reported.warnings),
+        requests=RequestCounts(ok + failed, ok, failed, failures_known=reported.failed is not None),
         prompt_tokens=total("prompt_tokens"),
         output_tokens=total("output_tokens"),
-        req_s=peer.req_s,
-        goodput_req_s=peer.goodput_req_s,
-        output_tok_s=peer.output_tok_s,
-        usd_per_mtok=usd_per_mtok(usd_per_hour, peer.output_tok_s) if usd_per_hour and peer.output_tok_s else None,
-        ttft_ms=peer.latencies.get("ttft_ms"),
-        tpot_ms=peer.latencies.get("tpot_ms"),
-        itl_ms=peer.latencies.get("itl_ms"),
-        e2e_ms=peer.latencies.get("e2e_ms"),
-        send_lag_ms=peer.latencies.get("send_lag_ms"),
+        req_s=reported.req_s,
+        goodput_req_s=reported.goodput_req_s,
+        output_tok_s=reported.output_tok_s,
+        usd_per_mtok=usd_per_mtok(cost, reported.output_tok_s) if cost and reported.output_tok_s else None,
+        ttft_ms=reported.ttft_ms,
+        tpot_ms=reported.tpot_ms,
+        itl_ms=reported.itl_ms,
+        e2e_ms=reported.e2e_ms,
+        send_lag_ms=reported.send_lag_ms,
     )
-    run.warnings += _judge(run, conditions, gpu)
+    run.warnings += _failures_and_ceiling(run, conditions, gpu)
     check_import(run)
     run.valid = is_valid(run.warnings)
     return run
 
 
-def _whole(conditions: Conditions, key: str, default: int) -> int:
-    value = conditions[key].value
-    return value if isinstance(value, int) else default
-
-
-def _judge(run: Run, conditions: Conditions, gpu: Gpu | None) -> Iterator[Notice]:
+def _failures_and_ceiling(run: Run, conditions: Conditions, gpu: Gpu | None) -> Iterator[Notice]:
     counts = run.requests
     if counts.failed or not counts.ok:
         is_fatal = not counts.ok or counts.failed > TAIL_SHARE * counts.scheduled
@@ -174,7 +169,7 @@ def _judge(run: Run, conditions: Conditions, gpu: Gpu | None) -> Iterator[Notice
     shape = shape_from_conditions(conditions)
     if gpu is None or shape is None or conditions["tp"].value is None or not run.output_tok_s:
         return
-    # Prompts may have been cached and tokens drafted, so only the arithmetic of decoding binds for certain.
+    # Prompts may have been cached and tokens drafted, so only the decode compute ceiling is certain to hold.
     dtype = conditions["dtype"].value
     sizes = layout_sizes(conditions)
     setting = ceiling.Setting(
@@ -196,8 +191,8 @@ def _judge(run: Run, conditions: Conditions, gpu: Gpu | None) -> Iterator[Notice
         )
 
 
-def _missing(conditions: Conditions) -> Iterator[Notice]:
-    needed = {key: f"--{key.replace('_', '-')}" for key in ("gpu", "tp", "model", "dtype", "prompt_tokens")}
+def _unknown_conditions(conditions: Conditions) -> Iterator[Notice]:
+    needed = {key: flag_of(key) for key in ("gpu", "tp", "model", "dtype", "prompt_tokens")}
     flags = [flag for key, flag in (needed | {"load": "--rate or --concurrency"}).items() if not conditions[key].value]
     if flags:
         message = f"The file leaves conditions out, which `fit` and `compare` need. Import it with {', '.join(flags)}."

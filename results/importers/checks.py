@@ -8,7 +8,7 @@ from roofcal.results.schema.runs import Latency, Run
 from roofcal.results.text import figure
 
 _TPOT_TOLERANCE = 0.2  # beyond the spread between requests
-_THROUGHPUT_RATIO = 1.5  # the tools take their rates over different windows
+_RATE_RATIO = 1.5  # the tools take their rates over different windows
 _LEAST_LAG_MS = 50
 _LAG_SHARE = 0.1  # of the mean TTFT
 _OVERLOAD_SHARE = 0.1
@@ -24,11 +24,11 @@ def check_import(run: Run) -> None:
     if notice := _wrong_tpot(run):
         run.warnings.append(notice)
         run.tpot_ms = run.itl_ms = None
-    run.warnings += _disordered(run)
+    run.warnings += _wrong_percentiles(run)
     # Failures, or a throughput past the GPUs' limit, already explain why the rates would not add up.
     if not any(warning.invalidates for warning in run.warnings):
         run.warnings += _wrong_rates(run)
-    run.warnings += _late(run)
+    run.warnings += _client_lag(run)
     if not run.requests.failures_known:
         message = (
             "The file does not count failed requests, so its figures may cover only a few of those sent. "
@@ -49,7 +49,7 @@ def _reply_tokens(run: Run) -> float:
 
 
 def _wrong_tpot(run: Run) -> Notice | None:
-    """A reply lasts TTFT + TPOT x (tokens - 1). Means weigh requests differently, so their spread is allowed for."""
+    """Check that E2E latency = TTFT + TPOT x (tokens - 1), allowing for the spread of TPOT between requests."""
     tpot, decode_ms = run.tpot_ms, _mean(run.e2e_ms) - _mean(run.ttft_ms)
     if not (tpot and tpot.mean and _mean(run.ttft_ms) and decode_ms > 0 and _reply_tokens(run) >= 2):
         return None
@@ -65,7 +65,7 @@ def _wrong_tpot(run: Run) -> Notice | None:
     )
 
 
-def _disordered(run: Run) -> Iterator[Notice]:
+def _wrong_percentiles(run: Run) -> Iterator[Notice]:
     latencies = {"TTFT": run.ttft_ms, "TPOT": run.tpot_ms, "ITL": run.itl_ms, "end-to-end latency": run.e2e_ms}
     for name, latency in latencies.items():
         if latency:
@@ -82,22 +82,18 @@ def _wrong_rates(run: Run) -> Iterator[Notice]:
     if not run.req_s:
         return
     implied_tok_s = run.req_s * _reply_tokens(run)
-    if (
-        implied_tok_s
-        and run.output_tok_s
-        and abs(math.log(run.output_tok_s / implied_tok_s)) > math.log(_THROUGHPUT_RATIO)
-    ):
+    if implied_tok_s and run.output_tok_s and not 1 / _RATE_RATIO <= run.output_tok_s / implied_tok_s <= _RATE_RATIO:
         yield contradiction(
             f"it reports {figure(run.output_tok_s)} tok/s, but its req/s and lengths give {figure(implied_tok_s)}"
         )
     in_flight = run.req_s * _mean(run.e2e_ms) / 1e3  # Little's law
-    if run.concurrency and in_flight > _THROUGHPUT_RATIO * run.concurrency:
+    if run.concurrency and in_flight > _RATE_RATIO * run.concurrency:
         yield contradiction(
             f"its req/s and latency need {figure(in_flight)} requests in flight, at concurrency {run.concurrency:,}"
         )
 
 
-def _late(run: Run) -> Iterator[Notice]:
+def _client_lag(run: Run) -> Iterator[Notice]:
     lag_ms = _mean(run.send_lag_ms)
     is_paced = run.rate or any(warning.code == "several_stages" for warning in run.warnings)
     if is_paced and lag_ms > max(_LEAST_LAG_MS, _LAG_SHARE * _mean(run.ttft_ms)):
@@ -110,7 +106,7 @@ def _late(run: Run) -> Iterator[Notice]:
 
 
 def _overloaded(run: Run) -> Notice | None:
-    """Hold the run's duration against the longest that Poisson arrivals and the last reply could explain."""
+    """Warn if the run took longer than Poisson arrivals and its last reply could explain."""
     count = run.requests.ok
     if not (run.rate and run.req_s and count) or any(warning.code == "client_cap" for warning in run.warnings):
         return None

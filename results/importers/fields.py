@@ -7,7 +7,7 @@ from typing import Any
 from roofcal.results.errors import InputError
 from roofcal.results.schema.runs import Latency
 
-MOST = 1e18
+MOST_VALUE = 1e18
 
 
 @dataclass(frozen=True)
@@ -53,12 +53,12 @@ class Field:
             number = -math.inf
         if math.isnan(number) or number == math.inf:
             return None
-        if isinstance(self.value, bool) or not least <= number <= MOST:
+        if isinstance(self.value, bool) or not least <= number <= MOST_VALUE:
             raise InputError(f"{self.source}: {self.where} cannot be {str(self.value)[:40]!r}. Correct the file.")
         return number * scale
 
     def whole(self) -> int | None:
-        return None if (number := self.number(least=-MOST)) is None else int(number)
+        return None if (number := self.number(least=-MOST_VALUE)) is None else int(number)
 
     def latency(self, keys: str, to_ms: float, least: float = 0.0) -> Latency | None:
         """Read a latency. `keys` names its mean, p50, p90, p99 and max."""

@@ -1,6 +1,6 @@
-"""Read other load generators' result files. One name means different things in each, so fields map by meaning."""
+"""Read other load generators' result files. Fields map by meaning, as the tools use one name for different things."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -9,8 +9,8 @@ import numpy as np
 from roofcal.results.errors import InputError
 from roofcal.results.importers import mlperf
 from roofcal.results.importers.checks import contradiction
-from roofcal.results.importers.fields import MOST, Field
-from roofcal.results.readers.documents import REMARKS, parse_json, read_text, refuse_repeated_keys
+from roofcal.results.importers.fields import MOST_VALUE, Field
+from roofcal.results.readers.documents import REMARKS, parse_json, parse_json_lines, read_text, refuse_repeated_keys
 from roofcal.results.readers.tables import listed
 from roofcal.results.schema.conditions import Scalar
 from roofcal.results.schema.findings import Notice
@@ -22,7 +22,7 @@ _TO_MS = {"ns": 1e-6, "us": 1e-3, "ms": 1.0, "s": 1e3, "sec": 1e3}
 
 
 @dataclass(kw_only=True)
-class PeerRun:
+class ReportedRun:
     """One load as the other tool summarised it. Token counts are totals; None is not in the file."""
 
     load: str | None
@@ -36,33 +36,32 @@ class PeerRun:
     req_s: float | None
     output_tok_s: float | None
     goodput_req_s: float | None = None
-    latencies: dict[str, Latency | None]  # by Run's field names
+    ttft_ms: Latency | None
+    tpot_ms: Latency | None
+    itl_ms: Latency | None = None
+    e2e_ms: Latency | None
+    send_lag_ms: Latency | None = None
     warnings: list[Notice] = field(default_factory=list)
 
 
 @dataclass(kw_only=True)
-class PeerResult:
+class ToolResult:
     tool: str
-    runs: list[PeerRun]
-    stated: dict[str, Scalar | None]  # conditions given in the file
+    runs: list[ReportedRun]
+    stated: Mapping[str, Scalar | None]  # conditions given in the file
 
 
-def read_results(path: Path) -> list[PeerResult]:
+def read_results(path: Path) -> list[ToolResult]:
     """Read every result in a file. Its content shows which tool wrote it."""
     text = read_text(path, MAX_RESULT_BYTES)
     if "MLPerf Results Summary" in text[:10_000] and not text.lstrip().startswith(("{", "[")):
         return [_mlperf(mlperf.parse_summary(text, path), str(path))]
     if text.strip() and not text.lstrip().startswith(("{", "[", "/", *REMARKS)):
         raise _unrecognised(path)
-    lines = [
-        (number, line)
-        for number, line in enumerate(text.split("\n"), 1)
-        if line.strip() and not line.startswith(REMARKS)
-    ]
-    if len(lines) > 1 and all(line[0] == "{" and line.rstrip()[-1] == "}" for _, line in lines[:2]):
-        documents = [parse_json(line, path, number) for number, line in lines]  # vLLM's --append-result
-        for (number, line), document in zip(lines, documents, strict=True):
-            refuse_repeated_keys(line, document, f"{path}, line {number}")
+    lines = text.split("\n")
+    first = [line.rstrip() for line in lines if line.strip() and not line.startswith(REMARKS)][:2]
+    if len(first) == 2 and all(line[0] == "{" and line[-1] == "}" for line in first):  # vLLM's --append-result
+        documents = [document for _, document in parse_json_lines(enumerate(lines, 1), path, check_keys=True)]
     else:
         document = parse_json(text, path)
         refuse_repeated_keys(text, document, path)
@@ -70,15 +69,16 @@ def read_results(path: Path) -> list[PeerResult]:
     return [_result(Field(document, str(path))) for document in documents]
 
 
-def _result(document: Field) -> PeerResult:
-    readers: dict[str, Callable[[Field], PeerResult]] = {
+def _result(document: Field) -> ToolResult:
+    """Read one JSON document. Each reader is listed under keys that only its tool writes."""
+    readers: dict[str, Callable[[Field], ToolResult]] = {
         "total_output_tokens_retokenized|server_info|mean_e2e_latency_ms": _sglang,
         "output_throughput": _vllm,
         "output_token_throughput.avg|aiperf_version": _aiperf,
         "benchmarks": _guidellm,
         "load_summary": _inference_perf,
     }
-    reader = next((reader for mark, reader in readers.items() if document[mark].value is not None), None)
+    reader = next((reader for keys, reader in readers.items() if document[keys].value is not None), None)
     if reader is None:
         raise _unrecognised(document.source)
     result = reader(document)
@@ -90,7 +90,7 @@ def _result(document: Field) -> PeerResult:
                 f"{document.source} looks like {result.tool}'s, but lacks the number of requests or the output "
                 "throughput. Give the file as the tool wrote it."
             )
-    result.stated["source.unused_fields"] = listed(document.unread())
+    result.stated = {**result.stated, "source.unused_fields": listed(document.unread())}
     return result
 
 
@@ -101,37 +101,36 @@ def _unrecognised(source: object) -> InputError:
     )
 
 
-def _capped(cap: float | None) -> list[Notice]:
+def _client_cap(cap: float | None) -> list[Notice]:
     message = f"The client held at most {cap or 0:g} requests in flight, so the latencies may hide queueing."
     return [Notice("client_cap", message)] if cap else []
 
 
-def _mixed(what: str, fix: str, *, invalidates: bool) -> Notice:
+def _several_stages(what: str, fix: str, *, invalidates: bool) -> Notice:
     return Notice("several_stages", f"The file averages over {what}, so it describes no one load. {fix}", invalidates)
 
 
-def _vllm(file: Field) -> PeerResult:
-    stated: dict[str, Scalar | None] = {"model": file["model_id"].text(), "source.date": file["date"].text()}
-    return PeerResult(tool="vllm bench serve", runs=[_bench_serving_run(file)], stated=stated)
+def _vllm(file: Field) -> ToolResult:
+    stated = {"model": file["model_id"].text(), "source.date": file["date"].text()}
+    return ToolResult(tool="vllm bench serve", runs=[_bench_serving_run(file)], stated=stated)
 
 
-def _sglang(file: Field) -> PeerResult:
+def _sglang(file: Field) -> ToolResult:
     server = file["server_info"]
     model = server["model_path"].text()
     stated: dict[str, Scalar | None] = {"model": model, "engine": model and "sglang"}
     stated["engine_version"] = model and server["version"].text()
     if all(server[name].whole() in (None, 1) for name in ("dp_size", "pp_size")):
         stated["tp"] = server["tp_size"].whole()
-    return PeerResult(tool="SGLang bench_serving", runs=[_bench_serving_run(file)], stated=stated)
+    return ToolResult(tool="SGLang bench_serving", runs=[_bench_serving_run(file)], stated=stated)
 
 
-def _bench_serving_run(file: Field) -> PeerRun:
+def _bench_serving_run(file: Field) -> ReportedRun:
     """Read the flat form that began as vLLM's benchmark_serving.py, and that SGLang's follows."""
 
     def latency(name: str) -> Latency | None:
-        return file.latency(
-            f"mean_{name}_ms median_{name}_ms|p50_{name}_ms p90_{name}_ms p99_{name}_ms max_{name}_ms", 1
-        )
+        keys = f"mean_{name}_ms median_{name}_ms|p50_{name}_ms p90_{name}_ms p99_{name}_ms max_{name}_ms"
+        return file.latency(keys, 1)
 
     replayed = file["request_rate"].value == "trace"
     rate, cap = None if replayed else file["request_rate"].number(), file["max_concurrency"].number()
@@ -144,7 +143,7 @@ def _bench_serving_run(file: Field) -> PeerRun:
     counts += [sum(bool(error.value) for error in errors)] if errors else []
     shape = file["burstiness"]
     arrivals = "poisson" if shape.value is None else {None: "constant", 1.0: "poisson"}.get(shape.number(), "gamma")
-    run = PeerRun(
+    run = ReportedRun(
         load=load,
         rate=None if ramped else rate,
         concurrency=cap if load == "closed" else None,
@@ -156,16 +155,14 @@ def _bench_serving_run(file: Field) -> PeerRun:
         req_s=file["request_throughput"].number(),
         output_tok_s=file["output_throughput"].number(),
         goodput_req_s=file["request_goodput"].number(),
-        latencies={
-            "ttft_ms": latency("ttft"),
-            "tpot_ms": latency("tpot"),
-            "itl_ms": latency("itl"),
-            "e2e_ms": latency("e2el") or latency("e2e_latency") or _vllm_e2e(file),
-        },
-        warnings=_capped(cap) if load == "open" else [],
+        ttft_ms=latency("ttft"),
+        tpot_ms=latency("tpot"),
+        itl_ms=latency("itl"),
+        e2e_ms=latency("e2el") or latency("e2e_latency") or _vllm_e2e(file),
+        warnings=_client_cap(cap) if load == "open" else [],
     )
     if ramped:
-        run.warnings.append(_mixed("a ramp", "Run each rate apart.", invalidates=False))
+        run.warnings.append(_several_stages("a ramp", "Run each rate separately.", invalidates=False))
     if asked and (ok or 0) > asked:
         run.warnings.append(contradiction(f"{ok:,.0f} requests completed, of {asked:,.0f} that were sent"))
     if (duration_s := file["duration"].number()) and ok and run.req_s and not 0.9 < ok / duration_s / run.req_s < 1.1:
@@ -183,7 +180,7 @@ def _vllm_e2e(file: Field) -> Latency | None:
     return Latency(float(np.mean(times_ms)), p50, p90, p99, most)
 
 
-def _aiperf(file: Field) -> PeerResult:
+def _aiperf(file: Field) -> ToolResult:
     def latency(name: str) -> Latency | None:
         unit = file[name]["unit"].text() or "ms"
         if unit not in _TO_MS:
@@ -197,7 +194,7 @@ def _aiperf(file: Field) -> PeerResult:
     ok, errors = file["request_count.avg"].number() or 0, file["error_summary"]
     is_aiperf = file["aiperf_version|error_summary"].value is not None  # else its forerunner, which counts no errors
     failed = None if errors.value is None else sum(error["count"].number() or 0 for error in errors.items())
-    run = PeerRun(
+    run = ReportedRun(
         load="open" if rate else "closed" if cap else None,
         rate=rate,
         concurrency=None if rate else cap,
@@ -209,17 +206,15 @@ def _aiperf(file: Field) -> PeerResult:
         req_s=file["request_throughput.avg"].number(),
         output_tok_s=file["output_token_throughput.avg"].number(),
         goodput_req_s=file["goodput.avg"].number(),
-        latencies={
-            "ttft_ms": latency("time_to_first_token"),
-            "tpot_ms": latency("inter_token_latency"),  # a request's mean, despite its name
-            "itl_ms": latency("inter_chunk_latency"),
-            "e2e_ms": latency("request_latency"),
-            "send_lag_ms": latency("credit_to_start_latency"),
-        },
-        warnings=_capped(cap) if rate else [],
+        ttft_ms=latency("time_to_first_token"),
+        tpot_ms=latency("inter_token_latency"),  # a request's mean, despite its name
+        itl_ms=latency("inter_chunk_latency"),
+        e2e_ms=latency("request_latency"),
+        send_lag_ms=latency("credit_to_start_latency"),
+        warnings=_client_cap(cap) if rate else [],
     )
     if len({(phase["rate|request_rate"].number(), phase["concurrency"].number()) for phase in phases}) > 1:
-        run.warnings.append(_mixed(f"{len(phases)} phases", "Run each phase apart.", invalidates=True))
+        run.warnings.append(_several_stages(f"{len(phases)} phases", "Run each phase separately.", invalidates=True))
     if file["was_cancelled"].value is True or file["is_complete"].value is False:
         run.warnings.append(Notice("cancelled", "The run was cancelled before its end. Run it again.", True))
     stated: dict[str, Scalar | None] = {
@@ -228,20 +223,20 @@ def _aiperf(file: Field) -> PeerResult:
         "source.version": file["aiperf_version"].text(),
         "source.date": file["start_time"].text(),
     }
-    return PeerResult(tool="AIPerf" if is_aiperf else "GenAI-Perf", runs=[run], stated=stated)
+    return ToolResult(tool="AIPerf" if is_aiperf else "GenAI-Perf", runs=[run], stated=stated)
 
 
-def _guidellm(file: Field) -> PeerResult:
+def _guidellm(file: Field) -> ToolResult:
     benchmarks = file["benchmarks"]
     stated: dict[str, Scalar | None] = {
         "model": benchmarks.first()["config.backend.model|worker.backend_model"].text(),
         "seed": file["config.spec.seed.value|args.random_seed"].whole(),
         "source.version": file["metadata.guidellm_version"].text(),
     }
-    return PeerResult(tool="GuideLLM", runs=[_guidellm_run(item) for item in benchmarks.items()], stated=stated)
+    return ToolResult(tool="GuideLLM", runs=[_guidellm_run(item) for item in benchmarks.items()], stated=stated)
 
 
-def _guidellm_run(benchmark: Field) -> PeerRun:
+def _guidellm_run(benchmark: Field) -> ReportedRun:
     metrics, strategy = benchmark["metrics"], benchmark["config.strategy|args.strategy"]
 
     def latency(name: str, least: float = 0.0) -> Latency | None:
@@ -252,7 +247,7 @@ def _guidellm_run(benchmark: Field) -> PeerRun:
     concurrency = 1.0 if kind == "synchronous" else strategy["streams"].number()
     totals = benchmark["metrics.request_totals|request_totals"]
     ok = totals["successful"].number()
-    return PeerRun(
+    return ReportedRun(
         load="open" if rate else "closed" if concurrency else "offline" if kind == "throughput" else None,
         rate=rate,
         concurrency=concurrency,
@@ -263,19 +258,17 @@ def _guidellm_run(benchmark: Field) -> PeerRun:
         output_tokens=metrics["output_token_count.successful.mean"].number(ok or 0),
         req_s=metrics["requests_per_second.successful.mean"].number(),
         output_tok_s=metrics["output_tokens_per_second.successful.mean"].number(),
-        latencies={
-            "ttft_ms": latency("time_to_first_token_ms"),
-            "tpot_ms": latency("inter_token_latency_ms"),  # its time_per_output_token_ms includes the first token
-            "e2e_ms": latency("request_latency"),
-            "send_lag_ms": latency("request_dispatch_delay", -MOST),
-        },
+        ttft_ms=latency("time_to_first_token_ms"),
+        tpot_ms=latency("inter_token_latency_ms"),  # its time_per_output_token_ms includes the first token
+        e2e_ms=latency("request_latency"),
+        send_lag_ms=latency("request_dispatch_delay", -MOST_VALUE),
     )
 
 
-def _inference_perf(file: Field) -> PeerResult:
+def _inference_perf(file: Field) -> ToolResult:
     keys, done, load = "mean median p90 p99 max", file["successes"], file["load_summary"]
     ok, rate, concurrency = done["count"].number(), load["requested_rate"].number(), load["concurrency"].number()
-    run = PeerRun(
+    run = ReportedRun(
         load="closed" if concurrency else "open" if rate else None,
         rate=None if concurrency else rate,
         concurrency=concurrency,
@@ -285,22 +278,21 @@ def _inference_perf(file: Field) -> PeerResult:
         output_tokens=done["output_tokens.mean|output_len.mean"].number(ok or 0),
         req_s=done["throughput.requests_per_sec"].number(),
         output_tok_s=done["throughput.output_tokens_per_sec"].number(),
-        latencies={
-            "ttft_ms": done["latency.time_to_first_token"].latency(keys, 1e3),
-            "tpot_ms": done["latency.time_per_output_token"].latency(keys, 1e3),
-            "itl_ms": done["latency.inter_token_latency"].latency(keys, 1e3),
-            "e2e_ms": done["latency.request_latency"].latency(keys, 1e3),
-            "send_lag_ms": load["schedule_delay"].latency(keys, 1e3, -MOST),
-        },
+        ttft_ms=done["latency.time_to_first_token"].latency(keys, 1e3),
+        tpot_ms=done["latency.time_per_output_token"].latency(keys, 1e3),
+        itl_ms=done["latency.inter_token_latency"].latency(keys, 1e3),
+        e2e_ms=done["latency.request_latency"].latency(keys, 1e3),
+        send_lag_ms=load["schedule_delay"].latency(keys, 1e3, -MOST_VALUE),
     )
     if run.load is None and load["send_duration"].value is None:
-        run.warnings.append(_mixed("all stages", "Import the stage_N_lifecycle_metrics.json files.", invalidates=True))
+        fix = "Import the stage_N_lifecycle_metrics.json files."
+        run.warnings.append(_several_stages("all stages", fix, invalidates=True))
     if (sent := load["count"].number()) and (ok or 0) + (run.failed or 0) > sent:
         run.warnings.append(contradiction(f"more requests ended than the {sent:,.0f} that were sent"))
-    return PeerResult(tool="inference-perf", runs=[run], stated={})
+    return ToolResult(tool="inference-perf", runs=[run], stated={})
 
 
-def _mlperf(summary: mlperf.Summary, source: str) -> PeerResult:
+def _mlperf(summary: mlperf.Summary, source: str) -> ToolResult:
     file = Field({name.replace(".", "_").replace(" ", "_"): text for name, text in summary.fields.items()}, source)
 
     def latency(name: str) -> Latency | None:
@@ -311,7 +303,7 @@ def _mlperf(summary: mlperf.Summary, source: str) -> PeerResult:
     # A Server summary has no count of requests. The run lasted at least this long at the scheduled rate.
     least_s = file["min_duration_(ms)"].number(1e-3) or 0
     ok = (file["scheduled_samples_per_second"].number(least_s) if server else file["samples_per_query"].number()) or 1
-    run = PeerRun(
+    run = ReportedRun(
         load="open" if server else "offline",
         rate=file["target_qps"].number() if server else None,
         arrivals="poisson" if server else None,
@@ -320,16 +312,14 @@ def _mlperf(summary: mlperf.Summary, source: str) -> PeerResult:
         output_tokens=ok * summary.output_tok_s / summary.req_s,
         req_s=summary.req_s,
         output_tok_s=summary.output_tok_s,
-        latencies={
-            "ttft_ms": latency("first_token_latency"),
-            "tpot_ms": latency("time_to_output_token"),
-            "e2e_ms": latency("latency"),
-        },
+        ttft_ms=latency("first_token_latency"),
+        tpot_ms=latency("time_to_output_token"),
+        e2e_ms=latency("latency"),
     )
     if server:
         message = "The summary counts no requests or tokens. The totals are its rates times its minimum duration."
         run.warnings.append(Notice("estimated_counts", message))
     if not summary.valid:
         run.warnings.append(Notice("mlperf_invalid", "LoadGen judged the run INVALID. Its summary says why.", True))
-    stated: dict[str, Scalar | None] = {"scenario": summary.scenario, "source.sut": summary.sut}
-    return PeerResult(tool="MLPerf LoadGen", runs=[run], stated=stated)
+    stated = {"scenario": summary.scenario, "source.sut": summary.sut}
+    return ToolResult(tool="MLPerf LoadGen", runs=[run], stated=stated)

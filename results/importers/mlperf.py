@@ -1,4 +1,4 @@
-"""LoadGen's `mlperf_log_summary.txt`: lines of `name : value`."""
+"""Read LoadGen's `mlperf_log_summary.txt`: lines of `name : value`."""
 
 from pathlib import Path
 from typing import Literal
@@ -32,7 +32,7 @@ def read_summary(path: Path) -> Summary:
 
 
 def parse_summary(text: str, source: object) -> Summary:
-    """`source` names the file in messages."""
+    """Parse the text of a summary. `source` names the file in messages."""
     fields = _fields(text, source)
     scenario = _SCENARIOS.get(fields["scenario"].lower())
     if scenario is None:

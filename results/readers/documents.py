@@ -6,7 +6,7 @@ import json
 import re
 import zlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
@@ -19,6 +19,7 @@ from roofcal.results.errors import InputError
 MAX_DOCUMENT_BYTES = 16 * 2**20
 MAX_DEPTH = 64
 REMARKS = ("#", "//", "```")  # comments, and the fence around text pasted from Markdown
+PADDING = " \t\r\n\u00a0\u202f\u200b\ufeff\x1a\0"  # blanks, a byte-order mark, and DOS's end of file
 
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 _REMARK = re.compile(r"^[ \t]*(#|```).*", re.MULTILINE)
@@ -77,6 +78,17 @@ def parse_json(text: str, source: object, first_line: int = 1) -> Any:
         problem = "a quote is not closed " if "Unclosed b'string" in (error.message or "") else ""
         cause = "it ends too soon" if is_cut else f"{problem}at {text[at : at + 20]!r}"
         raise InputError(f"{source}, {where}: not valid JSON ({cause}). Correct the file there.") from None
+
+
+def parse_json_lines(lines: Iterable[tuple[int, str]], source: object, check_keys: bool) -> Iterator[tuple[int, Any]]:
+    """Parse numbered lines of JSONL, skipping blanks and comments. With `check_keys`, refuse a repeated key."""
+    for number, line in lines:
+        if (line := line.strip(PADDING)) and not line.startswith(REMARKS):
+            value = parse_json(line := line.removesuffix(","), source, number)
+            # A line with one `":` for each key repeats none, which spares a trace a second parse.
+            if check_keys and isinstance(value, dict) and line.count('":') != len(value):
+                refuse_repeated_keys(line, value, f"{source}, line {number}")
+            yield number, value
 
 
 def read_document(path: Path, max_bytes: int = MAX_DOCUMENT_BYTES) -> dict[str, Any]:

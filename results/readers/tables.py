@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from roofcal.results.errors import InputError
-from roofcal.results.readers import cells
-from roofcal.results.readers.documents import REMARKS, encoding_of, opened, parse_json, read_bytes, refuse_repeated_keys
+from roofcal.results.readers import cells, documents
+from roofcal.results.readers.documents import PADDING, REMARKS
 
 MAX_ROWS = 20_000_000
 MAX_LINE_CHARS = 8 * 2**20
@@ -26,7 +26,6 @@ _CHUNK_ROWS = 10_000
 _INT64 = range(-(2**63), 2**63)
 _SPARE_COLUMNS = 8  # read past the header's last, where a row may have empty cells but no others
 _EMPTY = frozenset({"", "-", "--", "\u2013", "\u2014", "na", "n/a", "#n/a", "nan", "null", "none", "\\n"})
-_PADDING = " \t\r\n\u00a0\u202f\u200b\ufeff\x1a\0"
 _FILLER = re.compile(r"|[-=:+| ]{3,}|(# |//|```).*", re.DOTALL)
 _SHEET_ERROR = re.compile(r"#+|#[A-Z/0_]+[!?]|#N/A")
 _NOT_A_NUMBER = re.compile(r"[:/]|\d-|[A-DF-Za-df-z]|\.\d+\.\d{4}$")
@@ -61,7 +60,7 @@ class Row:
     def text(self, name: str) -> str | None:
         value = self.value(name)
         # An apostrophe, or ="...", marks a cell as text for a spreadsheet.
-        text = "" if value is None else str(value).strip(_PADDING).removeprefix("'").replace(";'", ";")
+        text = "" if value is None else str(value).strip(PADDING).removeprefix("'").replace(";'", ";")
         text = text[2:-1] if text.startswith('="') and text.endswith('"') else text
         return None if text.casefold() in _EMPTY else text
 
@@ -114,7 +113,7 @@ class Table:
         free_text: bool = False,
     ) -> None:
         self.path, self._columns, self._max_rows, self._free_text = path, columns, max_rows, free_text
-        self._piped = None if path.is_file() else read_bytes(path, MAX_UNSTREAMED_BYTES)
+        self._piped = None if path.is_file() else documents.read_bytes(path, MAX_UNSTREAMED_BYTES)
         self.day_comes_first = cache(lambda name: cells.day_comes_first(row.text(name) or "" for row in self))
         self._form, self._delimiter, self._header_line = "csv", ",", 0
         self._form = "parquet" if path.suffix.lower() in (".parquet", ".pq") else self._text_form()
@@ -179,9 +178,10 @@ class Table:
 
     @contextmanager
     def _text(self) -> Iterator[TextIO]:
-        with opened(self.path) if self._piped is None else nullcontext(io.BytesIO(self._piped)) as file:
+        with documents.opened(self.path) if self._piped is None else nullcontext(io.BytesIO(self._piped)) as file:
+            # The sample ends with a whole line and at an even length, so that it cuts no character in two.
             sample, line_end = file.read(2**20), file.readline(MAX_LINE_CHARS)
-            encoding = encoding_of(sample + line_end + b" " * (len(line_end) % 2), self.path)  # whole characters
+            encoding = documents.encoding_of(sample + line_end + b" " * (len(line_end) % 2), self.path)
             file.seek(0)
             yield io.TextIOWrapper(file, encoding, errors="surrogateescape")
 
@@ -193,7 +193,7 @@ class Table:
                 yield number, line
 
     def _text_form(self) -> str:
-        self._head = [line.strip(_PADDING.replace("\t", "")) for _, line in islice(self._lines(), MAX_TITLE_LINES)]
+        self._head = [line.strip(PADDING.replace("\t", "")) for _, line in islice(self._lines(), MAX_TITLE_LINES)]
         if not (first := "".join(line.strip()[:80] for line in self._head if not line.startswith(REMARKS))):
             raise InputError(f"{self.path} is empty. It needs a header and at least one row.")
         return "jsonl" if first[0] == "{" else "array" if re.match(r"\[\s*(\{|$)", first) else "csv"
@@ -204,7 +204,7 @@ class Table:
         for number, line in enumerate(self._head, 1):
             for delimiter in ",;\t| " if line else "":
                 fields = next(csv.reader([line[:65536]], delimiter=delimiter, skipinitialspace=True))
-                known = len(self._match(titles := [field.strip(_PADDING) for field in fields]))
+                known = len(self._match(titles := [field.strip(PADDING) for field in fields]))
                 is_sentence = delimiter == " " and (self._free_text or known * 2 < len(titles))
                 if not best or (known > len(self._match(best)) and not is_sentence):
                     best, self._delimiter, self._header_line = titles, delimiter, number
@@ -247,7 +247,7 @@ class Table:
                 raise self.error(line, _OPEN_QUOTE)
             if not joined[:1].isdigit() and self._is_filler(values, joined):
                 continue
-            if "".join(record[width:]).strip(_PADDING):
+            if "".join(record[width:]).strip(PADDING):
                 count = max(place for place, cell in enumerate(record, 1) if cell)
                 raise self.error(line, f"{count} cells under {width} columns. {_QUOTE_IT}")
             yield Row(self, line, values)
@@ -255,12 +255,12 @@ class Table:
     def _is_filler(self, values: list[str], joined: str) -> bool:
         """Tell a blank row, a rule, a comment, or the header again where two files were joined."""
         if self._free_text:
-            return not joined.strip(_PADDING) or values == self.header
+            return not joined.strip(PADDING) or values == self.header
         is_comment = values[0].startswith("#") and not _SHEET_ERROR.fullmatch(values[0].strip())
         return (
-            bool(_FILLER.fullmatch(joined.strip(_PADDING)))
+            bool(_FILLER.fullmatch(joined.strip(PADDING)))
             or (is_comment and (0 in self.places.values() or not values[-1]))
-            or [value.strip(_PADDING) for value in values] == self.header
+            or [value.strip(PADDING) for value in values] == self.header
         )
 
     def _objects(self, *, check_keys: bool = False) -> Iterator[tuple[int, Any]]:
@@ -281,18 +281,12 @@ class Table:
                 raise InputError(
                     f"{self.path} is over the limit of {most >> 20} MiB for a JSON array. Save it as JSONL."
                 )
-            rows = parse_json(text := text.strip("\ufeff\x1a\0"), self.path)
+            rows = documents.parse_json(text := text.strip("\ufeff\x1a\0"), self.path)
             if check_keys:
-                refuse_repeated_keys(text, rows, self.path)
+                documents.refuse_repeated_keys(text, rows, self.path)
             yield from enumerate(rows, 1)
         else:
-            for number, line in self._lines():
-                if (line := line.strip(_PADDING)) and not line.startswith(REMARKS):
-                    row = parse_json(line := line.removesuffix(","), self.path, number)
-                    # A row with no more colons than keys repeats none, which spares a trace a second parse.
-                    if check_keys and isinstance(row, dict) and line.count('":') > len(row):
-                        refuse_repeated_keys(line, row, f"{self.path}, line {number}")
-                    yield number, row
+            yield from documents.parse_json_lines(self._lines(), self.path, check_keys)
 
     def _keys(self) -> list[str]:
         """List the keys of all rows, so that one that appears late in the file is not missed."""
