@@ -84,16 +84,17 @@ def _at_once(options: LoadOptions) -> bool:
 def _refuse_conflicts(options: LoadOptions, scenario: str) -> None:
     """Refuse a flag that would have no effect, so that no one believes that it had."""
     timing = (*_ARRIVAL_FLAGS, "trace", "find_max_rate")
-    synthetic = ("prompt_tokens", "turn_tokens")
+    # A search may start a trace from a --rate, which is the first of the arrival flags.
+    set_by_trace = (*(_ARRIVAL_FLAGS[1:] if options.find_max_rate else _ARRIVAL_FLAGS), "prompt_tokens", "turn_tokens")
     unused = {
         "--concurrency": timing if scenario == "closed-loop" else (),
         f"--scenario {scenario}": {
             "server": ("concurrency",),
-            "offline": (*timing[_at_once(options) :], "concurrency", "duration", "warmup"),
+            "offline": (*(timing[1:] if _at_once(options) else timing), "concurrency", "duration", "warmup"),
             "single-stream": (*timing, "concurrency"),
             "multi-stream": (*timing, "turns"),
         }.get(scenario, ()),
-        "--trace": (*_ARRIVAL_FLAGS[options.find_max_rate :], *synthetic) if options.trace else (),
+        "--trace": set_by_trace if options.trace else (),
         "--ramp": ("rate", "find_max_rate") if options.ramp else (),
         "--prefix-tokens": ("shared_prefix",) if options.prefix_tokens else (),
         "--requests in a closed loop": ("duration",) if options.requests and scenario != "server" else (),
@@ -257,10 +258,8 @@ def workload_conditions(workload: WorkloadSpec, options: LoadOptions) -> Conditi
     trace, own, turns, ramp = workload.trace, workload.own, workload.turns, workload.ramp
     prompt, output = _stated(workload.prompt), _stated(workload.output)
     if own:
-        prompt, output = (
-            "own prompts",
-            "own prompts" if workload.like_given_replies or any(own.output_tokens) else output,
-        )
+        prompt = "own prompts"
+        output = prompt if workload.like_given_replies or own.rows.output_tokens.any() else output
     elif trace:
         prompt = output = "trace"
     facts: dict[str, Scalar | None] = {

@@ -26,11 +26,10 @@ from roofcal.loadgen.run.stopping import LostCause, Runaway, Silence
 from roofcal.loadgen.run.workers import WorkerPool, local_pool
 from roofcal.loadgen.server.endpoint import Endpoint, make_endpoint
 from roofcal.loadgen.server.handshake import hidden_prompt_limit, pause_before_load_s, probe
-from roofcal.loadgen.server.info import ServerInfo
 from roofcal.loadgen.server.trust import remember
 from roofcal.loadgen.workload.description import WorkloadSpec
 from roofcal.loadgen.workload.schedules import at_rate, fit_context, longest_request
-from roofcal.loadgen.workload.sessions import session_s
+from roofcal.loadgen.workload.sessions import request_s, session_s
 from roofcal.loadgen.workload.traces import encode_trace
 from roofcal.results.errors import InputError
 from roofcal.results.metrics.slo import slo_text
@@ -83,7 +82,7 @@ def run_load(
             writer.record.conditions |= served | host.result()
             if options.allow_eos:
                 server.dialect = replace(server.dialect, ignore_eos=False, min_tokens=False)
-            _Test(options, workload, Target(endpoint, server, pool), writer, progress).run()
+            _LoadTest(options, workload, Target(endpoint, server, pool), writer, writer.record, progress).run()
     except KeyboardInterrupt:
         if writer is None:
             raise
@@ -168,25 +167,23 @@ def worker_pool(options: LoadOptions) -> AbstractContextManager[WorkerPool]:
     return local_pool(workers)
 
 
-class _Test:
-    def __init__(
-        self, options: LoadOptions, workload: WorkloadSpec, target: Target, writer: Writer, progress: Progress
-    ) -> None:
-        self._options, self._workload, self._target, self._writer, self._progress = (
-            options,
-            workload,
-            target,
-            writer,
-            progress,
-        )
-        self._record = writer.record
-        self._prompt_limit: int | None = None
+@dataclasses.dataclass
+class _LoadTest:
+    """The runs of one record: one for each load, or the trials of a search."""
+
+    options: LoadOptions
+    workload: WorkloadSpec
+    target: Target
+    writer: Writer
+    record: Record
+    progress: Progress
+    prompt_limit: int | None = None  # one that the server enforces and does not report
 
     def run(self) -> None:
-        workload, loads = self._workload, self._workload.loads()
+        workload, loads = self.workload, self.workload.loads()
         self._describe()
         self._prepare(*loads[0])
-        if self._options.find_max_rate:
+        if self.options.find_max_rate:
             self._search()
             return
         heaviest = max(loads, key=lambda load: load[0] or load[1] or 0)
@@ -203,39 +200,39 @@ class _Test:
 
     def _prepare(self, rate: float | None, concurrency: int | None) -> None:
         """Finds a limit on prompts that the server does not report, and keeps our probing out of a rate limit."""
-        endpoint, server = self._target.endpoint, self._target.server
-        if self._options.fit_context and not self._workload.own:
-            longest = int(self._workload.schedule(rate, concurrency).prompt_tokens.max())
-            self._prompt_limit = hidden_prompt_limit(endpoint, server, longest)
+        endpoint, server = self.target.endpoint, self.target.server
+        if self.options.fit_context and not self.workload.own:
+            longest = int(self.workload.schedule(rate, concurrency).prompt_tokens.max())
+            self.prompt_limit = hidden_prompt_limit(endpoint, server, longest)
         if (pause_s := pause_before_load_s(server, rate)) > 1:
-            self._progress(f"waiting {pause_s:.0f} s, so that the probe does not add to the request rate")
+            self.progress(f"waiting {pause_s:.0f} s, so that the probe does not add to the request rate")
         time.sleep(pause_s)
 
     def _describe(self) -> None:
-        record, target, trace = self._record, self._target, self._workload.trace
+        record, target, trace = self.record, self.target, self.workload.trace
         record.simulated = target.server.simulated
         record.conditions["server.url"] = declared(target.endpoint.url)
         record.conditions["client.workers"] = detected(len(target.pool))
-        if self._options.ray:
+        if self.options.ray:
             record.conditions["client.nodes"] = detected(len(set(call_all(target.pool, "node"))))
-        if self._options.extra_body:
+        if self.options.extra_body:
             record.conditions["workload.extra_body"] = declared(record.options["extra_body"])
         if trace:
-            self._progress(
+            self.progress(
                 f"the trace has {trace.schedule.arrivals:,} arrivals over {trace.schedule.arrival_s[-1]:,.1f} s"
             )
-            self._writer.append(TRACE_FILE, encode_trace(trace.schedule))
-        record.warnings += self._workload.notices
+            self.writer.append(TRACE_FILE, encode_trace(trace.schedule))
+        record.warnings += self.workload.notices
         if target.server.rejected:
             self._warn("fields_rejected", f"The server rejects {', '.join(target.server.rejected)}, so none were sent.")
-        self._writer.checkpoint()
+        self.writer.checkpoint()
 
     def _warn(self, code: str, message: str) -> None:
-        if all(warning.message != message for warning in self._record.warnings):
-            self._record.warnings.append(Notice(code, message))
+        if all(warning.message != message for warning in self.record.warnings):
+            self.record.warnings.append(Notice(code, message))
 
     def _measure(self, workload: WorkloadSpec, rate: float | None, concurrency: int | None) -> Run:
-        options, schedule = self._options, self._schedule(workload, rate, concurrency)
+        options, schedule = self.options, self._schedule(workload, rate, concurrency)
         if options.find_max_rate and rate:  # all trials share one seed, so its luck would go into the answer
             schedule = at_rate(schedule, rate)
         elif workload.trace:
@@ -245,24 +242,22 @@ class _Test:
             arrivals=workload.arrivals,
             ramp=workload.ramp,
             warmup_s=workload.warmup_s,
-            slo=slo_text(self._options.slo) or None,
-            usd_per_hour=usd_per_hour(self._record.conditions),
-            fixed_outputs=not options.allow_eos and self._target.endpoint.extra_body.get("ignore_eos") is not False,
+            slo=slo_text(options.slo) or None,
+            usd_per_hour=usd_per_hour(self.record.conditions),
+            fixed_outputs=not options.allow_eos and self.target.endpoint.extra_body.get("ignore_eos") is not False,
         )
         rules: list[Observer] = []
         if options.stop_early:
             # A trace's burst may pass, and only steady arrivals show that a queue will not.
-            rules.append(Runaway(self._options.slo, watch_queue=workload.arrivals not in (None, "trace")))
-            rules.append(Silence(self._record.runs))
+            rules.append(Runaway(options.slo, watch_queue=workload.arrivals not in (None, "trace")))
+            rules.append(Silence(self.record.runs))
             if options.find_max_rate:
-                rules.append(LostCause(self._options.slo, len(schedule), workload.warmup_s))
+                rules.append(LostCause(options.slo, len(schedule), workload.warmup_s))
         own = workload.own.prompts if workload.own else ()
-        return measure_run(
-            self._writer, self._target, schedule, setup, self._progress, stop_rules=rules, own_prompts=own
-        )
+        return measure_run(self.writer, self.target, schedule, setup, self.progress, stop_rules=rules, own_prompts=own)
 
     def _search(self) -> None:
-        workload = self._workload
+        workload = self.workload
         trace_rate = workload.trace and workload.trace.schedule.rate
 
         def trial(rate: float, requests: int | None) -> Run:
@@ -277,35 +272,35 @@ class _Test:
 
         def keep(found: MaxRate) -> None:
             time_scale = found.rate / trace_rate * workload.time_scale if trace_rate and found.rate else None
-            self._record.max_rate = replace(found, time_scale=time_scale)
+            self.record.max_rate = replace(found, time_scale=time_scale)
             if found.limited_by == "server_died":
                 died = f"The server died during the trial at {found.failing_rate:g} req/s, so the search stopped."
-                self._record.warnings.append(Notice("server_died", f"{died} See its log.", True))
-            self._writer.checkpoint()
+                self.record.warnings.append(Notice("server_died", f"{died} See its log.", True))
+            self.writer.checkpoint()
 
-        server = self._target.server
+        server = self.target.server
         find_max_rate(
             trial,
-            self._options.slo,
+            self.options.slo,
             start=workload.rates[0],
             most=workload.rates[1] if len(workload.rates) > 1 else MOST_RATE,
             request_s=session_s(workload.sample(2000), server.idle_ttft_s, server.idle_tpot_s),
             fixed_size=workload.sized or bool(trace_rate),
-            is_alive=lambda: is_alive(self._target.endpoint, self._target.server),
+            is_alive=lambda: is_alive(self.target.endpoint, server),
             so_far=keep,
         )
 
     def _schedule(self, workload: WorkloadSpec, rate: float | None, concurrency: int | None) -> Schedule:
-        schedule, server = workload.schedule(rate, concurrency), self._target.server
-        if self._prompt_limit:
-            schedule = fit_context(schedule, self._prompt_limit) if schedule.has_history else schedule
-            schedule = dataclasses.replace(schedule, prompt_tokens=schedule.prompt_tokens.clip(max=self._prompt_limit))
+        schedule, server = workload.schedule(rate, concurrency), self.target.server
+        if self.prompt_limit:
+            schedule = fit_context(schedule, self.prompt_limit) if schedule.has_history else schedule
+            schedule = dataclasses.replace(schedule, prompt_tokens=schedule.prompt_tokens.clip(max=self.prompt_limit))
             self._warn(
-                "lengths_cut", f"Prompts were shortened to {self._prompt_limit:,} tokens: the server refuses longer."
+                "lengths_cut", f"Prompts were shortened to {self.prompt_limit:,} tokens: the server refuses longer."
             )
         limit = None if workload.own else server.context_tokens  # the lengths of text are only estimates
         if limit and (longest := longest_request(schedule)) > limit:
-            if not self._options.fit_context:
+            if not self.options.fit_context:
                 raise InputError(
                     f"the longest request has {longest:,} tokens, and the server's context holds {limit:,}. "
                     "Ask for less, or add --fit-context to shorten such requests."
@@ -317,19 +312,14 @@ class _Test:
             self._warn(
                 "lengths_cut", f"Requests over {room:,} tokens were shortened to fit the server's context{ended}."
             )
-        _require_files(self._target, schedule)
+        _require_files(self.target, schedule)
         return schedule
-
-
-def _request_s(server: ServerInfo, schedule: Schedule) -> float:
-    """Roughly how long a request takes on the idle server."""
-    return server.idle_ttft_s + server.idle_tpot_s * float(schedule.output_tokens[:10_000].mean())
 
 
 def _require_files(target: Target, schedule: Schedule) -> None:
     """Each stream takes a file descriptor. The limit is raised where it can be."""
-    span_s = float(schedule.arrival_s[-1])
-    share = min(_request_s(target.server, schedule) / span_s, 1.0) if span_s else 1.0
+    server, span_s = target.server, float(schedule.arrival_s[-1])
+    share = min(request_s(schedule, server.idle_ttft_s, server.idle_tpot_s) / span_s, 1.0) if span_s else 1.0
     streams = schedule.concurrency or math.ceil(len(schedule) * share)
     needed = math.ceil(streams / shard_count(schedule, len(target.pool))) + _SPARE_FILES
     if needed > (limit := min(call_all(target.pool, "file_limit"))):

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from roofcal.harness.terminal import Progress, silent
 from roofcal.loadgen.client.job import Job
 from roofcal.loadgen.run.priming import warm_prefix
-from roofcal.loadgen.run.runner import Observer, drive, new_content_seed, shard_count
+from roofcal.loadgen.run.runner import Observer, drive, shard_count
 from roofcal.loadgen.run.workers import LocalWorker, WorkerPool
 from roofcal.loadgen.server.endpoint import Endpoint
 from roofcal.loadgen.server.http import Session
@@ -64,25 +64,18 @@ def measure_run(
         mean_turns=len(schedule) / schedule.arrivals if schedule.sessions else None,
         fixed_prompts=not own_prompts,
     )
-    job = Job(
-        endpoint=target.endpoint,
-        dialect=target.server.dialect,
-        schedule=schedule,
-        content_seed=new_content_seed(),
-        own_prompts=own_prompts,
-        deadline_s=deadline_s,
-    )
+    endpoint, dialect = target.endpoint, target.server.dialect
+    job = Job(endpoint=endpoint, dialect=dialect, schedule=schedule, own_prompts=own_prompts, deadline_s=deadline_s)
     if schedule.prefix_tokens and not own_prompts:
         replicas = condition_value(writer.record, "replicas")
         warm_prefix(job, max(replicas if isinstance(replicas, int) else 1, target.server.workers or 1))
     writer.record.methods["load"] = LOAD_METHOD
     writer.append(setup.name + SETUP, encode_line(setup))
-    session = Session(target.endpoint)
-    watch = _Watch(writer, session, target.server, setup, progress, stop_rules)
-    watch.scrape(0.0)
-    stopped = drive(pool, job, watch)
-    watch.scrape(watch.at_s)
-    if not stopped and deadline_s is not None and watch.ok + watch.failed < (setup.scheduled or 0):
+    monitor = _Monitor(writer, Session(endpoint), target.server, setup, progress, stop_rules)
+    monitor.scrape(0.0)
+    stopped = drive(pool, job, monitor)
+    monitor.scrape(monitor.at_s)
+    if not stopped and deadline_s is not None and monitor.ok + monitor.failed < (setup.scheduled or 0):
         stopped = "deadline"
     writer.append(setup.name + SETUP, encode_line(replace(setup, stopped=stopped)))
     writer.record.runs.append(run := derive_run(writer.folder, setup.name))
@@ -92,46 +85,45 @@ def measure_run(
     return run
 
 
-class _Watch:
-    """What happens beside the client, a few times per second."""
+@dataclass
+class _Monitor:
+    """Called at each poll of a run: stores samples, scrapes the server, shows progress and applies the stop rules."""
 
-    def __init__(
-        self,
-        writer: Writer,
-        session: Session,
-        server: ServerInfo,
-        setup: RunSetup,
-        progress: Progress,
-        rules: Sequence[Observer],
-    ) -> None:
-        self._writer, self._session, self._server, self._setup = writer, session, server, setup
-        self._progress, self._rules = progress, rules
-        self.at_s = self._tell_at_s = self._scrape_at_s = 0.0
-        self.ok = self.failed = 0
+    writer: Writer
+    session: Session
+    server: ServerInfo
+    setup: RunSetup
+    progress: Progress
+    rules: Sequence[Observer]
+    at_s: float = 0.0
+    next_progress_s: float = 0.0
+    next_scrape_s: float = 0.0
+    ok: int = 0
+    failed: int = 0
 
     def __call__(self, at_s: float, samples: Samples, in_flight: int) -> Stop | None:
-        store_samples(self._writer, self._setup.name, samples)
+        store_samples(self.writer, self.setup.name, samples)
         self.at_s = at_s
         self.ok += int((samples.requests["error"] == 0).sum())
         self.failed += int(failed(samples.requests).sum())
-        if at_s >= self._scrape_at_s:
+        if at_s >= self.next_scrape_s:
             self.scrape(at_s)
-        if at_s >= self._tell_at_s:
-            self._tell_at_s = at_s + min(2 + at_s / 10, 30)
-            self._tell(in_flight)
-        return next(filter(None, [rule(at_s, samples, in_flight) for rule in self._rules]), None)
+        if at_s >= self.next_progress_s:
+            self.next_progress_s = at_s + min(2 + at_s / 10, 30)
+            self._show_progress(in_flight)
+        return next(filter(None, [rule(at_s, samples, in_flight) for rule in self.rules]), None)
 
     def scrape(self, at_s: float) -> None:
-        """A server that is slow to answer is asked less often."""
+        """Store one reading of the server's metrics. A server that is slow to answer is asked less often."""
         began_s = time.monotonic()
-        if reading := scrape_with(self._session, self._server):
+        if reading := scrape_with(self.session, self.server):
             reading.at_s = round(at_s, 3)
-            self._writer.append(self._setup.name + SERVER, encode_line(reading))
-        self._scrape_at_s = at_s + max(0.9 * _SCRAPE_S, at_s / _MOST_READINGS, 5 * (time.monotonic() - began_s))
+            self.writer.append(self.setup.name + SERVER, encode_line(reading))
+        self.next_scrape_s = at_s + max(0.9 * _SCRAPE_S, at_s / _MOST_READINGS, 5 * (time.monotonic() - began_s))
 
-    def _tell(self, in_flight: int) -> None:
-        setup = self._setup
+    def _show_progress(self, in_flight: int) -> None:
+        setup = self.setup
         whole = f" of {setup.scheduled:,}" if setup.scheduled else ""
         failures = f", {self.failed:,} failed" if self.failed else ""
         label = offered_label(setup.rate, setup.concurrency, setup)
-        self._progress(f"{label}: {self.ok:,}{whole} requests done, {in_flight:,} in flight{failures}")
+        self.progress(f"{label}: {self.ok:,}{whole} requests done, {in_flight:,} in flight{failures}")

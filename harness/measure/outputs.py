@@ -1,6 +1,7 @@
 """What `roofcal load` and `roofcal calibrate` print with --json."""
 
 from pathlib import Path
+from typing import TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -11,6 +12,14 @@ from roofcal.results.schema.findings import Gap, Notice, SettingAdvice
 from roofcal.results.schema.record import FactorSet, Record, Rung
 from roofcal.results.schema.runs import MaxRate, Run
 from roofcal.results.schema.server import ServerReport
+
+Output = TypeVar("Output", bound=Struct)
+
+
+def _from_record(kind: type[Output], record: Record, folder: Path) -> Output:
+    """Fill an output with the record's fields of the same names."""
+    shared = {name: getattr(record, name) for name in kind.__struct_fields__ if name != "record"}
+    return kind(**shared, record=str(folder))
 
 
 class LoadOutput(Struct, kw_only=True):
@@ -25,14 +34,7 @@ class LoadOutput(Struct, kw_only=True):
 
 
 def load_output(record: Record, folder: Path) -> LoadOutput:
-    return LoadOutput(
-        record=str(folder),
-        valid=record.valid,
-        simulated=record.simulated,
-        warnings=record.warnings,
-        runs=record.runs,
-        max_rate=record.max_rate,
-    )
+    return _from_record(LoadOutput, record, folder)
 
 
 class CalibrateOutput(Struct, kw_only=True):
@@ -56,18 +58,10 @@ class CalibrateOutput(Struct, kw_only=True):
 def calibrate_output(record: Record, folder: Path) -> CalibrateOutput:
     """Build what `--json` prints. The fit's draws, the kernel cases and the timelines stay in the record."""
     engine = record.factors.engine
-    return CalibrateOutput(
-        record=str(folder),
-        valid=record.valid,
-        simulated=record.simulated,
-        warnings=record.warnings,
+    brief = replace(
+        record,
         factors=replace(record.factors, engine=engine and replace(engine, draws={})),
-        gaps=record.gaps,
-        ladder=record.ladder,
-        advice=record.advice,
-        advice_notes=record.advice_notes,
-        conditions=record.conditions,
         device=record.device and replace(record.device, cases=[]),
-        server=record.server,
         runs=[replace(run, timeline=[]) for run in record.runs],
     )
+    return _from_record(CalibrateOutput, brief, folder)

@@ -32,6 +32,7 @@ HOST = "127.0.0.1"
 MAX_CONTEXT_TOKENS = 131_072
 MAX_BODY_BYTES = 16 * 2**20
 
+_LISTED = ("dtype", "kv_dtype", "tp", "ep", "attention_dp", "pp", "engine", "draft_method")  # in /v1/models
 _Count = Annotated[int, msgspec.Meta(ge=1)]
 _Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
@@ -111,6 +112,7 @@ class SimulatedServer:
         )
         engine = engine_of(deployment.engine)
         self.metrics, self.dialect = engine.metrics, DIALECTS.get(engine.id, EngineApi())
+        self.pages = {"/version": lambda served: {"version": served.version}, **self.dialect.pages}
         gained = acceptance_length(deployment, factors)
         timer = timer or step_timer(deployment, factors)
         self.engine = (
@@ -122,10 +124,9 @@ class SimulatedServer:
     def app(self) -> web.Application:
         app = web.Application(middlewares=[self._authorise], client_max_size=MAX_BODY_BYTES)
         app.router.add_get("/health", self._health)
-        app.router.add_get("/version", self._version)
         for route in {"/metrics", self.metrics.route}:
             app.router.add_get(route, self._metrics)
-        for route in self.dialect.pages:
+        for route in self.pages:
             app.router.add_get(route, self._page)
         app.router.add_get("/v1/models", self._models)
         app.router.add_post("/v1/completions", self._complete)
@@ -143,11 +144,8 @@ class SimulatedServer:
     async def _health(self, request: web.Request) -> web.Response:
         return web.Response()
 
-    async def _version(self, request: web.Request) -> web.Response:
-        return web.json_response({"version": self.served.version})
-
     async def _page(self, request: web.Request) -> web.Response:
-        return web.json_response(self.dialect.pages[request.path](self.served))
+        return web.json_response(self.pages[request.path](self.served))
 
     def _refusal(self, status: int, message: str) -> web.Response:
         error = {"message": message, "code": status}
@@ -164,22 +162,15 @@ class SimulatedServer:
             "root": deployment.model.name,
             "max_model_len": self.context_tokens,
             "gpu": deployment.gpu.id,
-            "dtype": deployment.dtype,
-            "kv_dtype": deployment.kv_dtype,
-            "tp": deployment.tp,
-            "ep": deployment.ep,
-            "attention_dp": deployment.attention_dp,
-            "pp": deployment.pp,
-            "engine": deployment.engine,
             "max_batch": self.limits.max_batch,
             "max_step_tokens": self.limits.max_step_tokens // deployment.pp,
             "kv_tokens": self.limits.kv_tokens,
             "chunked_prefill": self.limits.chunked_prefill,
             "prefix_caching": self.limits.prefix_caching,
-            "draft_method": deployment.draft_method,
             "draft_tokens": self.limits.draft_tokens,
             "draft_steps": draft_steps(deployment),
         }
+        entry |= {name: getattr(deployment, name) for name in _LISTED}
         if deployment.prefill_workers:
             entry |= {name: getattr(deployment, name) for name in ("prefill_workers", *PREFILL_SIZES)}
             entry["workers"] = deployment.decode_workers

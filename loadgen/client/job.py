@@ -8,7 +8,7 @@ import numpy as np
 
 from roofcal.loadgen.server.endpoint import Endpoint
 from roofcal.loadgen.server.info import Dialect
-from roofcal.loadgen.workload.bodies import OwnPrompt
+from roofcal.loadgen.workload.bodies import OwnPrompt, new_content_seed
 from roofcal.results.schema.requests import Schedule
 
 
@@ -19,7 +19,7 @@ class Job:
     endpoint: Endpoint
     dialect: Dialect
     schedule: Schedule
-    content_seed: int
+    content_seed: int = field(default_factory=new_content_seed)
     own_prompts: Sequence[OwnPrompt] = field(default=(), repr=False)
     deadline_s: float | None = None
     shard: int = 0

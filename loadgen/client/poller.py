@@ -8,30 +8,11 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Protocol
 
 _ABSOLUTE = 1  # TFD_TIMER_ABSTIME
 _SET_TIMER_SLACK = 29  # PR_SET_TIMERSLACK
 
 Ready = Sequence[tuple[int, int]]  # descriptors, with their events
-
-
-class Poller(Protocol):
-    handlers: dict[int, Callable[[], None]]  # what to call for each descriptor that is ready
-
-    def watch(self, fd: int, handler: Callable[[], None], writing: bool = False) -> None:
-        """Report `fd` when it can be read and, if `writing`, when it can be written."""
-
-    def forget(self, fd: int) -> None:
-        """Stop watching a descriptor that is about to be closed."""
-
-    def ready(self) -> Ready:
-        """Return all that is ready now. A backlog then makes one long batch, which shows as lateness."""
-
-    def wait(self, until_s: float) -> Ready:
-        """Wait until something is ready, or until this reading of time.monotonic. It may return sooner."""
-
-    def close(self) -> None: ...
 
 
 class LinuxPoller:
@@ -47,21 +28,25 @@ class LinuxPoller:
         self._epoll = select.epoll()
         # Edge-triggered, so that the timer need never be read.
         self._epoll.register(self._timer, select.EPOLLIN | select.EPOLLET)
-        self.handlers: dict[int, Callable[[], None]] = {}
+        self.handlers: dict[int, Callable[[], None]] = {}  # what to call for each descriptor that is ready
 
     def watch(self, fd: int, handler: Callable[[], None], writing: bool = False) -> None:
+        """Report `fd` when it can be read and, if `writing`, when it can be written."""
         change = self._epoll.modify if fd in self.handlers else self._epoll.register
         change(fd, select.EPOLLIN | (select.EPOLLOUT if writing else 0))
         self.handlers[fd] = handler
 
     def forget(self, fd: int) -> None:
+        """Stop watching a descriptor that is about to be closed."""
         if self.handlers.pop(fd, None):
             self._epoll.unregister(fd)
 
     def ready(self) -> Ready:
+        """Return all that is ready now. A backlog then makes one long batch, which shows as lateness."""
         return self._epoll.poll(0, len(self.handlers) + 1)
 
     def wait(self, until_s: float) -> Ready:
+        """Wait until something is ready, or until this reading of time.monotonic. It may return sooner."""
         if until_s <= time.monotonic():
             return self.ready()
         if until_s != self._armed_s:
@@ -77,7 +62,7 @@ class LinuxPoller:
 
 
 class PortablePoller:
-    """The platform's best selector. It may round a wait up to a millisecond, so the last one is polled through."""
+    """The same on any platform's selector. That may round a wait up by 1 ms, so the last 1 ms is a busy wait."""
 
     def __init__(self) -> None:
         self._selector = selectors.DefaultSelector()
@@ -101,6 +86,9 @@ class PortablePoller:
     def close(self) -> None:
         self.handlers.clear()
         self._selector.close()
+
+
+Poller = LinuxPoller | PortablePoller
 
 
 def new_poller() -> Poller:

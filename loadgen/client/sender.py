@@ -31,7 +31,6 @@ _CHORES_S = 0.05
 _AHEAD_S = 0.1  # connections are kept open for the requests due within this time
 _BURST = 32  # requests sent before reading again
 _LINGER_S = 0.5  # after [DONE], for a server that does not end its reply
-_NAN = math.nan
 
 
 class Client:
@@ -224,8 +223,8 @@ def _row(exchange: Exchange, times: "array[float]", tokens: "array[int]", start_
         exchange.index,
         exchange.due_s - start_s,
         exchange.sent_s - start_s,
-        times[0] - start_s if times else _NAN,
-        times[-1] - start_s if times else _NAN,
+        times[0] - start_s if times else math.nan,
+        times[-1] - start_s if times else math.nan,
         (usage and usage.prompt_tokens) or exchange.prompt_tokens,
         (usage and usage.completion_tokens) or len(tokens),
         exchange.prompt_tokens,

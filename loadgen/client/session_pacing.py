@@ -22,12 +22,8 @@ class SessionPacer:
     """`first_turns` opens each session, and hears of it again when its last turn has ended."""
 
     def __init__(self, job: Job, sessions: Sessions, requests: Requests, first_turns: Pacer) -> None:
-        self._schedule, self._sessions, self._requests, self._first_turns = (
-            job.schedule,
-            sessions,
-            requests,
-            first_turns,
-        )
+        self._schedule, self._sessions = job.schedule, sessions
+        self._requests, self._first_turns = requests, first_turns
         self._thinking: list[tuple[float, int, bytes]] = []  # a heap of later turns: when due, index and request
         self._began_s: dict[int, float] = {}  # of each open session, by its first index
         self._start_s = self.due_s = math.inf

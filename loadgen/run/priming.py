@@ -1,21 +1,18 @@
 """Untimed requests before a run: warm a fixed prefix, and learn how the server counts the user's text."""
 
-import secrets
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
 from msgspec import structs
 
-from roofcal.calibration.specs.engines import ENGINES
 from roofcal.loadgen.client.job import Job
 from roofcal.loadgen.server.endpoint import Endpoint
-from roofcal.loadgen.server.http import Session
+from roofcal.loadgen.server.http import Session, failure_text
 from roofcal.loadgen.server.info import ServerInfo
 from roofcal.loadgen.workload.bodies import Bodies, FollowUp, Requests, as_fields
 from roofcal.loadgen.workload.own_prompts import OwnPrompts
 from roofcal.results.errors import RoofcalError
-from roofcal.results.schema.requests import error_kind
 
 _MOST_AT_ONCE = 64
 _COUNTED_PROMPTS = 16
@@ -27,25 +24,21 @@ def warm_prefix(job: Job, replicas: int) -> None:
     with ThreadPoolExecutor(min(replicas, _MOST_AT_ONCE)) as threads:
         replies = list(threads.map(lambda _: Session(job.endpoint).complete(job.dialect, body, 1), range(replicas)))
     if all(reply.error for reply in replies):
-        said = (
-            f"{error_kind(replies[0].error, replies[0].status)}: {job.endpoint.scrub(replies[0].message).rstrip('.')}"
-        )
-        fix = (
-            "If its template has no system role, use --api completions" if job.dialect.api == "chat" else "See its log"
-        )
+        said, is_chat = failure_text(job.endpoint, replies[0]), job.dialect.api == "chat"
+        fix = "If its template has no system role, use --api completions" if is_chat else "See its log"
         raise RoofcalError(f"the server did not take the prefix of --prefix-tokens ({said}). {fix}.")
 
 
 def salted(server: ServerInfo) -> ServerInfo:
     """Turn on `cache_salt` where the engine has it, so that prompts that repeat from run to run find no cache."""
-    salts = server.engine in ENGINES and ENGINES[server.engine].cache_salt
+    salts = bool(server.known_engine and server.known_engine.cache_salt)
     return structs.replace(server, dialect=structs.replace(server.dialect, cache_salt=salts))
 
 
 def counted_by_server(own: OwnPrompts, endpoint: Endpoint, server: ServerInfo) -> OwnPrompts:
     """Fit the server's token counts to the bytes of a few prompts, and of a word alone, which shows the template."""
     dialect = salted(server).dialect
-    session, bodies = Session(endpoint), Bodies(endpoint, dialect, secrets.randbits(64))
+    session, bodies = Session(endpoint), Bodies(endpoint, dialect)
 
     def count(fields: dict[str, object]) -> int:
         shortest = {name: 1 for name in ("max_completion_tokens", "min_tokens") if name in fields}

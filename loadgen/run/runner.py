@@ -1,6 +1,5 @@
 """Runs a schedule on a pool of workers, and hands on the samples as they come."""
 
-import secrets
 import signal
 import threading
 import time
@@ -14,6 +13,7 @@ from roofcal.loadgen.run.shard import Report
 from roofcal.loadgen.run.workers import LoadWorker, LocalWorker, WorkerPool
 from roofcal.loadgen.server.endpoint import Endpoint
 from roofcal.loadgen.server.info import ServerInfo
+from roofcal.loadgen.workload.bodies import new_content_seed
 from roofcal.results.schema.requests import Samples, Schedule, in_schedule_order, join_samples
 from roofcal.results.schema.runs import Stop
 
@@ -21,10 +21,6 @@ POLL_S = 0.5  # each poll holds up a client in this process for a millisecond or
 
 # Takes the seconds since the start, the new samples and the requests in flight. May give a reason to stop.
 Observer = Callable[[float, Samples, int], Stop | None]
-
-
-def new_content_seed() -> int:
-    return secrets.randbits(64)
 
 
 def run_schedule(

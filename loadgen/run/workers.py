@@ -4,7 +4,7 @@ import signal
 import subprocess
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, Protocol
 
@@ -68,11 +68,7 @@ def local_pool(workers: int) -> Iterator[WorkerPool]:
         yield [LocalWorker()]
         return
     with ExitStack() as stack:
-        pool = []
-        for _ in range(workers):
-            pool.append(child := ChildWorker())
-            stack.callback(child.close)
-        yield pool
+        yield [stack.enter_context(closing(ChildWorker())) for _ in range(workers)]
 
 
 def _serve(pipe: Connection) -> None:

@@ -51,8 +51,11 @@ def command_facts(words: Sequence[str], folder: Path = Path()) -> dict[str, str]
     listeners = front_ends or engines or others
     address = {name: value for name, value in listeners[0].items() if name in _ADDRESS_FLAGS} if listeners else {}
     settings = {name: value for name, value in engines[0].items() if name not in _ADDRESS_FLAGS} if engines else {}
-    is_remote = any(os.path.basename(word) in _ELSEWHERE for word in words)
-    return settings | (address if len(listeners) == 1 and not is_remote else {})
+    return settings | (address if len(listeners) == 1 and not _runs(words, _ELSEWHERE) else {})
+
+
+def _runs(words: Sequence[str], programs: Sequence[str]) -> bool:
+    return any(os.path.basename(word) in programs for word in words)
 
 
 def _simple_commands(words: Sequence[str]) -> Iterator[list[str]]:
@@ -95,7 +98,7 @@ def _read(words: list[str], line: CommandLine, folder: Path) -> dict[str, str] |
 def _arguments_start(words: list[str], line: CommandLine) -> int | None:
     """Finds where the server's own arguments begin. A container or an environment may be named `vllm`, too."""
     start = None
-    in_container = any(os.path.basename(word) in _CONTAINERS for word in words)
+    in_container = _runs(words, _CONTAINERS)
     for at, word in enumerate(words):
         for name, *rest in map(str.split, line.programs):
             if os.path.basename(word) == name and words[at + 1 : at + 1 + len(rest)] == rest:
@@ -154,8 +157,7 @@ def _options(words: Sequence[str], *flags: str) -> list[str]:
 def _address(wrapper: Sequence[str], default_port: int, settings: dict[str, str]) -> dict[str, str]:
     """Where the server answers, as seen from outside any container that `wrapper` starts."""
     port, host = settings.get("port", str(default_port or "")), settings.get("host")
-    in_container = any(os.path.basename(word) in _CONTAINERS for word in wrapper)
-    if in_container and "host" not in _options(wrapper, "--network", "--net"):
+    if _runs(wrapper, _CONTAINERS) and "host" not in _options(wrapper, "--network", "--net"):
         published = [text.removesuffix("/tcp").rsplit(":", 2) for text in _options(wrapper, "-p", "--publish")]
         matching = [parts for parts in published if parts[1:] and port in ("", parts[-1])]
         host, port = ["", *matching[0]][-3:-1] if len(matching) == 1 else ("", "")
@@ -166,7 +168,7 @@ def _address(wrapper: Sequence[str], default_port: int, settings: dict[str, str]
 
 def _outside_container(path: str, wrapper: Sequence[str], folder: Path) -> Path | None:
     """Where a file that the server reads lies on this machine, if it does."""
-    if not any(os.path.basename(word) in (*_CONTAINERS, "ssh", "kubectl") for word in wrapper):
+    if not _runs(wrapper, (*_CONTAINERS, "ssh", "kubectl")):
         return folder / os.path.expanduser(path)
     for outer, inner, *_ in (text.split(":") for text in _options(wrapper, "-v", "--volume") if ":" in text):
         if Path(path).is_relative_to(inner):

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from msgspec.structs import fields
+
 from roofcal.calibration.specs.engines import ENGINES
 from roofcal.calibration.specs.engines.engine import at, count
 from roofcal.calibration.specs.engines.front_ends import FRONT_ENDS, NIM
@@ -13,21 +15,11 @@ from roofcal.loadgen.server.info import PARALLELISM, ServerInfo
 from roofcal.loadgen.server.metrics import parse_reading, parse_samples, per_scheduler
 
 _TUNING = ("gpu_memory_utilization", "kv_limit_tokens", "kv_limit_bytes", "kv_limit_blocks", "eager", "no_overlap")
-_TEXTS = ("engine", "version", "root", "gpu", "dtype", "kv_dtype", "front_end", "draft_method")
-_FLAGS = ("kv_tokens_at_context", "mixed_chunk", "chunked_prefill", "prefix_caching", "speculative")
-_SIMULATED: tuple[str, ...] = (
-    "gpu",
-    "dtype",
-    "kv_dtype",
-    "tp",
-    "replicas",
-    "max_batch",
-    "max_step_tokens",
-    "kv_tokens",
-    "engine",
-)
-_SIMULATED += ("chunked_prefill", "prefix_caching", "draft_method", "draft_tokens", "draft_steps")
-_SIMULATED += ("workers", "prefill_workers", "prefill_tp", "prefill_ep", "prefill_attention_dp")
+_TYPES = {field.name: field.type for field in fields(ServerInfo)}
+# What the simulated server adds to its entry in /v1/models.
+_SIMULATED = {"gpu", "dtype", "kv_dtype", "engine", "tp", "replicas", "max_batch", "max_step_tokens", "kv_tokens"}
+_SIMULATED |= {"chunked_prefill", "prefix_caching", "draft_method", "draft_tokens", "draft_steps", *PARALLELISM}
+_SIMULATED |= {"workers", "prefill_workers", "prefill_tp", "prefill_ep", "prefill_attention_dp"}
 
 
 @dataclass(frozen=True)
@@ -73,7 +65,7 @@ def discover(session: Session, server: ServerInfo, listing: Mapping[str, Any]) -
         "context_tokens": listing.get("max_model_len") or listing.get("context_window") or at(listing, "meta", "n_ctx"),
         "parameters": at(listing, "meta", "n_params"),
     }
-    from_listing = {name: listing.get(name) for name in (*_SIMULATED, *PARALLELISM)} if server.simulated else {}
+    from_listing = {name: listing.get(name) for name in _SIMULATED} if server.simulated else {}
     for facts in (common, settings, front, from_listing):
         for name, fact in facts.items():
             if (value := _checked(name, fact)) is not None:
@@ -107,8 +99,8 @@ def _checked(name: str, fact: Any) -> str | int | bool | None:
     text = str(fact).removeprefix("torch.")
     if not isinstance(fact, str | int | float) or text in ("", "None", "auto"):
         return None
-    if name in _TEXTS:
+    if _TYPES.get(name) == str | None:
         return text
-    if name in _FLAGS:
+    if _TYPES.get(name) in (bool, bool | None):
         return {"true": True, "false": False}.get(text.lower())
     return count(fact)

@@ -1,20 +1,18 @@
 """Finds out, once, how to ask a server. A few requests of four tokens show what it accepts and what it honours."""
 
-import secrets
 import time
 from typing import Any
 
 from msgspec.structs import replace
 
-from roofcal.calibration.specs.engines import ENGINES
 from roofcal.loadgen.client.reply import Reply, body_message
 from roofcal.loadgen.server.discovery import discover
 from roofcal.loadgen.server.endpoint import Endpoint
-from roofcal.loadgen.server.http import Session, as_object
+from roofcal.loadgen.server.http import Session, as_object, failure_text
 from roofcal.loadgen.server.info import Dialect, ServerInfo
 from roofcal.loadgen.workload.bodies import HIGHEST_ID, Bodies
 from roofcal.results.errors import InputError, RoofcalError, did_you_mean
-from roofcal.results.schema.requests import Outcome, error_kind
+from roofcal.results.schema.requests import Outcome
 
 _OUTPUT_TOKENS = 4
 _SHORT, _LONG = 8, 136  # words in the two prompts that show how text is counted
@@ -37,14 +35,14 @@ def probe(
     listing, versioned = _choose_model(session, model_hint)
     server = ServerInfo(dialect=Dialect(model=listing["id"], api=endpoint.api or "completions", versioned=versioned))
     discover(session, server, listing)
-    wanted = ["usage", "continuous_usage", "ignore_eos"]
+    engine, wanted = server.known_engine, ["usage", "continuous_usage", "ignore_eos"]
     if not (own_prompts or history):
         wanted.append("token_ids")
-    elif own_prompts and server.engine in ENGINES and ENGINES[server.engine].cache_salt:
+    elif own_prompts and engine and engine.cache_salt:
         wanted.append("cache_salt")  # the user's prompts repeat from run to run, and must not find each other
     reply = _negotiate(session, server, wanted)
     reply = _secure_length(session, server, reply)
-    if server.engine in ENGINES and ENGINES[server.engine].metrics.after_first_request:
+    if engine and engine.metrics.after_first_request:
         discover(session, server, listing)
     server.reports_usage = reply.usage is not None
     server.counts_each_chunk = len(reply.counts) == len(reply.times) > 1
@@ -92,12 +90,11 @@ def _listed(body: bytes) -> dict[str, dict[str, Any]]:
 def _pick(
     endpoint: Endpoint, status: int, body: bytes, listed: dict[str, dict[str, Any]], hint: str | None
 ) -> dict[str, Any]:
-    if not endpoint.served_model:  # a gateway may allow a model, and not the list of them
-        _require_access(endpoint, status)
-    if name := endpoint.served_model:
+    if name := endpoint.served_model:  # a gateway may allow a model, and not the list of them
         if listed and name not in listed:
             raise InputError(f"{endpoint.url} does not serve {name!r}. {endpoint.scrub(did_you_mean(name, listed))}")
         return listed.get(name, {"id": name})
+    _require_access(endpoint, status)
     if not listed:
         if status >= 500:
             said = endpoint.scrub(body_message(body)).rstrip(".")
@@ -126,7 +123,7 @@ def _require_access(endpoint: Endpoint, status: int) -> None:
 def _ask(session: Session, dialect: Dialect, symbols: int = _SHORT) -> Reply:
     """Sends one short request. A fault that may pass is tried again, so that it is not taken for a refusal."""
     for _ in range(_TRIES):
-        bodies = Bodies(session.endpoint, dialect, secrets.randbits(64))
+        bodies = Bodies(session.endpoint, dialect)
         highest = b"%d," % HIGHEST_ID if dialect.token_ids else b" word"
         body = bodies.synthetic(bodies.content.segment(0, symbols - 1) + highest, _OUTPUT_TOKENS)
         reply = _complete_patiently(session, dialect, body, _OUTPUT_TOKENS)
@@ -194,7 +191,7 @@ def _plainest(session: Session, server: ServerInfo) -> Reply:
 
 
 def _unusable(endpoint: Endpoint, reply: Reply) -> RoofcalError:
-    said = f"{error_kind(reply.error, reply.status)}: {endpoint.scrub(reply.message).rstrip('.')}"
+    said = failure_text(endpoint, reply)
     if not _refused(reply):
         return RoofcalError(f"no request to {endpoint.url} succeeded ({said}). See the server's log.")
     suspect = "--extra-body" if endpoint.extra_body else "the URL, --api and --served-model"
@@ -232,7 +229,7 @@ def _measure_prompts(session: Session, server: ServerInfo, reply: Reply) -> None
 def _measure_turn(session: Session, server: ServerInfo) -> None:
     """Measures how many tokens the chat template adds for each later turn."""
     dialect = server.dialect
-    bodies = Bodies(session.endpoint, dialect, secrets.randbits(64))
+    bodies = Bodies(session.endpoint, dialect)
     first, reply, second = (bodies.content.segment(key, _SHORT) for key in range(3))
     body = bodies.of_transcript(bodies.continued(bodies.opening(first), reply.decode(), second), _OUTPUT_TOKENS)
     if (usage := _complete_patiently(session, dialect, body, _OUTPUT_TOKENS).usage) and usage.prompt_tokens:
@@ -262,13 +259,13 @@ def hidden_prompt_limit(endpoint: Endpoint, server: ServerInfo, tokens: int) -> 
 
     Its limit may be lower than it reports: without chunked prefill, TensorRT-LLM takes only what fits one step.
     """
-    engine = ENGINES.get(server.engine or "")
+    engine = server.known_engine
     if server.context_tokens and (server.chunked_prefill or (engine and engine.tells_prompt_limit)):
         return None
     tokens = min(tokens, int(0.98 * server.context_tokens)) if server.context_tokens else tokens
     session, accepted, refused, trial = Session(endpoint), 0, tokens + 1, tokens
     while refused - accepted > max(1, accepted // 100):
-        bodies = Bodies(endpoint, server.dialect, secrets.randbits(64))
+        bodies = Bodies(endpoint, server.dialect)
         body = bodies.synthetic(bodies.content.segment(0, bodies.symbols(trial)), 1)
         reply = _complete_patiently(session, server.dialect, body, 1)
         if _refused(reply) or reply.error == Outcome.STREAM_ERROR:

@@ -14,7 +14,7 @@ from roofcal.loadgen.client.reply import Reply
 from roofcal.loadgen.server.endpoint import STREAM_HEADERS, Endpoint
 from roofcal.loadgen.server.info import Dialect
 from roofcal.results.errors import InputError
-from roofcal.results.schema.requests import Outcome
+from roofcal.results.schema.requests import Outcome, error_kind
 
 MAX_PAGE_BYTES = 16 << 20
 
@@ -102,6 +102,11 @@ def _until(deadline_s: float, pieces: Iterator[bytes]) -> Iterator[bytes]:
         if time.monotonic() > deadline_s:
             raise httpx.ReadTimeout("timed out")
         yield piece
+
+
+def failure_text(endpoint: Endpoint, reply: Reply) -> str:
+    """Describe a failed reply for a message, as `http_400: what the server said`."""
+    return f"{error_kind(reply.error, reply.status)}: {endpoint.scrub(reply.message).rstrip('.')}"
 
 
 def as_object(text: str | bytes) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from roofcal.calibration.specs.engines import ENGINES
+from roofcal.calibration.specs.engines.engine import Engine
 from roofcal.loadgen.server.endpoint import ROUTES, Api
 from roofcal.results.schema.conditions import Conditions, detected, unknown
 
@@ -79,6 +80,10 @@ class ServerInfo(Struct, kw_only=True):
     def served_model(self) -> str:
         return self.dialect.model
 
+    @property
+    def known_engine(self) -> Engine | None:
+        return ENGINES.get(self.engine or "")
+
 
 _REPORTED = (
     "root",
@@ -91,7 +96,7 @@ _REPORTED = (
     "speculative",
 )
 PARALLELISM = {"ep": "expert parallelism", "attention_dp": "DP attention", "pp": "pipeline parallelism"}
-_REPORTED_IF_ANY = ("front_end", "workers", "prefill_workers")
+_ROUTING = ("front_end", "workers", "prefill_workers")
 _DRAFT = ("draft_method", "draft_tokens", "draft_steps")
 
 
@@ -109,8 +114,8 @@ def server_conditions(server: ServerInfo) -> Conditions:
         "server.counts_each_chunk": server.counts_each_chunk,
         "server.rejected_fields": ", ".join(server.rejected) or "none",
     } | {f"server.{name}": getattr(server, name) for name in _REPORTED}
-    facts |= {f"server.{name}": fact for name in _REPORTED_IF_ANY if (fact := getattr(server, name))}
-    facts |= {f"server.{name}": fact for name in _DRAFT if server.draft_method and (fact := getattr(server, name))}
+    optional = _ROUTING + (_DRAFT if server.draft_method else ())
+    facts |= {f"server.{name}": fact for name in optional if (fact := getattr(server, name))}
     facts |= {f"server.{name}": size for name in PARALLELISM if (size := getattr(server, name) or 1) > 1}
     found = {
         key: unknown("the server does not tell") if fact is None else detected(fact) for key, fact in facts.items()
@@ -121,5 +126,5 @@ def server_conditions(server: ServerInfo) -> Conditions:
 def _why_no_metrics(server: ServerInfo) -> str:
     if (server.workers or 1) > 1:
         return "the router shows those of one worker only"
-    needs = ENGINES[server.engine].metrics.needs if server.engine in ENGINES else ""
+    needs = server.known_engine and server.known_engine.metrics.needs
     return f"the server has none unless started with {needs}" if needs else "the server offers none"

@@ -1,6 +1,7 @@
 """Build the bytes of each request. A synthetic prompt is a few unique tokens, then a slice of one random pool."""
 
 import random
+import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -59,9 +60,15 @@ OwnPrompt = str | list[dict[str, Any]] | dict[str, Any] | FollowUp
 
 
 def as_fields(prompt: OwnPrompt) -> dict[str, Any]:
+    """Convert a prompt of any form to a request's fields."""
     if isinstance(prompt, FollowUp):
         return prompt.fields | {"messages": prompt.messages}
     return prompt if isinstance(prompt, dict) else {"prompt" if isinstance(prompt, str) else "messages": prompt}
+
+
+def new_content_seed() -> int:
+    """Draw a seed for prompts that no server has cached."""
+    return secrets.randbits(64)
 
 
 @cache
@@ -96,8 +103,8 @@ class Content:
 class Bodies:
     """Builds the JSON of a request, in the server's dialect."""
 
-    def __init__(self, endpoint: Endpoint, dialect: Dialect, seed: int) -> None:
-        self.dialect = dialect
+    def __init__(self, endpoint: Endpoint, dialect: Dialect, seed: int | None = None) -> None:
+        self.dialect, seed = dialect, new_content_seed() if seed is None else seed
         self.content = Content(seed, dialect.token_ids)
         fields: dict[str, Any] = {"model": dialect.model, "stream": True}
         if dialect.usage:
@@ -134,9 +141,11 @@ class Bodies:
 
     def of_transcript(self, transcript: bytes, output_tokens: int) -> bytes:
         if self.dialect.token_ids:
-            return self._body(b'"prompt":[%s]' % transcript[:-1], output_tokens)
-        form = b'"messages":[%s]' if self.dialect.api == "chat" else b'"prompt":"%s"'
-        return self._body(form % transcript, output_tokens)
+            prompt = b'"prompt":[%s]' % transcript[:-1]
+        else:
+            prompt = (b'"messages":[%s]' if self.dialect.api == "chat" else b'"prompt":"%s"') % transcript
+        least = b',"min_tokens":%d' % output_tokens if self._least else b""
+        return b"%s%s%d%s,%s}" % (self._open, self._limit, output_tokens, least, prompt)
 
     def own(self, prompt: OwnPrompt, output_tokens: int) -> bytes:
         """Build the request for one of the user's prompts. Its own fields override ours and those of --extra-body."""
@@ -146,10 +155,6 @@ class Bodies:
         if self.dialect.api == "chat" and "messages" not in given:
             body["messages"] = [{"role": "user", "content": body.pop("prompt")}]
         return msgspec.json.encode(body)
-
-    def _body(self, prompt: bytes, output_tokens: int) -> bytes:
-        least = b',"min_tokens":%d' % output_tokens if self._least else b""
-        return b"%s%s%d%s,%s}" % (self._open, self._limit, output_tokens, least, prompt)
 
 
 class Requests:

@@ -7,10 +7,9 @@ import numpy as np
 
 from roofcal.loadgen.workload.lengths import MOST_TOKENS, Lengths
 from roofcal.loadgen.workload.own_prompts import TOKENS_A_BYTE, OwnPrompts
-from roofcal.loadgen.workload.schedules import CYCLE, MOST_REQUESTS, at_rate, closed_loop, faster, open_loop, ramped
+from roofcal.loadgen.workload.schedules import CYCLE, at_rate, closed_loop, faster, limit_requests, open_loop, ramped
 from roofcal.loadgen.workload.sessions import Turns, think_times_s, whole_prompts, with_turns
 from roofcal.loadgen.workload.traces import Trace
-from roofcal.results.errors import InputError
 from roofcal.results.schema.findings import Notice
 from roofcal.results.schema.requests import Schedule
 from roofcal.results.schema.runs import Ramp
@@ -108,24 +107,22 @@ class WorkloadSpec:
 
     def _with_own_prompts(self, arrivals: Schedule, own: OwnPrompts) -> Schedule:
         """Start one of the file's sessions at each arrival. Prompt lengths are estimated from the text."""
-        if len(arrivals) * len(own.rows) / own.rows.arrivals > MOST_REQUESTS:
-            raise InputError(f"the run would hold over {MOST_REQUESTS:,} requests. Give fewer --requests.")
-        rows = own.rows.repeated(arrivals.arrival_s)
+        limit_requests(len(arrivals) * len(own.rows) / own.rows.arrivals, "Give fewer --requests.")
+        rows = faster(own.rows, self.time_scale).repeated(arrivals.arrival_s)
         count, outputs = len(rows), rows.output_tokens
-        others = [
+        fallbacks = [  # for a request whose output length is still 0, in order
             arrivals.output_tokens if self.trace and count == len(arrivals) else 0,
             np.ceil(np.resize(own.reply_bytes, count) * TOKENS_A_BYTE) if self.like_given_replies else 0,
             self.output.draw(count, np.random.default_rng([self.seed, 2])),
         ]
-        for other in others:
-            outputs = np.where(outputs, outputs, other).astype(np.int32)
+        for fallback in fallbacks:
+            outputs = np.where(outputs, outputs, fallback).astype(np.int32)
         prompts = np.rint(rows.prompt_tokens * own.tokens_a_byte + own.template_tokens).clip(1, MOST_TOKENS)
         prompts = prompts.astype(np.int32)
         if sessions := rows.sessions:
             prompts = whole_prompts(prompts, outputs, sessions.carries_history)
-            given_s, scale = sessions.think_s / self.time_scale, self.time_scale
-            think_s = np.where(np.isnan(given_s), think_times_s(self.think_ms, count, self.seed), given_s)
-            sessions = replace(sessions, think_s=think_s, not_before_s=sessions.not_before_s / scale)
+            drawn_s = think_times_s(self.think_ms, count, self.seed)
+            sessions = replace(sessions, think_s=np.where(np.isnan(sessions.think_s), drawn_s, sessions.think_s))
         return replace(
             arrivals, arrival_s=rows.arrival_s, prompt_tokens=prompts, output_tokens=outputs, sessions=sessions
         )

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from pathlib import Path
 
 import msgspec
@@ -87,8 +88,7 @@ def read_prompts(
     order, counts, time_s = group_turns(np.array(sessions), times.arrival_s() if times else np.zeros(len(rows)))
     timed_rows = zip(order.tolist(), time_s.tolist(), strict=True)
     conversations = (
-        [(turn, at_s) for _, (place, at_s) in zip(range(count), timed_rows, strict=False) for turn in rows[place]]
-        for count in counts.tolist()
+        [(turn, at_s) for place, at_s in islice(timed_rows, count) for turn in rows[place]] for count in counts.tolist()
     )
     own = _assemble((turns[:most_turns] for turns in conversations), is_timed=times is not None)
     if "timestamp" in table and not times:

@@ -75,7 +75,7 @@ class RowReader:
         self._drop(fields, _NEVER_SENT)
         self.sent |= dict.fromkeys(fields)
         for turn in turns:
-            turn.fields = fields | turn.fields if turn.fields else fields
+            turn.fields = fields | turn.fields if turn.fields else fields  # shared, to save memory
         return turns
 
     def _request(self, row: Row, fields: dict[str, Any], limit: int) -> list[GivenTurn]:

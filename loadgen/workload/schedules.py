@@ -12,8 +12,12 @@ from roofcal.results.schema.requests import Schedule
 from roofcal.results.schema.runs import Ramp
 
 MOST_REQUESTS = 100_000_000
-
 CYCLE = 100_000  # lengths that a closed loop of unknown count goes round
+
+
+def limit_requests(count: float, fix: str) -> None:
+    if count > MOST_REQUESTS:
+        raise InputError(f"the run would hold over {MOST_REQUESTS:,} requests. {fix}")
 
 
 def open_loop(
@@ -31,8 +35,7 @@ def open_loop(
     The first request is due at 0, and at an infinite rate all are. The run ends at whichever limit comes first.
     """
     expected = min(requests or math.inf, rate * (duration_s or math.inf))
-    if expected > MOST_REQUESTS:
-        raise InputError(f"the run would hold over {MOST_REQUESTS:,} requests. Give a lower --requests or --duration.")
+    limit_requests(expected, "Give a lower --requests or --duration.")
     count = int(min(requests or math.inf, expected + 10 * math.sqrt(expected / burstiness) + 10 / burstiness + 2))
     arrival_s = _arrivals(rate, min(count, MOST_REQUESTS), burstiness, seed)
     if duration_s is not None:

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from roofcal.loadgen.workload.lengths import MOST_TOKENS, Lengths
-from roofcal.loadgen.workload.schedules import MOST_REQUESTS
+from roofcal.loadgen.workload.schedules import limit_requests
 from roofcal.results.errors import InputError
 from roofcal.results.schema.requests import Schedule, Sessions
 
@@ -27,8 +27,8 @@ class Turns:
 def with_turns(first: Schedule, turns: Turns, output: Lengths, seed: int) -> Schedule:
     """Make each request the first turn of a session. One seed gives the same sessions at any rate."""
     counts = turns.count.draw(len(first), np.random.default_rng([seed, 3]))
-    if (total := int(counts.sum(dtype=np.int64))) > MOST_REQUESTS:
-        raise InputError(f"the run would hold over {MOST_REQUESTS:,} requests. Give fewer --turns or --requests.")
+    total = int(counts.sum(dtype=np.int64))
+    limit_requests(total, "Give fewer --turns or --requests.")
     outputs = output.draw(total, np.random.default_rng([seed, 2]))
     prompts, turn, added_draws = np.empty(total, np.int32), np.empty(total, np.uint16), np.random.default_rng([seed, 4])
     rows = slice(0, 0)
@@ -74,9 +74,14 @@ def whole_prompts(
     return reached.astype(np.int32)
 
 
+def request_s(schedule: Schedule, ttft_s: float, tpot_s: float) -> float:
+    """Estimate how long a request lasts on average, on a server with these latencies."""
+    return ttft_s + tpot_s * float(schedule.output_tokens[:10_000].mean())
+
+
 def session_s(schedule: Schedule, ttft_s: float, tpot_s: float) -> float:
     """Estimate how long a session lasts on average, think times included, on a server with these latencies."""
-    busy_s = (ttft_s + tpot_s * float(schedule.output_tokens[:10_000].mean())) * len(schedule) / schedule.arrivals
+    busy_s = request_s(schedule, ttft_s, tpot_s) * len(schedule) / schedule.arrivals
     if not (sessions := schedule.sessions):
         return busy_s
     thinking_s = float(sessions.think_s[sessions.turn > 0].sum()) / schedule.arrivals

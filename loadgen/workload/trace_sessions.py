@@ -72,12 +72,10 @@ class TraceSessions:
         looks_whole, named_added = holds_history[later].mean() > 0.5, fold(title) in _ADDED_NAMES
         if self._has_parents or (looks_whole and not named_added):
             return lengths, holds_history
-        if looks_whole and fold(title) == "inputlength":
-            fix = "If it is the whole prompt, name it prompt_tokens."
-        elif not named_added:
+        assumed = f"The trace's {title} was read as what each turn adds to its session's history."
+        if not named_added:
             fix = "It is too short to hold the history. Name it new_tokens to confirm that."
-        else:
-            return whole_prompts(lengths, schedule.output_tokens, later), later
-        message = f"The trace's {title} was read as what each turn adds to its session's history. {fix}"
-        notices.append(Notice("trace_assumed", message))
+            notices.append(Notice("trace_assumed", f"{assumed} {fix}"))
+        elif looks_whole and fold(title) == "inputlength":
+            notices.append(Notice("trace_assumed", f"{assumed} If it is the whole prompt, name it prompt_tokens."))
         return whole_prompts(lengths, schedule.output_tokens, later), later

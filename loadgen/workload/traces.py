@@ -3,6 +3,7 @@
 import io
 import zipfile
 from array import array
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 
@@ -61,8 +62,7 @@ def load_trace(path: Path, time_unit: str | None = None) -> Trace:
     if not prompts:
         raise InputError(f"{path} holds no request with a prompt and an output. Add a row for each request.")
     arrival_s, notices = times.arrival_s(), times.notices
-    lengths = (np.asarray(values, np.int32) for values in (prompts, outputs))
-    rows = Schedule(arrival_s, next(lengths), next(lengths), prefixes=blocks.prefixes(prompts, notices))
+    rows = Schedule(arrival_s, np.asarray(prompts), np.asarray(outputs), prefixes=blocks.prefixes(prompts, notices))
     # Ties go by their lengths, so that the order of the rows does not matter.
     schedule = (sessions and sessions.arrange(rows, notices)) or rows.take(np.lexsort((outputs, prompts, times.values)))
     if skipped:
@@ -91,10 +91,8 @@ class _Blocks:
     def add(self, row: Row) -> None:
         ids = row.value("hash_ids")
         if not isinstance(ids, list):
-            try:
+            with suppress(InputError):
                 ids = parse_json(row.text("hash_ids") or "[]", "hash_ids")
-            except InputError:
-                ids = None
         if not isinstance(ids, list) or not all(type(one) in (int, float, str) for one in ids):
             raise row.error("hash_ids is not a list of block ids. Write it like [0, 1, 7].")
         self._blocks.extend(self._numbers.setdefault(one, len(self._numbers)) for one in ids)
