@@ -10,7 +10,7 @@ import numpy as np
 from roofcal.harness.flags.measure import LoadOptions
 from roofcal.loadgen.workload.description import WorkloadSpec
 from roofcal.loadgen.workload.lengths import Lengths, fixed
-from roofcal.loadgen.workload.own_prompts import TOKENS_A_BYTE, OwnPrompts, holds_prompts, read_prompts
+from roofcal.loadgen.workload.own_prompts import TOKENS_PER_BYTE, OwnPrompts, holds_prompts, read_prompts
 from roofcal.loadgen.workload.schedules import faster, first_part
 from roofcal.loadgen.workload.sessions import Turns
 from roofcal.loadgen.workload.traces import Trace, load_trace, read_stored_trace
@@ -35,11 +35,11 @@ _ARRIVAL_FLAGS = ("rate", "ramp", "arrivals", "burstiness")
 def read_workload(
     options: LoadOptions, earlier: Stored | None = None, lengths: tuple[int, int] = LOAD_LENGTHS
 ) -> WorkloadSpec:
-    """Build the workload, or again that of an `earlier` record. `lengths` stand in for flags that were left out."""
+    """Build the workload, or rebuild that of an `earlier` record. `lengths` are the default prompt and output."""
     scenario = _scenario(options)
     _refuse_conflicts(options, scenario)
     trace, own = _read_files(options, scenario, earlier)
-    _refuse_idle_flags(options, trace, own)
+    _refuse_unused_flags(options, trace, own)
     requests, duration_s, warmup_s = options.requests, options.duration, options.warmup
     sized = bool(requests or duration_s)
     if not (sized or trace or options.ramp):
@@ -59,7 +59,7 @@ def read_workload(
         warmup_s=warmup_s,
         prompt=options.prompt_tokens or fixed(options.prefix_tokens + lengths[0]),
         output=options.output_tokens or fixed(lengths[1]),
-        like_given_replies=bool(own and own.reply_bytes.any() and not options.output_tokens),
+        match_given_replies=bool(own and own.reply_bytes.any() and not options.output_tokens),
         shared_prefix=options.shared_prefix,
         prefix_tokens=options.prefix_tokens,
         turns=None if own else _turns(options),
@@ -82,7 +82,7 @@ def _at_once(options: LoadOptions) -> bool:
 
 
 def _refuse_conflicts(options: LoadOptions, scenario: str) -> None:
-    """Refuse a flag that would have no effect, so that no one believes that it had."""
+    """Refuse a flag that another flag would leave without effect."""
     timing = (*_ARRIVAL_FLAGS, "trace", "find_max_rate")
     # A search may start a trace from a --rate, which is the first of the arrival flags.
     set_by_trace = (*(_ARRIVAL_FLAGS[1:] if options.find_max_rate else _ARRIVAL_FLAGS), "prompt_tokens", "turn_tokens")
@@ -112,8 +112,8 @@ def _refuse(options: LoadOptions, names: tuple[str, ...], cause: str) -> None:
         raise InputError(f"{flag} does not go with {cause}. Leave one of them out.")
 
 
-def _refuse_idle_flags(options: LoadOptions, trace: Trace | None, own: OwnPrompts | None) -> None:
-    """Refuse the flags that have no effect on what the files turned out to hold."""
+def _refuse_unused_flags(options: LoadOptions, trace: Trace | None, own: OwnPrompts | None) -> None:
+    """Refuse a flag that has no effect on this trace or prompt file."""
     if own:
         cause = "--prompts" if options.prompts else "a trace of text"
         _refuse(options, ("prompt_tokens", "turn_tokens", "shared_prefix", "prefix_tokens", "fit_context"), cause)
@@ -235,10 +235,9 @@ def _check_length_of_runs(workload: WorkloadSpec) -> None:
 def _notices(workload: WorkloadSpec) -> list[Notice]:
     """List what was left out of the user's files, or assumed."""
     notices = [notice for source in (workload.trace, workload.own) if source for notice in source.notices]
-    if workload.like_given_replies:
-        message = (
-            f"Replies are as long as the file's own, at {1 / TOKENS_A_BYTE:g} bytes per token, where no length is set."
-        )
+    if workload.match_given_replies:
+        assumed = f"{1 / TOKENS_PER_BYTE:g} bytes per token"
+        message = f"Replies are as long as the file's own, at {assumed}, where no length is set."
         notices.append(Notice("lengths_estimated", f"{message} --output-tokens sets one."))
     if prefix := workload.prefix_tokens:
         sample = replace(workload, turns=None).sample(2000)
@@ -254,12 +253,12 @@ def _notices(workload: WorkloadSpec) -> list[Notice]:
 
 
 def workload_conditions(workload: WorkloadSpec, options: LoadOptions) -> Conditions:
-    """List what decides whether two records did the same work."""
+    """List the conditions that show whether two records ran the same workload."""
     trace, own, turns, ramp = workload.trace, workload.own, workload.turns, workload.ramp
     prompt, output = _stated(workload.prompt), _stated(workload.output)
     if own:
         prompt = "own prompts"
-        output = prompt if workload.like_given_replies or own.rows.output_tokens.any() else output
+        output = prompt if workload.match_given_replies or own.rows.output_tokens.any() else output
     elif trace:
         prompt = output = "trace"
     facts: dict[str, Scalar | None] = {

@@ -25,7 +25,7 @@ _FOLDER_NAME = re.compile(r"\w[\w.-]{0,99}", re.ASCII)
 
 
 def holds_records(path: Path) -> bool:
-    """Tell roofcal's records from another tool's result file."""
+    """Say whether a path holds roofcal's records, and not another tool's result."""
     return path.is_dir() or path.name in (MANIFEST, REPORT) or path.name.lower().endswith(_PACKED)
 
 
@@ -45,7 +45,7 @@ def import_records(paths: Sequence[Path], archive: Path) -> list[tuple[Stored, b
         imported = []
         for name, stored in staged.items():
             if is_new := not (archive / name).exists():
-                # No checksum covers the report, so it is drawn here.
+                # No checksum covers the report, so it is rendered again here.
                 (stored.folder / REPORT).write_bytes(record_report(stored.record).encode(errors="replace"))
                 stored.folder.rename(archive / name)
             imported.append((Stored(stored.record, archive / name), is_new))

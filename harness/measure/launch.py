@@ -20,7 +20,7 @@ from roofcal.loadgen.server.http import Session, as_object
 from roofcal.results.errors import InputError, RoofcalError
 from roofcal.results.store.redact import REDACTED, withheld
 
-_SHORTEST_SECRET = 7  # striking shorter words would leave an error unreadable
+_SHORTEST_SECRET = 7  # redacting shorter words would leave an error unreadable
 _ASSIGNMENT = re.compile(r"\w+=")
 _DETACHED = re.compile(r"\b(docker|podman|nerdctl)\s[^;&|\n]*?\s(-[it]*d[it]*|--detach)(\s|$)")
 _ERROR_LINE = re.compile(r"error|exception|fatal|not found", re.IGNORECASE)
@@ -34,7 +34,7 @@ def words_of(command: str) -> list[str]:
 
 
 def check_launch(command: str, endpoint: Endpoint) -> None:
-    """Refuses a command that is bound to fail, before any time is spent on the kernels."""
+    """Refuse a command that is bound to fail, before any time is spent on the kernels."""
     program = next((word for word in words_of(command) if not _ASSIGNMENT.match(word)), "")
     sets_path = any(word.startswith("PATH=") for word in words_of(command))
     if not sets_path and not re.search(r"[$`({]", program):
@@ -53,7 +53,7 @@ def check_launch(command: str, endpoint: Endpoint) -> None:
 
 @contextmanager
 def launched(command: str, endpoint: Endpoint, timeout_s: float, progress: Progress) -> Iterator[None]:
-    """Runs the server for the length of the block. Its log may hold secrets, so it is saved only on a failure."""
+    """Run the server for the length of the block. Its log may hold secrets, so it is saved only on a failure."""
     with tempfile.TemporaryFile() as log:
         server = subprocess.Popen(
             [sys.executable, "-P", supervisor.__file__, command],
@@ -66,7 +66,7 @@ def launched(command: str, endpoint: Endpoint, timeout_s: float, progress: Progr
             _wait_until_ready(server, endpoint, timeout_s, progress)
             yield
         except RoofcalError as error:
-            said = _last_words(log, command, endpoint) if server.poll() is not None else ""
+            said = _last_error_line(log, command, endpoint) if server.poll() is not None else ""
             raise type(error)(str(error), f"{said}The server's log is {_save(log)}.") from None
         finally:
             _stop(server, progress)
@@ -94,7 +94,7 @@ def _wait_until_ready(
 
 
 def _not_ready(session: Session) -> str | None:
-    """Says what the server still lacks. Any other fault, such as a wrong key, is for the handshake to explain."""
+    """Say why the server is not ready, or None if it is. The handshake reports other faults, such as a wrong key."""
     try:
         status, body = session.get("/v1/models", 5)
         if status >= 500 or session.get("/health", 5)[0] >= 500:
@@ -105,7 +105,7 @@ def _not_ready(session: Session) -> str | None:
     return "lists no model" if status == 200 and as_object(body).get("data") == [] else None
 
 
-def _last_words(log: IO[bytes], command: str, endpoint: Endpoint) -> str:
+def _last_error_line(log: IO[bytes], command: str, endpoint: Endpoint) -> str:
     log.seek(max(0, log.seek(0, os.SEEK_END) - 16_384))
     lines = [line for line in log.read().decode(errors="replace").splitlines() if line.strip()]
     if not lines:

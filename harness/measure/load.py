@@ -44,7 +44,7 @@ from roofcal.results.store.redact import REDACTED, redact_body, redact_header, r
 Repeated = TypeVar("Repeated", bound=LoadOptions)
 
 _SPARE_FILES = 32
-_MOST_LOCAL_WORKERS_A_CORE = 4
+_MOST_LOCAL_WORKERS_PER_CORE = 4
 
 
 class Interrupted(KeyboardInterrupt):
@@ -91,7 +91,7 @@ def run_load(
 
 
 def rerun_load(stored: Stored, given: RerunOptions, progress: Progress = silent, command: Sequence[str] = ()) -> Record:
-    """The same test from its record. A record may be anyone's, so it does not pick a Ray cluster."""
+    """Repeat a record's load test. A record is untrusted, so it does not pick the Ray cluster."""
     record = stored.record
     options = repeated_options(LoadOptions, record, given, ray=given.ray)
     if record.options.get("ray") and not given.ray:
@@ -100,7 +100,7 @@ def rerun_load(stored: Stored, given: RerunOptions, progress: Progress = silent,
 
 
 def repeated_options(kind: type[Repeated], record: Record, given: RerunOptions, **changes: object) -> Repeated:
-    """A record's options, with the secrets that it left out. It may be anyone's, so it never picks the key to send."""
+    """Rebuild a record's options, with its secrets from `given`. A record is untrusted, so it never picks the key."""
     changes |= {"url": given.url or record.options.get("url"), "archive": given.archive}
     try:
         options = kind.from_record(record.options, **changes)
@@ -110,7 +110,7 @@ def repeated_options(kind: type[Repeated], record: Record, given: RerunOptions, 
         names = ", ".join(header.partition(":")[0] for header in options.headers)
         raise InputError(f"{record.id} was run with headers ({names}), whose values are not stored. Add --header.")
     body = (options.extra_body or {}) | (given.extra_body or {})
-    if given.extra_body:  # a field whose very name was withheld cannot be asked for by it
+    if given.extra_body:  # a field whose name was redacted cannot be given again by that name
         body.pop(REDACTED, None)
     if withheld := [name for name, value in body.items() if REDACTED in f"{name}{value}"]:
         fields = ", ".join(withheld)
@@ -141,7 +141,7 @@ def endpoint_for(options: LoadOptions, url: str, workload: WorkloadSpec) -> Endp
 
 
 def without_secrets(options: LoadOptions, endpoint: Endpoint, workload: WorkloadSpec) -> dict[str, Any]:
-    """The options as a record keeps them."""
+    """Return the options as a record stores them, with secrets redacted."""
     stored = options.stored()
     cleaned = {
         "url": endpoint.url,
@@ -162,8 +162,8 @@ def worker_pool(options: LoadOptions) -> AbstractContextManager[WorkerPool]:
 
         return ray_pool(options.ray, options.workers)
     workers, cores = options.workers or 1, usable_cores()
-    if workers > _MOST_LOCAL_WORKERS_A_CORE * cores:
-        raise InputError(f"--workers {workers} would only make {cores} cores lag. Give fewer, or use --ray.")
+    if workers > _MOST_LOCAL_WORKERS_PER_CORE * cores:
+        raise InputError(f"--workers {workers} is too many for {cores} cores. Give fewer, or use --ray.")
     return local_pool(workers)
 
 
@@ -199,7 +199,7 @@ class _LoadTest:
                 overloaded = rate
 
     def _prepare(self, rate: float | None, concurrency: int | None) -> None:
-        """Finds a limit on prompts that the server does not report, and keeps our probing out of a rate limit."""
+        """Find a limit on prompts that the server does not report, and pause so that probing trips no rate limit."""
         endpoint, server = self.target.endpoint, self.target.server
         if self.options.fit_context and not self.workload.own:
             longest = int(self.workload.schedule(rate, concurrency).prompt_tokens.max())
@@ -233,7 +233,7 @@ class _LoadTest:
 
     def _measure(self, workload: WorkloadSpec, rate: float | None, concurrency: int | None) -> Run:
         options, schedule = self.options, self._schedule(workload, rate, concurrency)
-        if options.find_max_rate and rate:  # all trials share one seed, so its luck would go into the answer
+        if options.find_max_rate and rate:  # all trials share one seed, so its sampling error would bias the result
             schedule = at_rate(schedule, rate)
         elif workload.trace:
             rate = schedule.rate
@@ -317,7 +317,7 @@ class _LoadTest:
 
 
 def _require_files(target: Target, schedule: Schedule) -> None:
-    """Each stream takes a file descriptor. The limit is raised where it can be."""
+    """Raise the limit on open files, and refuse a load with more streams than it allows."""
     server, span_s = target.server, float(schedule.arrival_s[-1])
     share = min(request_s(schedule, server.idle_ttft_s, server.idle_tpot_s) / span_s, 1.0) if span_s else 1.0
     streams = schedule.concurrency or math.ceil(len(schedule) * share)

@@ -1,4 +1,4 @@
-"""One run into an open record: its samples stored as they come, the server scraped beside it, then the summary."""
+"""Measure one run into an open record: store its samples and the server's metrics as they come, then summarise."""
 
 import time
 from collections.abc import Sequence

@@ -14,13 +14,13 @@ ONE_GPU_ASSUMED = Notice(
 
 
 def declared_conditions(facts: Facts, price: float | None) -> Conditions:
-    """All that is known before the server is asked."""
+    """List the conditions that the flags declare, with the rest as unknown."""
     undeclared = {name: declared(None, flag_of(name)) for name in FIELDS if name not in SETTINGS}
     return undeclared | facts.conditions() | ({PRICE: declared(price)} if price else {})
 
 
 def served_conditions(facts: Facts, price: float | None, server: ServerInfo) -> tuple[Conditions, list[Notice]]:
-    """What the user declared stands. Where the server says otherwise, that is a warning."""
+    """Merge the flags with what the server reports. The flags win, and each disagreement is a warning."""
     preset = find_preset(server.root or "") or find_preset(server.served_model)
     listed = Facts.detected("the name that the server lists", model=preset.name if preset else server.served_model)
     merged, warnings = facts.against(server_facts(server))
@@ -29,7 +29,7 @@ def served_conditions(facts: Facts, price: float | None, server: ServerInfo) -> 
 
 
 def usd_per_hour(conditions: Conditions) -> float | None:
-    """Cost counts every GPU."""
+    """Return the hourly cost of all the GPUs, or None without a price."""
     if price := conditions.get(PRICE):
         return float(price.value or 0) * gpu_count(conditions)
     return None

@@ -21,7 +21,7 @@ class _Progress:
 
 
 class Counters:
-    """Tell it of each request as it arrives or is dropped, and of each step as it ends."""
+    """Counts an engine's work. Call `arrive` or `drop` for each request, and `step` as each step ends."""
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
@@ -57,7 +57,7 @@ class Counters:
             self._lengths[bisect_left(_BUCKETS[:-1], request.prompt_tokens)] += 1
 
     def series(self, metrics: Metrics) -> dict[str, float]:
-        """The counters and the gauges of load, by name and labels."""
+        """Return the counters and the load gauges, by name and labels."""
         scheduler, ended = self._scheduler, self._ended
         counted = self._live if "steps" in metrics.counters else ended
         values = counted | {

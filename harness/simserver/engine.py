@@ -29,7 +29,7 @@ class _Stream:
 
 
 class PacedEngine:
-    """`run` steps for as long as it is left running; `generate` feeds it."""
+    """Steps the scheduler in real time. `run` is the engine's loop, and `generate` submits a request to it."""
 
     def __init__(
         self,

@@ -29,7 +29,7 @@ def _simulated(options: ServeOptions) -> tuple[Deployment, Factors]:
     require_fit(deployment)
     published = central(builtin_estimates(deployment))
     return deployment, Factors(
-        # What no flag states, and a calibration cannot see, is as published.
+        # Factors that have no flag, and that a calibration cannot fit, keep their built-in values.
         allreduce_latency_s=published.allreduce_latency_s,
         routing_skew=published.routing_skew,
         prefill_balance=published.prefill_balance,

@@ -180,8 +180,8 @@ class SimulatedServer:
         gauges = self.engine.counters.series(self.metrics) | self.dialect.setting_gauges(self.served)
         return web.Response(text="".join(f"{name} {value}\n" for name, value in gauges.items()))
 
-    def _objection(self, fields: dict[str, Any], body: _Body, prompt_tokens: int, output_tokens: int) -> str | None:
-        """Why the request gets a 400, if it does."""
+    def _bad_request(self, fields: dict[str, Any], body: _Body, prompt_tokens: int, output_tokens: int) -> str | None:
+        """Say why the request gets a 400, or None if it is accepted."""
         if known := self.dialect.known_fields:
             if extra := fields.keys() - known:
                 return f"Extra inputs are not permitted: {min(extra)[:100]}"
@@ -207,8 +207,8 @@ class SimulatedServer:
             return self._refusal(404, f"The model {body.model} does not exist. This server has {name}.")
         prompt, output_tokens = body.tokens(), body.max_completion_tokens or body.max_tokens or 16
         prompt_tokens = len(prompt)
-        if objection := self._objection(fields, body, prompt_tokens, output_tokens):
-            return self._refusal(400, objection)
+        if reason := self._bad_request(fields, body, prompt_tokens, output_tokens):
+            return self._refusal(400, reason)
         shared = sharing_of(prompt, output_tokens, body.cache_salt) if self.limits.prefix_caching else Sharing()
         reply = _Reply(name, "/chat/" in request.path, Request(prompt_tokens, output_tokens, sharing=shared))
         if delay_s := front_end_s(self.factors, prompt_tokens):
@@ -240,7 +240,7 @@ class SimulatedServer:
 
 
 async def serve_until_stopped(server: SimulatedServer, port: int, on_ready: Callable[[str], None]) -> None:
-    """Port 0 takes any free one; `on_ready` gets the URL."""
+    """Serve until SIGINT or SIGTERM. Port 0 takes any free one, and `on_ready` gets the URL."""
     runner = web.AppRunner(server.app(), access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
     await runner.setup()
     stepping = asyncio.create_task(server.engine.run())

@@ -1,4 +1,4 @@
-"""When bytes arrived, by the kernel's timestamps where it gives them, and how long reads may therefore gather."""
+"""Time each read by the kernel's timestamp where there is one, and choose how long reads may gather in a batch."""
 
 import math
 import socket

@@ -42,7 +42,7 @@ _NO_PARSER = cast(httptools.HttpResponseParser, None)
 
 
 class Connection:
-    """Receives from a wire. `opened` gets it once it is connected, or else the error."""
+    """Parses the replies that its wire reads. `opened` is called with it once connected, or else with the error."""
 
     def __init__(self, pool: Owner, wire: Wire, opened: Opened) -> None:
         self._pool, self._wire = pool, wire

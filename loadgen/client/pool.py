@@ -1,4 +1,4 @@
-"""A pool of connections that opens them ahead of need, and caps nothing."""
+"""A pool of connections that opens them ahead of need, with no limit on their number."""
 
 import socket
 from collections import deque
@@ -20,7 +20,7 @@ _RETRY_S = 0.25
 
 
 class Pool:
-    """`finish` is called with each exchange whose reply has ended."""
+    """The connections to one endpoint. `finish` is called with each exchange whose reply has ended."""
 
     def __init__(
         self, endpoint: Endpoint, poller: Poller, clock: ArrivalClock, finish: Callable[[Exchange], None]
@@ -70,7 +70,7 @@ class Pool:
         return not connection.closed and now - connection.idle_since_s < self._max_idle_s[connection.used]
 
     def note_closed(self, connection: Connection) -> None:
-        """Learn that this server closes idle connections sooner than we do, and be sooner still from now on."""
+        """Note that the server closed an idle connection, and from now on close ours in half that time."""
         idle_s = monotonic() - connection.idle_since_s
         if connection.used:
             self._max_idle_s[True] = min(self._max_idle_s[True], idle_s / 2) if idle_s > 0.02 else -1.0

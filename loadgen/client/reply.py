@@ -14,7 +14,7 @@ from roofcal.results.schema.requests import Outcome
 MAX_EVENT_BYTES = 4 << 20
 MAX_ERROR_BYTES = 64 << 10
 # A stream may hold this many events for each token asked for, and this many more. Other lines count for less.
-EVENTS_A_TOKEN, SPARE_EVENTS = 4, 1000
+EVENTS_PER_TOKEN, SPARE_EVENTS = 4, 1000
 
 _MOST_TOKENS = 2**31 - 1
 _NO_STREAM = "the reply is not a stream of events"
@@ -57,7 +57,7 @@ _UNREADABLE = (ValueError, msgspec.DecodeError, RecursionError)
 
 
 class Reply:
-    """Set `now` to the time of a read, then give its body bytes to `feed`. A fault sets `error` and `message`."""
+    """A stream's parser. Set `now` to the time of a read, then `feed` its body. A fault sets `error` and `message`."""
 
     __slots__ = (
         "_bare",
@@ -92,7 +92,7 @@ class Reply:
         self.text: list[str] | None = None  # set to a list to keep the answer's pieces, without any reasoning
         # For each chunk that may hold tokens: its time, its bytes of text, and the server's running count, if any.
         self.times, self.sizes, self.counts = array("d"), array("i"), array("i")
-        self._budget: float = EVENTS_A_TOKEN * asked_tokens + SPARE_EVENTS
+        self._budget: float = EVENTS_PER_TOKEN * asked_tokens + SPARE_EVENTS
         self._plain = True  # a 200, between two events
         self._pending = bytearray()
         self._data = bytearray()
@@ -177,7 +177,7 @@ class Reply:
         if error:
             self.fail(Outcome.STREAM_ERROR, error_message({"error": error}))
         else:
-            limit = f"{EVENTS_A_TOKEN} events for each token asked for, and {SPARE_EVENTS:,} more"
+            limit = f"{EVENTS_PER_TOKEN} events for each token asked for, and {SPARE_EVENTS:,} more"
             self.fail(Outcome.TOO_LARGE, f"the stream passed the limit of {limit}")
 
     def fail(self, error: Outcome, message: str) -> None:
@@ -256,7 +256,7 @@ class Reply:
             self._on_event(event)
 
     def end(self) -> None:
-        """Judge the reply, now that its body has ended."""
+        """Decide whether the reply succeeded, now that its body has ended."""
         if self.status != 200:
             self.fail(Outcome.HTTP, body_message(bytes(self._pending)) or f"HTTP {self.status}")
             return

@@ -27,14 +27,14 @@ STALL_S = 0.002  # a tick this late is recorded
 
 _BEHIND_S = 0.01
 _WATCHED = 32  # of the oldest streams and of the newest, whose gaps limit the gathering
-_CHORES_S = 0.05
+_HOUSEKEEPING_S = 0.05
 _AHEAD_S = 0.1  # connections are kept open for the requests due within this time
 _BURST = 32  # requests sent before reading again
 _LINGER_S = 0.5  # after [DONE], for a server that does not end its reply
 
 
 class Client:
-    """Runs on one thread. Another may call `drain`, read `open` and set `stopping`."""
+    """Sends one shard's requests, on one thread. Another may call `drain`, read `open` and set `stopping`."""
 
     def __init__(self, job: Job) -> None:
         self.job = job
@@ -46,11 +46,11 @@ class Client:
         self._ended: deque[tuple[tuple[Any, ...], array[float], array[int]]] = deque()
         self._stalls: deque[tuple[float, float, float]] = deque()
         self._messages: dict[str, str] = {}
-        self._counts, self._chores_counts, self._drained_counts = StreamCounts(), StreamCounts(), StreamCounts()
+        self._counts, self._housekept_counts, self._drained_counts = StreamCounts(), StreamCounts(), StreamCounts()
         self._clock = ArrivalClock(self._counts)
-        self._tick_s = self._chores_s = self._tick_cpu_s = self._drained_cpu_s = self._gather_s = 0.0
+        self._tick_s = self._housekept_s = self._tick_cpu_s = self._drained_cpu_s = self._gather_s = 0.0
         self._spares = 0
-        self._pressing: set[int] = set()  # the open requests that cannot wait for reads to gather
+        self._urgent: set[int] = set()  # the open requests that cannot wait for reads to gather
 
     def prepare(self, poller: Poller) -> None:
         self._poller, self._pool = poller, Pool(self.job.endpoint, poller, self._clock, self.finish)
@@ -74,7 +74,7 @@ class Client:
     def _turn(self) -> None:
         """Wait, send what is due, and read what has come. While reads gather, the wait ignores the sockets."""
         wake_s = min(self._tick_s, self.due_s)
-        gathering = self._gather_s and not (self._pressing or self._pool.writing)
+        gathering = self._gather_s and not (self._urgent or self._pool.writing)
         ready: Ready = ()
         if not gathering:
             ready = self._poller.wait(wake_s)
@@ -110,7 +110,7 @@ class Client:
                 self._pool.open(partial(self._send_late, exchange, request))
             self.open[exchange.index] = exchange
             if exchange.urgent or exchange.waited:
-                self._pressing.add(exchange.index)
+                self._urgent.add(exchange.index)
             pacer.advance()
             self.due_s = pacer.due_s
 
@@ -121,7 +121,7 @@ class Client:
         elif isinstance(result, Connection):
             result.send(exchange, request)
             if not exchange.urgent:
-                self._pressing.discard(exchange.index)
+                self._urgent.discard(exchange.index)
         elif result.errno in (errno.EMFILE, errno.ENFILE):
             self._abort(
                 exchange, Outcome.CONNECT, "the client ran out of file descriptors: raise ulimit -n or --workers"
@@ -131,9 +131,9 @@ class Client:
 
     def _tick(self, now: float) -> None:
         self._note_lateness(now)
-        if now >= self._chores_s + _CHORES_S:
-            self._choose_gathering(now - self._chores_s)
-            self._chores(now)
+        if now >= self._housekept_s + _HOUSEKEEPING_S:
+            self._choose_gathering(now - self._housekept_s)
+            self._housekeep(now)
         self._tick_s = now + (self._gather_s or HEARTBEAT_S)
         self._pool.top_up(self._spares, 2 + self._spares // 16)
 
@@ -144,13 +144,13 @@ class Client:
             self._stalls.append((now - self.start_s, now - self._tick_s, self._tick_cpu_s - before_s))
 
     def _choose_gathering(self, elapsed_s: float) -> None:
-        before, self._chores_counts = self._chores_counts, copy(self._counts)
+        before, self._housekept_counts = self._housekept_counts, copy(self._counts)
         recent, streams = self._counts - before, self.open.values()
         watched = (exchange.times for end in (streams, reversed(streams)) for exchange in islice(end, _WATCHED))
         self._gather_s = gathering_s(watched, recent.reads / elapsed_s, recent.clock == "kernel")
 
-    def _chores(self, now: float) -> None:
-        self._chores_s = now
+    def _housekeep(self, now: float) -> None:
+        self._housekept_s = now
         self._pool.expire(now)
         self._spares = self._wanted_spares(now - self.start_s)
         limit_s, overdue = self.job.endpoint.timeout_s, []
@@ -164,7 +164,7 @@ class Client:
             self._abort(exchange, Outcome.TIMEOUT, f"no whole reply within the --timeout of {limit_s:g} s")
 
     def _wanted_spares(self, elapsed_s: float) -> int:
-        return self._pacer.connections_wanted(max(elapsed_s, 0) + _AHEAD_S + _CHORES_S)
+        return self._pacer.connections_wanted(max(elapsed_s, 0) + _AHEAD_S + _HOUSEKEEPING_S)
 
     def _abort(self, exchange: Exchange, error: Outcome, message: str) -> None:
         if exchange.done:
@@ -178,7 +178,7 @@ class Client:
 
     def finish(self, exchange: Exchange) -> None:
         del self.open[exchange.index]
-        self._pressing.discard(exchange.index)
+        self._urgent.discard(exchange.index)
         times, tokens = exchange.chunks()
         if not times:
             exchange.fail(Outcome.NO_TOKENS, "the reply held no token")

@@ -19,7 +19,7 @@ def new_pacer(job: Job, requests: Requests) -> Pacer:
 
 
 class SessionPacer:
-    """`first_turns` opens each session, and hears of it again when its last turn has ended."""
+    """Paces later turns. `first_turns` starts each session, and its `ended` is called after the last turn."""
 
     def __init__(self, job: Job, sessions: Sessions, requests: Requests, first_turns: Pacer) -> None:
         self._schedule, self._sessions = job.schedule, sessions

@@ -7,8 +7,8 @@ import numpy as np
 FINISH = -1  # the size of a chunk with a finish reason and no text
 NO_COUNT = -1  # the running count of a chunk that has none
 
-_BYTES_A_TOKEN = 4  # of ordinary text
-_LEAST_BYTES_A_TOKEN = 2
+_BYTES_PER_TOKEN = 4  # of ordinary text
+_LEAST_BYTES_PER_TOKEN = 2
 
 
 def attribute(
@@ -47,9 +47,9 @@ def running_steps(sizes: Sequence[int], counts: Sequence[int], total: int | None
 def unstreamed(sizes: Sequence[int], total: int) -> int:
     """Estimate how many of `total` tokens were never streamed. It is 0 unless the text is too short to hold them."""
     text_bytes = sum(size for size in sizes if size > 0)
-    if total <= len(sizes) or text_bytes >= _LEAST_BYTES_A_TOKEN * total:
+    if total <= len(sizes) or text_bytes >= _LEAST_BYTES_PER_TOKEN * total:
         return 0
-    return total - max(len(sizes), text_bytes // _BYTES_A_TOKEN)
+    return total - max(len(sizes), text_bytes // _BYTES_PER_TOKEN)
 
 
 def _by_text(sizes: Sequence[int], total: int | None) -> tuple[list[int], list[int]]:

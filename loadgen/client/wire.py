@@ -27,7 +27,7 @@ class Receiver(Protocol):
 
 
 class Wire:
-    """`writing` is shared by all wires, and holds those with bytes that the kernel has not yet taken."""
+    """A socket. `writing` is shared by all wires, and holds those with bytes that the kernel has not yet taken."""
 
     __slots__ = ("_at_s", "_clock", "_poller", "_receiver", "_socket", "_tls", "_unsent", "_writing")
 

@@ -58,7 +58,7 @@ class _Search:
         self._proving = False
         self._passed: dict[float, Run] = {}
         self._settled: set[float] = set()  # rates that had a long trial
-        self._failing, self._hopeless = math.inf, False
+        self._failing, self._no_lower_rate = math.inf, False
         self._limit: SearchLimit = "range"
         self.trials = 0
 
@@ -73,13 +73,13 @@ class _Search:
     def give_up(self, rate: float, limit: SearchLimit) -> None:
         """End the search with no rate."""
         self._passed.clear()
-        self._failing, self._limit, self._hopeless = rate, limit, True
+        self._failing, self._limit, self._no_lower_rate = rate, limit, True
 
     def run(self, rate: float) -> Run:
         requests = max(10, rate * self._trial_s)
         if self._proving:
             requests = max(2 * requests, min(self._proof, rate * PROOF_S))
-        for _ in range(2):  # a run that the client spoiled says nothing of the server
+        for _ in range(2):  # a run in which the client lagged says nothing of the server
             self.trials += 1
             run = self._trial(rate, None if self._fixed_size else math.ceil(requests))
             spoiled = any(w.invalidates and w.code in ("client_lag", "host_pause") for w in run.warnings)
@@ -94,14 +94,14 @@ class _Search:
         else:
             self._failing, self._limit = rate, "client" if spoiled else "server"
             # With requests seldom overlapping, a lower rate would do no better.
-            self._hopeless = bool(run.in_flight and run.in_flight.mean < 0.2)
+            self._no_lower_rate = bool(run.in_flight and run.in_flight.mean < 0.2)
         return run
 
     def next_rate(self, start: float, most: float) -> float | None:
         best = self._best
         if best is None:
             lower = self._failing / (PRECISION**4 if self._proving else 2)
-            return None if self._hopeless or lower < start / 256 else _rounded(lower)
+            return None if self._no_lower_rate or lower < start / 256 else _rounded(lower)
         if math.isinf(self._failing) and best < most:
             return min(_rounded(2 * best), most)
         if PRECISION < self._failing / best < math.inf:

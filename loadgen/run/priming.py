@@ -30,7 +30,7 @@ def warm_prefix(job: Job, replicas: int) -> None:
 
 
 def salted(server: ServerInfo) -> ServerInfo:
-    """Turn on `cache_salt` where the engine has it, so that prompts that repeat from run to run find no cache."""
+    """Turn on `cache_salt` where the engine has it, so that prompts that repeat from run to run get no cache hits."""
     salts = bool(server.known_engine and server.known_engine.cache_salt)
     return structs.replace(server, dialect=structs.replace(server.dialect, cache_salt=salts))
 

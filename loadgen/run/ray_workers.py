@@ -1,4 +1,4 @@
-"""The same shards as actors on a Ray cluster. Their samples come back to this process, into one record."""
+"""Run shards as actors on a Ray cluster. Their samples come back to this process, into one record."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -42,7 +42,7 @@ class RayWorker:
 
 @contextmanager
 def ray_pool(address: str, workers: int | None) -> Iterator[WorkerPool]:
-    """`workers` actors, spread over the nodes. By default there is one for each node that has a CPU."""
+    """Start `workers` actors, spread over the nodes. By default there is one for each node that has a CPU."""
     try:
         import ray
     except ImportError:

@@ -1,4 +1,4 @@
-"""Runs a schedule on a pool of workers, and hands on the samples as they come."""
+"""Run a schedule on a pool of workers, and hand on the samples as they come."""
 
 import signal
 import threading
@@ -32,7 +32,7 @@ def run_schedule(
     deadline_s: float | None = None,
     observer: Observer | None = None,
 ) -> Samples:
-    """A small run, held in memory, in the order of the schedule. A request that fails is a row, not an exception.
+    """Run a small schedule in this process, and return its samples in order. A failed request is a row too.
 
     One `content_seed` gives the same prompt for each index. At the deadline, open streams are kept as cut short.
     """
@@ -54,7 +54,7 @@ def shard_count(schedule: Schedule, workers: int) -> int:
 
 
 def drive(pool: WorkerPool, job: Job, observe: Observer) -> Stop | None:
-    """Returns why the run ended early, if it did. Ctrl-C is one such reason, and loses no sample."""
+    """Run a job on the pool, and return why it ended early, if it did. Ctrl-C ends it with no sample lost."""
     pool = pool[: shard_count(job.schedule, len(pool))]
     call_all(pool, "file_limit")
     stopped: Stop | None = None
@@ -82,7 +82,7 @@ def call_all(pool: WorkerPool, method: str, *args: Any) -> list[Any]:
 
 
 def _start(pool: WorkerPool, job: Job) -> float:
-    """Gives every worker the same instant, on its own clock."""
+    """Start every worker at the same instant, converted to its own clock, and return that instant."""
     offsets_s, trips_s = zip(*map(_clock_offset, pool), strict=True)
     for result in [w.call("prepare", replace(job, shard=k, shards=len(pool))) for k, w in enumerate(pool)]:
         result()
@@ -93,7 +93,7 @@ def _start(pool: WorkerPool, job: Job) -> float:
 
 
 def _clock_offset(worker: LoadWorker) -> tuple[float, float]:
-    """From the quickest of a few round trips, whose length bounds the error. No latency spans two clocks."""
+    """Measure the offset of a worker's clock, and the round trip that bounds its error. No latency depends on it."""
     trips = []
     for _ in range(5):
         before, theirs, after = time.monotonic(), worker.call("clock")(), time.monotonic()
@@ -104,11 +104,11 @@ def _clock_offset(worker: LoadWorker) -> tuple[float, float]:
 
 @contextmanager
 def _held_interrupts() -> Iterator[Sequence[int]]:
-    """The first Ctrl-C is noted, not raised, as it could fall between taking samples and storing them."""
+    """Note a Ctrl-C instead of raising it, as it could fall between taking samples and storing them."""
     seen: list[int] = []
 
     def note(number: int, frame: Any) -> None:
-        if len(seen) > 1:  # make and shells pass one on twice
+        if len(seen) > 1:  # the third does raise: make and shells can deliver one twice
             raise KeyboardInterrupt
         seen.append(number)
 

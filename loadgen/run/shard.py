@@ -29,7 +29,7 @@ class Report:
 
 
 class Shard:
-    """For each run: `prepare`, `start`, then `poll` until the report says done."""
+    """One worker's part of a run. Call `prepare`, `start`, then `poll` until the report says done."""
 
     def __init__(self) -> None:
         self._client: Client
@@ -41,7 +41,7 @@ class Shard:
         return time.monotonic()
 
     def file_limit(self) -> int:
-        """Raises the limit on open files as far as it goes, and returns it."""
+        """Raise the limit on open files as far as it goes, and return it."""
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         if soft == resource.RLIM_INFINITY:
             return _MOST_FILES
@@ -54,7 +54,7 @@ class Shard:
         return soft
 
     def prepare(self, job: Job) -> None:
-        """Returns when the first connections are open."""
+        """Start the client's thread, and wait until its first connections are open."""
         _grow_file_table()
         ready = threading.Event()
         self._client, self._start, self._error = Client(job), Future(), None
@@ -66,7 +66,7 @@ class Shard:
         self._start.set_result(at_s)
 
     def poll(self, wait_s: float = 0.0) -> Report:
-        """What has ended since the last poll, after `wait_s` or at the end of the run."""
+        """Return what has ended since the last poll, after `wait_s` or at the end of the run."""
         if self._thread:
             self._thread.join(wait_s)
         done = not (self._thread and self._thread.is_alive())
@@ -75,7 +75,7 @@ class Shard:
         return Report(self._client.drain(), len(self._client.open), done)
 
     def stop(self) -> None:
-        """Open streams are closed, and kept as cut short."""
+        """End the run. Open streams are closed, and recorded as cut short."""
         if self._thread:
             self._client.stopping = True
             if not self._start.done():
@@ -83,7 +83,7 @@ class Shard:
 
     def _run(self, ready: threading.Event) -> None:
         try:
-            with _responsive(), closing(new_poller()) as poller:
+            with _low_latency(), closing(new_poller()) as poller:
                 self._client.prepare(poller)
                 ready.set()
                 self._client.run(self._start.result())
@@ -94,15 +94,15 @@ class Shard:
 
 
 def _grow_file_table() -> None:
-    """Linux doubles the table as descriptors are opened, and stalls a threaded process for 10 to 20 ms each time."""
+    """Grow the descriptor table before the run. Linux stalls a threaded process for 10 to 20 ms at each doubling."""
     soft, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(OSError), open(os.devnull) as any_file:
         os.close(fcntl.fcntl(any_file, fcntl.F_DUPFD_CLOEXEC, min(soft, _TABLE_FILES) - 1))
 
 
 @contextmanager
-def _responsive() -> Iterator[None]:
-    """The collector skips what is already there, and another thread holds the interpreter for 0.1 ms, not 5."""
+def _low_latency() -> Iterator[None]:
+    """Keep existing objects out of garbage collection, and let another thread hold the GIL for 0.1 ms, not 5."""
     interval_s = sys.getswitchinterval()
     sys.setswitchinterval(1e-4)
     gc.freeze()

@@ -1,4 +1,4 @@
-"""Rules that stop a run once it has nothing more to tell, and only burdens the server."""
+"""Rules that stop a run early, once its outcome is clear and it only burdens the server."""
 
 import math
 from collections import deque
@@ -19,7 +19,7 @@ SILENCE_S = 30.0
 
 
 class Runaway:
-    """Stops a run when for 10 s every request has failed, or ever more are open and TTFT is ten times its best."""
+    """Stops a run when for 10 s every request has failed, or the queue keeps growing and TTFT is 10x its best."""
 
     def __init__(self, slo: Slo = (), watch_queue: bool = True) -> None:
         self._watch_queue = watch_queue

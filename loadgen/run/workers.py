@@ -14,7 +14,7 @@ from roofcal.results.errors import RoofcalError
 
 class LoadWorker(Protocol):
     def call(self, method: str, *args: Any) -> Callable[[], Any]:
-        """Begin a call of a Shard's method. What comes back waits for its result, so that workers overlap."""
+        """Begin a call of a Shard's method. It returns a function that waits for the result, so calls overlap."""
 
 
 WorkerPool = Sequence[LoadWorker]
@@ -63,7 +63,7 @@ class ChildWorker:
 
 @contextmanager
 def local_pool(workers: int) -> Iterator[WorkerPool]:
-    """One worker runs in this process. Several run in children, which start while the caller goes on."""
+    """Open a pool on this machine. One worker runs in this process, and several in child processes."""
     if workers == 1:
         yield [LocalWorker()]
         return
@@ -72,7 +72,7 @@ def local_pool(workers: int) -> Iterator[WorkerPool]:
 
 
 def _serve(pipe: Connection) -> None:
-    """Until the parent closes the pipe, or dies. Ctrl-C is for the parent, which then asks for the last samples."""
+    """Answer calls until the pipe closes. Only the parent handles Ctrl-C, and then asks for the last samples."""
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     shard = Shard()

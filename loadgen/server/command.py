@@ -1,4 +1,4 @@
-"""Reads a server's command line: its engine, its settings, and the port that it will answer on."""
+"""Read a server's command line: its engine, its settings, and the port that it will answer on."""
 
 import os
 import re
@@ -25,14 +25,14 @@ _MAX_CONFIG_BYTES = 1 << 20
 
 
 def split_command(command: str) -> list[str]:
-    """Splits a shell command into words and operators. Raises ValueError if a quote is left open."""
+    """Split a shell command into words and operators. Raises ValueError if a quote is left open."""
     lexer = shlex.shlex(command.replace("\\\n", ""), posix=True, punctuation_chars=True)
     lexer.whitespace_split, lexer.commenters = True, ""
     return list(lexer)
 
 
 def command_facts(words: Sequence[str], folder: Path = Path()) -> dict[str, str]:
-    """Reads the settings of a command that runs in `folder`. `port` is there only where it is beyond doubt.
+    """Read the settings of a command that runs in `folder`. `port` is there only where it is certain.
 
     `config` is there if a file of settings could not be read.
     """
@@ -59,7 +59,7 @@ def _runs(words: Sequence[str], programs: Sequence[str]) -> bool:
 
 
 def _simple_commands(words: Sequence[str]) -> Iterator[list[str]]:
-    """Splits at the shell's operators, and opens up the script of a `bash -c`."""
+    """Split at the shell's operators, and expand the script of a `bash -c`."""
     opened: list[str] = []
     for before, word in pairwise(["", *words]):
         try:
@@ -79,7 +79,7 @@ def _read_engine(words: list[str], engine: Engine, folder: Path) -> dict[str, st
 
 
 def _read(words: list[str], line: CommandLine, folder: Path) -> dict[str, str] | None:
-    """The settings of a simple command, or None if it does not start this server."""
+    """Read the settings of a simple command. None if it does not start this server."""
     if (start := _arguments_start(words, line)) is None:
         return None
     settings = _settings(words[start:], line)
@@ -96,7 +96,7 @@ def _read(words: list[str], line: CommandLine, folder: Path) -> dict[str, str] |
 
 
 def _arguments_start(words: list[str], line: CommandLine) -> int | None:
-    """Finds where the server's own arguments begin. A container or an environment may be named `vllm`, too."""
+    """Find where the server's own arguments begin. A container or an environment may be named `vllm`, too."""
     start = None
     in_container = _runs(words, _CONTAINERS)
     for at, word in enumerate(words):
@@ -145,7 +145,7 @@ def _in_digits(value: str) -> str:
 
 
 def _options(words: Sequence[str], *flags: str) -> list[str]:
-    """The values of a container's flag, whether written `-p X`, `-pX` or `--publish=X`."""
+    """List the values of a container's flag, whether written `-p X`, `-pX` or `--publish=X`."""
     joined = re.compile("|".join(f"{flag}=" if flag.startswith("--") else f"{flag}=?" for flag in flags))
     return [
         following if word in flags else word[match.end() :]
@@ -155,7 +155,7 @@ def _options(words: Sequence[str], *flags: str) -> list[str]:
 
 
 def _address(wrapper: Sequence[str], default_port: int, settings: dict[str, str]) -> dict[str, str]:
-    """Where the server answers, as seen from outside any container that `wrapper` starts."""
+    """Find where the server answers, as seen from outside any container that `wrapper` starts."""
     port, host = settings.get("port", str(default_port or "")), settings.get("host")
     if _runs(wrapper, _CONTAINERS) and "host" not in _options(wrapper, "--network", "--net"):
         published = [text.removesuffix("/tcp").rsplit(":", 2) for text in _options(wrapper, "-p", "--publish")]
@@ -167,7 +167,7 @@ def _address(wrapper: Sequence[str], default_port: int, settings: dict[str, str]
 
 
 def _outside_container(path: str, wrapper: Sequence[str], folder: Path) -> Path | None:
-    """Where a file that the server reads lies on this machine, if it does."""
+    """Find the path on this machine of a file that the server reads. None if it has none."""
     if not _runs(wrapper, (*_CONTAINERS, "ssh", "kubectl")):
         return folder / os.path.expanduser(path)
     for outer, inner, *_ in (text.split(":") for text in _options(wrapper, "-v", "--volume") if ":" in text):
@@ -178,7 +178,7 @@ def _outside_container(path: str, wrapper: Sequence[str], folder: Path) -> Path 
 
 
 def _config_words(path: Path | None) -> list[str] | None:
-    """A YAML file of settings as the flags that say the same, or None if it cannot be read."""
+    """Convert a YAML file of settings to the equivalent flags. None if it cannot be read."""
     import yaml
 
     try:

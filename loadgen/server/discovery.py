@@ -1,4 +1,4 @@
-"""Which engine answers, and which settings it reports. Only named fields are kept: its pages also list secrets."""
+"""Find out a server's engine and settings. Only named fields are kept, as its pages also list secrets."""
 
 import re
 from collections.abc import Mapping
@@ -43,7 +43,7 @@ class _Pages:
 
 
 def discover(session: Session, server: ServerInfo, listing: Mapping[str, Any]) -> None:
-    """Fills in `server`, from its entry in /v1/models and from its engine's own pages."""
+    """Fill in `server`, from its entry in /v1/models and from its engine's own pages."""
     owner = str(listing.get("owned_by"))
     engine = next((one for one in ENGINES.values() if one.owned_by == owner), None)
     route = engine.metrics.route if engine else "/metrics"
@@ -57,7 +57,7 @@ def discover(session: Session, server: ServerInfo, listing: Mapping[str, Any]) -
         settings = engine.layout(engine.read_settings(pages))
     else:
         settings = {"version": pages.document("/version").get("version")}
-    server.tuning = {name: text for name in _TUNING if (text := _as_typed(settings.pop(name, None)))}
+    server.tuning = {name: text for name in _TUNING if (text := _flag_value(settings.pop(name, None)))}
     front = _front_end(pages)
     common = {
         "engine": engine and engine.id,
@@ -87,15 +87,15 @@ def _front_end(pages: _Pages) -> dict[str, Any]:
     return {}
 
 
-def _as_typed(fact: Any) -> str | None:
-    """A switch as yes or no, or a number as its digits. None for anything else."""
+def _flag_value(fact: Any) -> str | None:
+    """Spell a setting as a command line would: yes or no, or a number. None for anything else."""
     if isinstance(fact, bool):
         return "yes" if fact else "no"
     return str(fact) if re.fullmatch(r"\d{1,15}(\.\d{1,20})?", str(fact)) else None
 
 
 def _checked(name: str, fact: Any) -> str | int | bool | None:
-    """A fact in its field's type, or None if it makes no sense."""
+    """Convert a reported value to the type of its ServerInfo field. None if it does not fit."""
     text = str(fact).removeprefix("torch.")
     if not isinstance(fact, str | int | float) or text in ("", "None", "auto"):
         return None

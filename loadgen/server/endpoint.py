@@ -29,7 +29,7 @@ _ROUTE_END = re.compile(r"(/v1(/models)?|(/v1)?(/chat)?/completions)?/*$")
 
 @dataclass(frozen=True, kw_only=True)
 class Endpoint:
-    """Build one with `make_endpoint`. What may hold a secret stays out of its repr."""
+    """A server's address and credentials, from `make_endpoint`. Fields that may hold a secret stay out of its repr."""
 
     tls: bool
     host: str
@@ -56,21 +56,21 @@ class Endpoint:
 
     @property
     def url(self) -> str:
-        """Safe to show and to store."""
+        """The base URL without credentials or query, which is safe to show and to store."""
         return self.origin + self.prefix
 
     def target(self, route: str) -> str:
         return self.prefix + route + (self.query and ("&" if "?" in route else "?") + self.query)
 
     def request_headers(self) -> dict[str, str]:
-        """The headers of every request. They refuse compression, as a compressed stream is buffered on its way."""
+        """Return the headers of every request. They refuse compression, which makes proxies buffer a stream."""
         return {"host": self.authority, "user-agent": "roofcal", "accept-encoding": "identity", **self.headers}
 
     def ssl_context(self) -> ssl.SSLContext | None:
         return ssl.create_default_context(cadata=self.ca_pem) if self.tls else None
 
     def scrub(self, text: str) -> str:
-        """Shortens a server's message to one line, without our keys, which servers may echo."""
+        """Shorten a server's message to one line, without our keys, which servers may echo."""
         for secret in self.secrets:
             whole_word = rf"(?<![\w.]){re.escape(secret)}(?!\w)"
             text = re.sub(whole_word, REDACTED, text) if len(secret) < 8 else text.replace(secret, REDACTED)
@@ -89,7 +89,7 @@ def make_endpoint(
     extra_body: Mapping[str, Any] | None = None,
     timeout_s: float = DEFAULT_TIMEOUT_S,
 ) -> Endpoint:
-    """Builds an endpoint from the flags of the same names. The key is read from the environment."""
+    """Build an endpoint from the flags of the same names. The key is read from the environment."""
     try:
         parts = urlsplit(url.strip() if "://" in url else f"http://{url.strip()}")
         host, port = (parts.hostname or "").encode("idna").decode(), parts.port
@@ -154,7 +154,7 @@ def _parse_headers(lines: Iterable[str]) -> dict[str, str]:
 
 
 def _secrets(values: list[str]) -> tuple[str, ...]:
-    """Longest first, and also without a leading scheme such as Bearer."""
+    """List the strings to redact, longest first: each value, with and without a scheme such as Bearer."""
     found = {part for value in values for part in (value, value.rpartition(" ")[2]) if len(part) > 2}
     return tuple(sorted(found, key=len, reverse=True))
 

@@ -8,7 +8,7 @@ from roofcal.results.errors import InputError
 
 
 def known_precision(text: str | None) -> str | None:
-    """Our name for a precision that an engine spells in its own way. None where we have none."""
+    """Translate an engine's name for a precision into ours. None if it is unknown."""
     try:
         return text and parse_dtype(text)
     except InputError:
@@ -16,11 +16,11 @@ def known_precision(text: str | None) -> str | None:
 
 
 def server_facts(server: ServerInfo) -> Facts:
-    """Every field of ServerInfo that is named like one of a deployment. What we do not know stays as it was spelled."""
+    """Collect the fields that ServerInfo shares with a deployment. An unknown GPU or precision keeps its spelling."""
     reported = {name: getattr(server, name, None) for name in FIELDS}
     reported |= {name: known_precision(reported[name]) or reported[name] for name in ("dtype", "kv_dtype")}
     reported |= {"gpu": GPUS.get(server.gpu or "", server.gpu), "engine_version": server.version}
-    if server.prefill_workers:  # its other workers are then no replicas, as they share those
+    if server.prefill_workers:  # the other workers share the prefill pool, so they are not replicas
         reported |= {"replicas": 1, "decode_workers": server.replicas or 1}
     else:
         reported["prefill_workers"] = None

@@ -1,4 +1,4 @@
-"""Finds out, once, how to ask a server. A few requests of four tokens show what it accepts and what it honours."""
+"""Find out which request fields a server accepts and honours, with a few requests of four tokens."""
 
 import time
 from typing import Any
@@ -26,7 +26,7 @@ _FIELDS = {"usage": "stream_options", "continuous_usage": "continuous_usage_stat
 def probe(
     endpoint: Endpoint, model_hint: str | None = None, *, own_prompts: bool = False, history: bool = False
 ) -> ServerInfo:
-    """Runs the handshake. `model_hint` picks among several served models.
+    """Run the handshake. `model_hint` picks among several served models.
 
     With `history`, prompts will take in replies, so they must be text.
     Raises InputError for a dead address, a wrong key or a wrong name.
@@ -39,9 +39,9 @@ def probe(
     if not (own_prompts or history):
         wanted.append("token_ids")
     elif own_prompts and engine and engine.cache_salt:
-        wanted.append("cache_salt")  # the user's prompts repeat from run to run, and must not find each other
+        wanted.append("cache_salt")  # the user's prompts repeat from run to run, and must not hit the prefix cache
     reply = _negotiate(session, server, wanted)
-    reply = _secure_length(session, server, reply)
+    reply = _force_output_length(session, server, reply)
     if engine and engine.metrics.after_first_request:
         discover(session, server, listing)
     server.reports_usage = reply.usage is not None
@@ -57,7 +57,7 @@ def probe(
 
 
 def pause_before_load_s(server: ServerInfo, rate: float | None) -> float:
-    """How long to wait, so that the handshake's requests and the load's together do not exceed `rate`.
+    """Return how long to wait, so that the handshake's requests and the load's together do not exceed `rate`.
 
     A gateway may limit the rate. An engine that is reached directly, as its metrics show, does not.
     """
@@ -67,7 +67,7 @@ def pause_before_load_s(server: ServerInfo, rate: float | None) -> float:
 
 
 def _choose_model(session: Session, hint: str | None) -> tuple[dict[str, Any], bool]:
-    """Finds the model's entry in the server's list, and whether the API's routes start with /v1."""
+    """Find the model's entry in the server's list, and whether the API's routes start with /v1."""
     status, body = session.get("/v1/models")
     versioned = True
     if status == 404 and session.endpoint.prefix:  # the path may be the API's whole root, as /v1beta/openai is
@@ -121,12 +121,12 @@ def _require_access(endpoint: Endpoint, status: int) -> None:
 
 
 def _ask(session: Session, dialect: Dialect, symbols: int = _SHORT) -> Reply:
-    """Sends one short request. A fault that may pass is tried again, so that it is not taken for a refusal."""
+    """Send one short request. A transient error is retried, so that it is not taken for a refusal."""
     for _ in range(_TRIES):
         bodies = Bodies(session.endpoint, dialect)
         highest = b"%d," % HIGHEST_ID if dialect.token_ids else b" word"
         body = bodies.synthetic(bodies.content.segment(0, symbols - 1) + highest, _OUTPUT_TOKENS)
-        reply = _complete_patiently(session, dialect, body, _OUTPUT_TOKENS)
+        reply = _complete_with_backoff(session, dialect, body, _OUTPUT_TOKENS)
         if not reply.error and not reply.chunks()[0]:
             reply.fail(Outcome.NO_TOKENS, "the reply held no token")
         _require_access(session.endpoint, reply.status)
@@ -137,8 +137,8 @@ def _ask(session: Session, dialect: Dialect, symbols: int = _SHORT) -> Reply:
     return reply
 
 
-def _complete_patiently(session: Session, dialect: Dialect, body: bytes, output_tokens: int) -> Reply:
-    """Waits out a rate limit."""
+def _complete_with_backoff(session: Session, dialect: Dialect, body: bytes, output_tokens: int) -> Reply:
+    """Send a request, and retry with backoff while the server answers 429."""
     for pause_s in (0, *_BACKOFF_S):
         time.sleep(pause_s)
         if (reply := session.complete(dialect, body, output_tokens)).status != 429:
@@ -151,12 +151,12 @@ def _refused(reply: Reply) -> bool:
 
 
 def _negotiate(session: Session, server: ServerInfo, wanted: list[str]) -> Reply:
-    """Most servers take every field. For the rest, start from none and add them one at a time."""
+    """Find the optional fields that the server accepts. If it refuses them together, add them one at a time."""
     reply = _ask(session, everything := _with(server.dialect, wanted))
     if not reply.error:
         server.dialect = everything
         return reply
-    best = _plainest(session, server)
+    best = _minimal_request(session, server)
     for name in wanted:
         richer = _with(server.dialect, [name])
         if richer == server.dialect or (name == "continuous_usage" and not richer.usage):
@@ -173,15 +173,15 @@ def _with(dialect: Dialect, names: list[str]) -> Dialect:
     return replace(dialect, **{name: True for name in names if name != "token_ids" or dialect.api == "completions"})
 
 
-def _plainest(session: Session, server: ServerInfo) -> Reply:
-    """Sends a request with no optional field, on whichever route this server has."""
+def _minimal_request(session: Session, server: ServerInfo) -> Reply:
+    """Send a request with no optional field, on whichever route this server has."""
     first = reply = _ask(session, server.dialect)
     if (_refused(reply) or reply.status == 501) and session.endpoint.api is None:
         server.dialect = replace(server.dialect, api="chat")
         reply = _ask(session, server.dialect)
     if reply.status == 404 and server.dialect.versioned and session.endpoint.prefix:  # a root that lists no models
         server.dialect = replace(server.dialect, api=session.endpoint.api or "completions", versioned=False)
-        return _plainest(session, server)
+        return _minimal_request(session, server)
     if _refused(reply) and "max_completion_tokens" in reply.message:
         server.dialect = replace(server.dialect, length_field="max_completion_tokens")
         reply = _ask(session, server.dialect)
@@ -198,8 +198,8 @@ def _unusable(endpoint: Endpoint, reply: Reply) -> RoofcalError:
     return InputError(f"{endpoint.url} refuses even a minimal request ({said}). Check {suspect}.")
 
 
-def _secure_length(session: Session, server: ServerInfo, reply: Reply) -> Reply:
-    """Falls back to min_tokens if ignore_eos does not hold. It is the second choice, as it adds sampling work."""
+def _force_output_length(session: Session, server: ServerInfo, reply: Reply) -> Reply:
+    """Fall back to min_tokens if ignore_eos does not hold. It is the second choice, as it adds sampling work."""
     tokens = sum(reply.chunks()[1])
     if not server.dialect.ignore_eos or (reply.usage and tokens < _OUTPUT_TOKENS):
         other = _ask(session, firmer := replace(server.dialect, min_tokens=True))
@@ -212,7 +212,7 @@ def _secure_length(session: Session, server: ServerInfo, reply: Reply) -> Reply:
 
 
 def _measure_prompts(session: Session, server: ServerInfo, reply: Reply) -> None:
-    """Measures how many tokens a word makes, and how many the server adds to a prompt."""
+    """Measure how many tokens a word makes, and how many the server adds to a prompt."""
     short = reply.usage and reply.usage.prompt_tokens
     if not short:
         return
@@ -223,29 +223,29 @@ def _measure_prompts(session: Session, server: ServerInfo, reply: Reply) -> None
     usage = _ask(session, server.dialect, _LONG).usage
     slope = (((usage and usage.prompt_tokens) or 0) - short) / (_LONG - _SHORT)
     if 0.2 < slope < 10:
-        server.dialect = replace(server.dialect, tokens_a_symbol=slope, added_tokens=short - slope * _SHORT)
+        server.dialect = replace(server.dialect, tokens_per_symbol=slope, added_tokens=short - slope * _SHORT)
 
 
 def _measure_turn(session: Session, server: ServerInfo) -> None:
-    """Measures how many tokens the chat template adds for each later turn."""
+    """Measure how many tokens the chat template adds for each later turn."""
     dialect = server.dialect
     bodies = Bodies(session.endpoint, dialect)
     first, reply, second = (bodies.content.segment(key, _SHORT) for key in range(3))
     body = bodies.of_transcript(bodies.continued(bodies.opening(first), reply.decode(), second), _OUTPUT_TOKENS)
-    if (usage := _complete_patiently(session, dialect, body, _OUTPUT_TOKENS).usage) and usage.prompt_tokens:
-        added = usage.prompt_tokens - dialect.added_tokens - 3 * _SHORT * dialect.tokens_a_symbol
+    if (usage := _complete_with_backoff(session, dialect, body, _OUTPUT_TOKENS).usage) and usage.prompt_tokens:
+        added = usage.prompt_tokens - dialect.added_tokens - 3 * _SHORT * dialect.tokens_per_symbol
         server.dialect = replace(dialect, turn_added_tokens=max(added, 0.0))
 
 
 def check_long_replies(endpoint: Endpoint, server: ServerInfo) -> None:
-    """Tests ignore_eos on a prompt that invites a one-word answer, and updates `server`.
+    """Test ignore_eos on a prompt that invites a one-word answer, and update `server`.
 
     Some front ends, such as Triton's, accept the field and drop it, which a reply of four tokens seldom shows.
     """
     session = Session(endpoint)
     for dialect in (server.dialect, replace(server.dialect, min_tokens=True)):
         body = Bodies(endpoint, dialect, 0).own(_SHORT_ANSWER, _LONG_REPLY_TOKENS)
-        reply = _complete_patiently(session, dialect, body, _LONG_REPLY_TOKENS)
+        reply = _complete_with_backoff(session, dialect, body, _LONG_REPLY_TOKENS)
         if reply.error or reply.usage is None:  # which shows nothing either way
             return
         server.honours_length = sum(reply.chunks()[1]) >= _LONG_REPLY_TOKENS
@@ -255,7 +255,7 @@ def check_long_replies(endpoint: Endpoint, server: ServerInfo) -> None:
 
 
 def hidden_prompt_limit(endpoint: Endpoint, server: ServerInfo, tokens: int) -> int | None:
-    """Finds, to within 1%, the longest prompt that the server accepts, if it refuses one of `tokens`.
+    """Find, to within 1%, the longest prompt that the server accepts, if it refuses one of `tokens`.
 
     Its limit may be lower than it reports: without chunked prefill, TensorRT-LLM takes only what fits one step.
     """
@@ -267,7 +267,7 @@ def hidden_prompt_limit(endpoint: Endpoint, server: ServerInfo, tokens: int) -> 
     while refused - accepted > max(1, accepted // 100):
         bodies = Bodies(endpoint, server.dialect)
         body = bodies.synthetic(bodies.content.segment(0, bodies.symbols(trial)), 1)
-        reply = _complete_patiently(session, server.dialect, body, 1)
+        reply = _complete_with_backoff(session, server.dialect, body, 1)
         if _refused(reply) or reply.error == Outcome.STREAM_ERROR:
             refused = trial
         else:

@@ -24,7 +24,7 @@ _PLAIN = ("", "identity")
 
 
 class Session:
-    """Each request has a connection of its own, so none meets one that the server has closed."""
+    """An HTTP client for one endpoint. Each request opens a new connection, so none finds a stale one."""
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint, self.completions = endpoint, 0
@@ -34,7 +34,7 @@ class Session:
         )
 
     def get(self, route: str, timeout_s: float = 10.0) -> tuple[int, bytes]:
-        """Fetches a page's status and body. Raises InputError if there is no reply, or it is too slow or large."""
+        """Fetch a page's status and body. Raises InputError if there is no reply, or it is too slow or large."""
         body = bytearray()
         try:
             with self._request(route, None, timeout_s) as (status, pieces):
@@ -47,7 +47,7 @@ class Session:
         return status, bytes(body)
 
     def text(self, route: str, timeout_s: float = 5.0) -> str | None:
-        """Fetches an optional page, or gives None where the server lacks it."""
+        """Fetch an optional page, or return None where the server lacks it."""
         try:
             status, body = self.get(route, timeout_s)
         except InputError:
@@ -58,7 +58,7 @@ class Session:
         return as_object(self.text(route) or "")
 
     def complete(self, dialect: Dialect, body: bytes, output_tokens: int) -> Reply:
-        """Sends one streamed request and reads it as the load does. Its times count from its start."""
+        """Send one streamed request and read it as the load does. Its times count from its start."""
         self.completions += 1
         reply, limit_s, start_s = Reply(output_tokens), self.endpoint.timeout_s, time.monotonic()
         try:
@@ -78,7 +78,7 @@ class Session:
 
     @contextmanager
     def _request(self, route: str, body: bytes | None, timeout_s: float) -> Iterator[tuple[int, Iterator[bytes]]]:
-        """Yields the status and the body's pieces. `timeout_s` bounds the whole exchange, not each read."""
+        """Yield the status and the body's pieces. `timeout_s` bounds the whole exchange, not each read."""
         endpoint, deadline_s = self.endpoint, time.monotonic() + timeout_s
         method, url = "POST" if body else "GET", endpoint.origin + endpoint.target(route)
         headers = (STREAM_HEADERS if body else {}) | endpoint.request_headers()

@@ -9,7 +9,7 @@ from roofcal.results.schema.conditions import Conditions, detected, unknown
 
 
 class Dialect(Struct, frozen=True, kw_only=True):
-    """How to ask this server: the optional fields that it accepts, and how it counts a prompt."""
+    """The form of a server's requests: the optional fields that it accepts, and how it counts a prompt's tokens."""
 
     model: str
     api: Api = "completions"
@@ -22,17 +22,17 @@ class Dialect(Struct, frozen=True, kw_only=True):
     min_tokens: bool = False
     cache_salt: bool = False
     added_tokens: float = 0.0  # by a template, or at the start of a sequence
-    tokens_a_symbol: float = 1.0
+    tokens_per_symbol: float = 1.0  # a symbol is a token id or a word of a synthetic prompt
     turn_added_tokens: float = 0.0  # by a chat template, around a reply and the message after it
 
     def route(self, path: str | None = None) -> str:
-        """The route of a completion, or of another path of the API, on this server."""
+        """Return the route of a completion, or of another path of the API, on this server."""
         path = path or ROUTES[self.api]
         return path if self.versioned else path.removeprefix("/v1")
 
 
 class ServerInfo(Struct, kw_only=True):
-    """A field is None where the server does not report it."""
+    """A server's engine, settings and behaviour. A field is None where the server does not report it."""
 
     dialect: Dialect
     engine: str | None = None
@@ -101,7 +101,7 @@ _DRAFT = ("draft_method", "draft_tokens", "draft_steps")
 
 
 def server_conditions(server: ServerInfo) -> Conditions:
-    """The record's conditions for the engine, its version and `server.*`."""
+    """List the record's conditions for the engine, its version and `server.*`."""
     dialect = server.dialect
     facts = {
         "engine": server.engine,

@@ -113,5 +113,5 @@ def scrape_with(session: Session, server: ServerInfo) -> ServerSample | None:
 
 
 def scrape(endpoint: Endpoint, server: ServerInfo) -> ServerSample | None:
-    """Reads the metrics once. None where the server offers no metrics, or did not answer."""
+    """Read the metrics once. None where the server offers no metrics, or did not answer."""
     return scrape_with(Session(endpoint), server)

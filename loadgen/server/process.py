@@ -21,7 +21,7 @@ class LocalServer:
 
 
 def _own_addresses(endpoint: Endpoint) -> set[str]:
-    """Those of the endpoint's addresses that are this machine's."""
+    """Resolve the endpoint's host, and keep the addresses that are this machine's."""
     try:
         found = {str(info[4][0]) for info in socket.getaddrinfo(endpoint.host, endpoint.port)}
     except OSError:
@@ -36,7 +36,7 @@ def is_this_machine(endpoint: Endpoint) -> bool:
 
 
 def local_server(endpoint: Endpoint) -> LocalServer:
-    """Finds the process that listens. Empty where it is on another machine, or we may not see it."""
+    """Find the process that listens. Empty where it is on another machine, or we may not see it."""
     if not (addresses := _own_addresses(endpoint)):
         return LocalServer()
     with suppress(psutil.Error, OSError):

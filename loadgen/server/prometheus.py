@@ -76,7 +76,7 @@ def page_of(series: Iterable[_Series], source: str) -> str:
 
 
 class Prometheus:
-    """`selector` holds label matchers that pick the servers, such as `job="vllm"`."""
+    """Queries a Prometheus server. `selector` holds label matchers that pick the servers, such as `job="vllm"`."""
 
     def __init__(self, session: Session, selector: str | None) -> None:
         self.session, self.selector = session, (selector or "").strip().removeprefix("{").removesuffix("}")
@@ -90,7 +90,7 @@ class Prometheus:
             start_s = stop_s
 
     def page(self, scrape: Scrape) -> str:
-        """Fetch the metrics of one scrape that tell the server's settings. Histograms tell none."""
+        """Fetch the metrics of one scrape that hold the server's settings, leaving out histograms."""
         names = "|".join([SIMULATED_GAUGE, *(f"{engine.metrics.prefix}.*" for engine in WATCHED)])
         return page_of(self._query(names, "", scrape.at_s + 1e-3, 'le=""'), scrape.source)
 

@@ -26,7 +26,7 @@ _TIME_LINE = re.compile(rf"(?!# (?:HELP|TYPE) )(?:[#=-]+[^\d\n]{{0,40}})?(?:{_TI
 
 
 def _unix_s(stamp: float) -> float:
-    """Prometheus stamps a sample in milliseconds, OpenMetrics in seconds, and `date +%s%N` in nanoseconds."""
+    """Convert a Unix time to seconds. Prometheus uses ms, OpenMetrics seconds, and `date +%s%N` ns."""
     while stamp > 1e11:
         stamp /= 1e3
     return stamp

@@ -1,4 +1,4 @@
-"""The endpoints that this user has named, so that `rerun` may go back to them unasked.
+"""The endpoints that this user has named, so that `rerun` may send to them without --url.
 
 Nothing in a record can show that it is the user's own, as anyone can write any host name into one.
 """
@@ -14,7 +14,7 @@ _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
 def remember(endpoint: Endpoint) -> None:
-    """Notes that the user chose this endpoint. Without a writable home, `rerun` asks for --url instead."""
+    """Note that the user chose this endpoint. Without a writable home, `rerun` asks for --url instead."""
     with suppress(OSError):
         for marker in _markers(endpoint):
             marker.parent.mkdir(parents=True, exist_ok=True)

@@ -117,11 +117,11 @@ class Bodies:
         self._fields = fields | dict(endpoint.extra_body)
         self._open = msgspec.json.encode(self._fields)[:-1]
         self._limit = b',"%s":' % dialect.length_field.encode()
-        self._least = dialect.min_tokens and "min_tokens" not in endpoint.extra_body
+        self._min_tokens = dialect.min_tokens and "min_tokens" not in endpoint.extra_body
 
     def symbols(self, tokens: int) -> int:
-        """How many ids or words make a prompt that the server counts as this many tokens."""
-        return max(1, round((tokens - self.dialect.added_tokens) / self.dialect.tokens_a_symbol))
+        """Count the token ids or words in a prompt that the server will count as this many tokens."""
+        return max(1, round((tokens - self.dialect.added_tokens) / self.dialect.tokens_per_symbol))
 
     def synthetic(self, symbols: bytes, output_tokens: int) -> bytes:
         return self.of_transcript(self.opening(symbols), output_tokens)
@@ -144,13 +144,13 @@ class Bodies:
             prompt = b'"prompt":[%s]' % transcript[:-1]
         else:
             prompt = (b'"messages":[%s]' if self.dialect.api == "chat" else b'"prompt":"%s"') % transcript
-        least = b',"min_tokens":%d' % output_tokens if self._least else b""
+        least = b',"min_tokens":%d' % output_tokens if self._min_tokens else b""
         return b"%s%s%d%s,%s}" % (self._open, self._limit, output_tokens, least, prompt)
 
     def own(self, prompt: OwnPrompt, output_tokens: int) -> bytes:
         """Build the request for one of the user's prompts. Its own fields override ours and those of --extra-body."""
         given = as_fields(prompt)
-        least = {"min_tokens": output_tokens} if self._least else {}
+        least = {"min_tokens": output_tokens} if self._min_tokens else {}
         body = self._fields | {self.dialect.length_field: output_tokens} | least | given
         if self.dialect.api == "chat" and "messages" not in given:
             body["messages"] = [{"role": "user", "content": body.pop("prompt")}]
@@ -212,7 +212,7 @@ class Requests:
         bodies, sessions, tokens = self._bodies, self._schedule.sessions, self.lengths(index)[0]
         if sessions and sessions.carries_history.item(index % len(self._schedule)):
             added = tokens - sum(self.lengths(index - 1)) - bodies.dialect.turn_added_tokens
-            symbols = bodies.content.segment(2 * index, max(1, round(added / bodies.dialect.tokens_a_symbol)))
+            symbols = bodies.content.segment(2 * index, max(1, round(added / bodies.dialect.tokens_per_symbol)))
             transcript = bodies.continued(self._transcripts[index - 1], reply, symbols)
         else:
             transcript = self._opening(index, tokens)
@@ -221,7 +221,7 @@ class Requests:
         return transcript
 
     def _prefix_symbols(self) -> int:
-        return round(self._schedule.prefix_tokens / self._bodies.dialect.tokens_a_symbol)
+        return round(self._schedule.prefix_tokens / self._bodies.dialect.tokens_per_symbol)
 
     def _opening(self, index: int, tokens: int) -> bytes:
         """Assemble a prompt: what it shares (odd keys of `Content`), then its own tokens (even keys)."""
@@ -230,7 +230,7 @@ class Requests:
         parts, system = [], b""
         if schedule.prefixes is not None:
             place, prefixes = index % len(schedule), schedule.prefixes
-            size = max(1, round(prefixes.block_tokens / self._bodies.dialect.tokens_a_symbol))
+            size = max(1, round(prefixes.block_tokens / self._bodies.dialect.tokens_per_symbol))
             for block in prefixes.blocks[prefixes.starts[place] : prefixes.starts[place + 1]].tolist():
                 parts.append(segment(2 * block + 1, min(size, left)))
                 left -= min(size, left)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from roofcal.loadgen.workload.lengths import MOST_TOKENS, Lengths
-from roofcal.loadgen.workload.own_prompts import TOKENS_A_BYTE, OwnPrompts
+from roofcal.loadgen.workload.own_prompts import TOKENS_PER_BYTE, OwnPrompts
 from roofcal.loadgen.workload.schedules import CYCLE, at_rate, closed_loop, faster, limit_requests, open_loop, ramped
 from roofcal.loadgen.workload.sessions import Turns, think_times_s, whole_prompts, with_turns
 from roofcal.loadgen.workload.traces import Trace
@@ -33,7 +33,7 @@ class WorkloadSpec:
     warmup_s: float
     prompt: Lengths
     output: Lengths
-    like_given_replies: bool  # where `own` has a reply to a request, its length replaces `output`
+    match_given_replies: bool  # where `own` has a reply to a request, its length replaces `output`
     shared_prefix: float
     prefix_tokens: int
     turns: Turns | None
@@ -112,7 +112,7 @@ class WorkloadSpec:
         count, outputs = len(rows), rows.output_tokens
         fallbacks = [  # for a request whose output length is still 0, in order
             arrivals.output_tokens if self.trace and count == len(arrivals) else 0,
-            np.ceil(np.resize(own.reply_bytes, count) * TOKENS_A_BYTE) if self.like_given_replies else 0,
+            np.ceil(np.resize(own.reply_bytes, count) * TOKENS_PER_BYTE) if self.match_given_replies else 0,
             self.output.draw(count, np.random.default_rng([self.seed, 2])),
         ]
         for fallback in fallbacks:

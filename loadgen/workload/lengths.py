@@ -23,7 +23,7 @@ _FARTHEST_Z = 3.3  # percentiles are extended to about p99.95, unless they reach
 
 @dataclass(frozen=True)
 class Lengths:
-    """`values` are the distribution's parameters, or with `percentiles` the tokens at each."""
+    """A distribution of whole numbers. `values` are its parameters or, with `percentiles`, the value at each."""
 
     kind: str
     values: tuple[int, ...]
@@ -58,7 +58,7 @@ class Lengths:
         return self._at_quantiles(rng.standard_normal(count))
 
     def _at_quantiles(self, z: NDArray[np.float64]) -> NDArray[np.float64]:
-        """Log-normal between each two percentiles, and on the nearest such slope beyond them, up to min and max."""
+        """Map z-scores to values: log-normal between the given percentiles, and extrapolated up to min and max."""
         given = dict(zip(self.percentiles, self.values, strict=True))
         low, high = given.pop(0, 1), given.pop(100, MOST_TOKENS)
         zs, logs = [NormalDist().inv_cdf(p / 100) for p in given], [math.log(value) for value in given.values()]

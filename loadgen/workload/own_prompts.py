@@ -25,7 +25,7 @@ from roofcal.results.schema.requests import Schedule, Sessions
 
 MOST_PROMPTS = 1_000_000
 MOST_BYTES = 1 << 30
-TOKENS_A_BYTE = 0.25  # of English, under today's tokenizers
+TOKENS_PER_BYTE = 0.25  # of English, under today's tokenizers
 
 _CHAT_ONLY = {"messages", "tools", "tool_choice", "functions", "chat_template_kwargs"}
 _COLUMNS = dict.fromkeys(FIELDS.values(), ()) | {
@@ -51,7 +51,7 @@ class OwnPrompts:
     digest: str
     notices: list[Notice]
     # How a server counts the text. These are rough until it has been asked.
-    tokens_a_byte: float = TOKENS_A_BYTE
+    tokens_a_byte: float = TOKENS_PER_BYTE
     template_tokens: float = 0.0
 
     @property
@@ -65,7 +65,7 @@ class OwnPrompts:
 
 
 def holds_prompts(path: Path) -> bool:
-    """Tell a file of text from a trace, whose `prompt` or `input` is a length."""
+    """Say whether a file holds text, unlike a trace, whose `prompt` or `input` is a length."""
     with suppress(InputError):
         for row in Table(path, _COLUMNS, free_text=True):
             values = (row.value(name) for name in PROMPT_FIELDS)
@@ -126,7 +126,7 @@ def _read_rows(
 
 
 def _assemble(conversations: Iterator[list[tuple[GivenTurn, float]]], is_timed: bool) -> OwnPrompts:
-    """Lay the conversations end to end, and take the digest that tells whether a file has changed."""
+    """Concatenate the conversations into one schedule, with a digest that shows whether the file has changed."""
     prompts: list[OwnPrompt] = []
     counts, facts, digest = [], [], hashlib.sha256()
     common: bytes | None = None
@@ -165,7 +165,7 @@ def _text(turn: GivenTurn) -> bytes:
 
 
 def _prompt(turn: GivenTurn, before: GivenTurn | None, first: GivenTurn) -> OwnPrompt:
-    """A later turn follows up on the history, unless its messages repeat the session's opening, and so hold it all."""
+    """Build a turn's prompt. A later turn is a FollowUp, unless its messages already hold the whole history."""
     content = turn.content
     is_whole = isinstance(content, list) and len(content) > 1 and content[0] == as_chat(first.content)[0]
     if before and not is_whole:

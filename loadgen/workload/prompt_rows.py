@@ -31,8 +31,16 @@ _CONVERSATIONS = ("conversations", "conversation", "turns")
 _NEVER_SENT = {"stream", "stream_options", "output", "response", "answer", "completion", "input_length", "hash_ids"}
 _NEVER_SENT |= _TEXTS
 # What ShareGPT, LMSYS-Chat, WildChat and MT-Bench note about a conversation. `model` is the one that once answered.
-_NOTES = {"id", "model", "source", "language", "turn", "category", "question_id", "reference", "redacted", "toxic"}
-_NOTES |= {"openai_moderation", "detoxify_moderation", "conversation_hash", "hashed_ip", "header", "country", "state"}
+_METADATA = {"id", "model", "source", "language", "turn", "category", "question_id", "reference", "redacted", "toxic"}
+_METADATA |= {
+    "openai_moderation",
+    "detoxify_moderation",
+    "conversation_hash",
+    "hashed_ip",
+    "header",
+    "country",
+    "state",
+}
 
 PROMPT_FIELDS = (*_TEXTS, *_CONVERSATIONS, "messages", "body")
 FIELDS = {fold(name): name for name in (*_NEVER_SENT, *_SYSTEM, *_LIMITS, *PROMPT_FIELDS, "history")}
@@ -79,7 +87,7 @@ class RowReader:
         return turns
 
     def _request(self, row: Row, fields: dict[str, Any], limit: int) -> list[GivenTurn]:
-        """Messages that end with a reply are a conversation to replay. Others are one request, history and all."""
+        """Read a row as one request or, if its messages end with a reply, as a conversation to replay."""
         content = _content(row, fields)
         if isinstance(history := fields.get("history"), list):
             del fields["history"]
@@ -94,7 +102,7 @@ class RowReader:
 
     def _conversation(self, row: Row, fields: dict[str, Any], name: str, limit: int) -> list[GivenTurn]:
         entries, system = fields.pop(name), _system(fields)
-        self._drop(fields, _NOTES)
+        self._drop(fields, _METADATA)
         if tools := as_tools(fields.pop("tools", None)):
             fields["tools"] = tools
         if name != "turns" or any(isinstance(one, dict) and one.keys() & {"from", "content"} for one in entries):
@@ -142,7 +150,7 @@ def as_text(content: str | list[Message]) -> bytes:
 
 
 def _typed(name: str, cell: str) -> Any:
-    """A CSV holds only text, but a server wants 0.1 as a number and tools as a list."""
+    """Parse a CSV cell as JSON if it can be, since a server wants 0.1 as a number and tools as a list."""
     with suppress(InputError):
         return cell if name in _TEXTS or name in _SYSTEM else parse_json(cell, name)
     return cell

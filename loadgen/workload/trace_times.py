@@ -1,4 +1,4 @@
-"""Turn a trace's time column into seconds. Its unit is settled by evidence in the file, or asked about."""
+"""Turn a trace's time column into seconds. Its unit is inferred from the file, or else must be given."""
 
 import re
 from array import array
@@ -26,7 +26,7 @@ _LONG_GAP, _DOUBTFUL_GAP = 5, 60
 
 
 class Times:
-    """Collects the time of each row. `unit` is the user's word on bare numbers."""
+    """Collects the time of each row. `unit` is --time-unit, which applies to bare numbers."""
 
     def __init__(self, table: Table, unit: str | None = None) -> None:
         if unit is not None and unit not in UNITS_S:
@@ -53,7 +53,7 @@ class Times:
         self.values.append(found[0])
 
     def arrival_s(self) -> NDArray[np.float64]:
-        """Seconds after the earliest request, in the order of the rows."""
+        """Return the seconds after the earliest request, in the order of the rows."""
         every_row = np.asarray(self.values)
         values = every_row[~np.isnan(every_row)]
         if self._is_dated:
@@ -101,9 +101,9 @@ class Times:
             if _UNIX_S[0] <= first * UNITS_S[unit] < _UNIX_S[1]:
                 return unit
         if first >= _UNIX_S[0]:
-            raise self._question(f"{first:.0f} is not a Unix time, and may be in any unit", "ns")
+            raise self._ambiguous(f"{first:.0f} is not a Unix time, and may be in any unit", "ns")
         if _SERIAL_DAYS[0] < first < _SERIAL_DAYS[1] and np.ptp(values) < 100 and (values % 1).any():
-            raise self._question(f"{first:.6f} may be seconds, or a spreadsheet's date in days", "days")
+            raise self._ambiguous(f"{first:.6f} may be seconds, or a spreadsheet's date in days", "days")
         return None
 
     def _unit_by_form(self, values: NDArray[np.float64]) -> str:
@@ -121,7 +121,7 @@ class Times:
             unit, is_odd = "s", is_mooncake or (is_whole and gap > _LONG_GAP)
             is_doubtful = gap > (_LONG_GAP if is_mooncake else _DOUBTFUL_GAP) or (has_names and is_whole)
         if is_doubtful:
-            raise self._question(
+            raise self._ambiguous(
                 f"may be seconds or milliseconds, for a span of {span:,g} s or {span / 1e3:,g} s", "ms"
             )
         if is_odd:
@@ -129,12 +129,12 @@ class Times:
             self.notices.append(Notice("trace_assumed", f"{message} If that is wrong, give --time-unit."))
         return unit
 
-    def _question(self, doubt: str, other: str) -> InputError:
+    def _ambiguous(self, doubt: str, other: str) -> InputError:
         fix = f"Name the column time_s or time_{other}, or give --time-unit s or {other}."
         return InputError(f"{self._table.path}: {self._title} {doubt}. {fix}")
 
 
 def _shared(values: NDArray[np.float64]) -> int:
-    """Count the values that another equals."""
+    """Count the values that are not unique."""
     counts = np.unique(values, return_counts=True)[1]
     return int(counts[counts > 1].sum())

@@ -10,7 +10,13 @@ from roofcal.results.errors import InputError
 from roofcal.results.importers import mlperf
 from roofcal.results.importers.checks import contradiction
 from roofcal.results.importers.fields import MOST_VALUE, Field
-from roofcal.results.readers.documents import REMARKS, parse_json, parse_json_lines, read_text, refuse_repeated_keys
+from roofcal.results.readers.documents import (
+    COMMENT_STARTS,
+    parse_json,
+    parse_json_lines,
+    read_text,
+    refuse_repeated_keys,
+)
 from roofcal.results.readers.tables import listed
 from roofcal.results.schema.conditions import Scalar
 from roofcal.results.schema.findings import Notice
@@ -56,10 +62,10 @@ def read_results(path: Path) -> list[ToolResult]:
     text = read_text(path, MAX_RESULT_BYTES)
     if "MLPerf Results Summary" in text[:10_000] and not text.lstrip().startswith(("{", "[")):
         return [_mlperf(mlperf.parse_summary(text, path), str(path))]
-    if text.strip() and not text.lstrip().startswith(("{", "[", "/", *REMARKS)):
+    if text.strip() and not text.lstrip().startswith(("{", "[", "/", *COMMENT_STARTS)):
         raise _unrecognised(path)
     lines = text.split("\n")
-    first = [line.rstrip() for line in lines if line.strip() and not line.startswith(REMARKS)][:2]
+    first = [line.rstrip() for line in lines if line.strip() and not line.startswith(COMMENT_STARTS)][:2]
     if len(first) == 2 and all(line[0] == "{" and line[-1] == "}" for line in first):  # vLLM's --append-result
         documents = [document for _, document in parse_json_lines(enumerate(lines, 1), path, check_keys=True)]
     else:

@@ -1,4 +1,4 @@
-"""Parse numbers and dates as spreadsheets write them. A cell with two readings is settled by others, or refused."""
+"""Parse numbers and dates as spreadsheets write them. An ambiguous cell is settled by other cells, or refused."""
 
 import math
 import re
@@ -51,7 +51,7 @@ def to_number(text: str, mark: Callable[[], str | None], whole: bool = False) ->
 
 
 def day_comes_first(cells: Iterable[str]) -> bool | None:
-    """Tell whether dates such as 01/02/2024 lead with the day. None where it matters and no cell tells."""
+    """Say whether dates such as 01/02/2024 lead with the day. None if it matters and no cell shows it."""
     dates = set()
     for cell in cells:
         if match := _DAY_AND_MONTH.search(cell) if not cell.strip()[:4].isdigit() else None:

@@ -18,11 +18,11 @@ from roofcal.results.errors import InputError
 
 MAX_DOCUMENT_BYTES = 16 * 2**20
 MAX_DEPTH = 64
-REMARKS = ("#", "//", "```")  # comments, and the fence around text pasted from Markdown
+COMMENT_STARTS = ("#", "//", "```")  # comments, and the fence around text pasted from Markdown
 PADDING = " \t\r\n\u00a0\u202f\u200b\ufeff\x1a\0"  # blanks, a byte-order mark, and DOS's end of file
 
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
-_REMARK = re.compile(r"^[ \t]*(#|```).*", re.MULTILINE)
+_COMMENT_LINE = re.compile(r"^[ \t]*(#|```).*", re.MULTILINE)
 _FIELD = re.compile(r'(?:#|//).*|/\*[\s\S]*?\*/|"(\w+)"\s*:(?=\s*([^,}\n]{0,40}))|"(?:[^"\\]|\\.)*"', re.ASCII)
 
 
@@ -62,7 +62,7 @@ def read_text(path: Path, max_bytes: int = MAX_DOCUMENT_BYTES) -> str:
 
 def parse_json(text: str, source: object, first_line: int = 1) -> Any:
     """Parse JSON5, which allows comments and trailing commas. `source` names the file in messages."""
-    text = _REMARK.sub("", text) if "\n" in text else text
+    text = _COMMENT_LINE.sub("", text) if "\n" in text else text
     try:
         return pyjson5.decode(text, maxdepth=MAX_DEPTH)
     except pyjson5.Json5NestingTooDeep:
@@ -83,7 +83,7 @@ def parse_json(text: str, source: object, first_line: int = 1) -> Any:
 def parse_json_lines(lines: Iterable[tuple[int, str]], source: object, check_keys: bool) -> Iterator[tuple[int, Any]]:
     """Parse numbered lines of JSONL, skipping blanks and comments. With `check_keys`, refuse a repeated key."""
     for number, line in lines:
-        if (line := line.strip(PADDING)) and not line.startswith(REMARKS):
+        if (line := line.strip(PADDING)) and not line.startswith(COMMENT_STARTS):
             value = parse_json(line := line.removesuffix(","), source, number)
             # A line with one `":` for each key repeats none, which spares a trace a second parse.
             if check_keys and isinstance(value, dict) and line.count('":') != len(value):

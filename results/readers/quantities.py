@@ -16,7 +16,7 @@ MOST_COUNT = 10**9
 MOST_NUMBER = 1e12
 MOST_SECONDS = 30 * 86_400.0
 MOST_ITEMS = 256
-# Anything smaller is a slip, and would overflow whatever divides by it.
+# Anything smaller is a typo, and would overflow whatever divides by it.
 _LEAST = Decimal("1e-9")
 
 _QUANTITY = re.compile(
@@ -42,7 +42,7 @@ _SHARES = {"": Decimal(1), "%": Decimal("0.01")}
 
 
 def parse_count(text: str | float, flag: str, *, allow_zero: bool = False, most: float = MOST_COUNT) -> int:
-    """A whole number: `1000`, `1,000`, `8k` (8,000), `8Ki` (8,192), `1e6`, `15T`."""
+    """Parse a whole number: `1000`, `1,000`, `8k` (8,000), `8Ki` (8,192), `1e6`, `15T`."""
     example = "a whole number, such as 1000 or 8k"
     value = _read(text, flag, _MULTIPLES, example, allow_zero)
     if value != value.to_integral_value():
@@ -52,7 +52,7 @@ def parse_count(text: str | float, flag: str, *, allow_zero: bool = False, most:
 
 
 def parse_number(text: str | float, flag: str, *, allow_zero: bool = False, most: float = MOST_NUMBER) -> float:
-    """A rate, a price or the like: `2.5`, `$2.50`, `21,605`, `1.2k`."""
+    """Parse a rate, a price or the like: `2.5`, `$2.50`, `21,605`, `1.2k`."""
     bare = text.strip().removeprefix("$") if isinstance(text, str) else text
     value = _read(bare, flag, _MULTIPLES, "a number, such as 2.5", allow_zero)
     _limit(value, text, flag, most, f"{most:,.12g}")
@@ -60,14 +60,14 @@ def parse_number(text: str | float, flag: str, *, allow_zero: bool = False, most
 
 
 def parse_seconds(text: str | float, flag: str, *, allow_zero: bool = False, most: float = MOST_SECONDS) -> float:
-    """A time: `30ms`, `54us`, `2m`, `1h`. A bare number is seconds."""
+    """Parse a time: `30ms`, `54us`, `2m`, `1h`. A bare number is seconds."""
     value = _read(text, flag, _SECONDS, "a time, such as 30ms, 10s or 2m", allow_zero)
     _limit(value, text, flag, most, f"{most:,.12g} s")
     return float(value)
 
 
 def parse_share(text: str | float, flag: str, *, allow_zero: bool = False, most: float = 1.0) -> float:
-    """A fraction: `0.7` or `70%`."""
+    """Parse a fraction: `0.7` or `70%`."""
     value = _read(text, flag, _SHARES, "a share, such as 0.7 or 70%", allow_zero)
     if float(value) > most >= value / 100 and "%" not in str(text):
         raise InputError(f"{flag} cannot be {_quoted(text)}: it is a share. Did you mean {value:f}%?")
@@ -76,7 +76,7 @@ def parse_share(text: str | float, flag: str, *, allow_zero: bool = False, most:
 
 
 def parse_list(text: str, flag: str, parse: Callable[[str, str], Item]) -> list[Item]:
-    """Comma-separated values, in the order given. `1,128` is two values, but `1,024` is one: none is written 024."""
+    """Parse comma-separated values. `1,128` is two values, but `1,024` is one, as no value is written 024."""
     items: list[str] = []
     for part in text.strip().removesuffix(",").split(","):
         if items and re.fullmatch(r"0\d\d", part) and re.fullmatch(r"\s*[1-9]\d{0,2}(,\d{3})*", items[-1]):
@@ -91,7 +91,7 @@ def parse_list(text: str, flag: str, parse: Callable[[str, str], Item]) -> list[
 
 
 def _read(text: str | float, flag: str, units: Mapping[str, int | Decimal], example: str, allow_zero: bool) -> Decimal:
-    """Decimal arithmetic keeps `1.1k` whole and makes `30ms` the same float as 0.03."""
+    """Parse a number and its unit. Decimal arithmetic keeps `1.1k` whole, and makes `30ms` the same float as 0.03."""
     # Both the micro sign and the Greek letter are typed for microseconds.
     cleaned = str(text).strip().lower().replace("µ", "u").replace("\u03bc", "u")
     match = _QUANTITY.fullmatch(cleaned) if len(cleaned) <= 64 else None

@@ -13,7 +13,7 @@ from typing import Any, TextIO
 
 from roofcal.results.errors import InputError
 from roofcal.results.readers import cells, documents
-from roofcal.results.readers.documents import PADDING, REMARKS
+from roofcal.results.readers.documents import COMMENT_STARTS, PADDING
 
 MAX_ROWS = 20_000_000
 MAX_LINE_CHARS = 8 * 2**20
@@ -53,7 +53,7 @@ class Row:
     cells: list[Any]
 
     def value(self, name: str) -> Any:
-        """The cell as stored: text in a CSV, any value in JSON or Parquet."""
+        """Return the cell as stored: text in a CSV, any value in JSON or Parquet."""
         place = self.table.places.get(name)
         return None if place is None else self.cells[place]
 
@@ -82,7 +82,7 @@ class Row:
         return None if value is None else int(value)
 
     def instant(self, name: str) -> tuple[float, bool] | None:
-        """A time, and whether it was a date or a clock time (then it is in seconds) or a bare number."""
+        """Parse a time. Returns seconds and True for a date or a clock time, or else the bare number and False."""
         if (text := self.text(name)) is None:
             return None
         if text.isdecimal() or not _NOT_A_NUMBER.search(text):
@@ -135,11 +135,11 @@ class Table:
         return self._limited(self._csv_rows() if self.is_csv else self._object_rows())
 
     def title(self, name: str) -> str:
-        """The column's name as the file spells it."""
+        """Return the column's name as the file spells it."""
         return self.header[self.places[name]] if name in self.places else name
 
     def unused(self, *ignored: str) -> list[str]:
-        """Name the columns that were not recognised, and those in `ignored`. An empty one with no name is none."""
+        """Name the columns that were not recognised, and those in `ignored`. Empty unnamed ones do not count."""
         used = {place for name, place in self.places.items() if name not in ignored}
         return [
             title or f"column {place + 1}"
@@ -194,7 +194,7 @@ class Table:
 
     def _text_form(self) -> str:
         self._head = [line.strip(PADDING.replace("\t", "")) for _, line in islice(self._lines(), MAX_TITLE_LINES)]
-        if not (first := "".join(line.strip()[:80] for line in self._head if not line.startswith(REMARKS))):
+        if not (first := "".join(line.strip()[:80] for line in self._head if not line.startswith(COMMENT_STARTS))):
             raise InputError(f"{self.path} is empty. It needs a header and at least one row.")
         return "jsonl" if first[0] == "{" else "array" if re.match(r"\[\s*(\{|$)", first) else "csv"
 
@@ -253,7 +253,7 @@ class Table:
             yield Row(self, line, values)
 
     def _is_filler(self, values: list[str], joined: str) -> bool:
-        """Tell a blank row, a rule, a comment, or the header again where two files were joined."""
+        """Recognise a blank row, a rule, a comment, or the header again where two files were joined."""
         if self._free_text:
             return not joined.strip(PADDING) or values == self.header
         is_comment = values[0].startswith("#") and not _SHEET_ERROR.fullmatch(values[0].strip())
