@@ -29,6 +29,7 @@ from roofcal.results.store.redact import redact_text
 from roofcal.results.text import figure
 
 IMPORT_METHOD = 1
+_AS_REPORTED = ("req_s", "goodput_req_s", "output_tok_s", "ttft_ms", "tpot_ms", "itl_ms", "e2e_ms", "send_lag_ms")
 
 
 class Imported(Struct, kw_only=True):
@@ -145,15 +146,8 @@ def _run(reported: ReportedRun, conditions: Conditions, gpu: Gpu | None) -> Run:
         requests=RequestCounts(ok + failed, ok, failed, failures_known=reported.failed is not None),
         prompt_tokens=total("prompt_tokens"),
         output_tokens=total("output_tokens"),
-        req_s=reported.req_s,
-        goodput_req_s=reported.goodput_req_s,
-        output_tok_s=reported.output_tok_s,
         usd_per_mtok=usd_per_mtok(cost, reported.output_tok_s) if cost and reported.output_tok_s else None,
-        ttft_ms=reported.ttft_ms,
-        tpot_ms=reported.tpot_ms,
-        itl_ms=reported.itl_ms,
-        e2e_ms=reported.e2e_ms,
-        send_lag_ms=reported.send_lag_ms,
+        **{name: getattr(reported, name) for name in _AS_REPORTED},
     )
     run.warnings += _failures_and_ceiling(run, conditions, gpu)
     check_import(run)

@@ -39,7 +39,7 @@ def find_max_rate(
         run = search.run(rate)
         if _lost_requests(run) and not is_alive():
             search.give_up(rate, "server_died")
-        elif any(bound.metric in run.withheld for bound in slo) and not search.has_passed:
+        elif any(bound.metric in run.withheld for bound in slo) and not search.passed:
             search.give_up(rate, "unmeasurable")
         so_far(search.result())
         rate = search.next_rate(start, most)
@@ -56,7 +56,7 @@ class _Search:
         self._trial, self._trial_s, self._fixed_size = trial, trial_s, fixed_size
         self._proof = max([0, *(samples_needed(b.percentile, PROOF_MISSES) for b in slo if b.percentile)])
         self._proving = False
-        self._passed: dict[float, Run] = {}
+        self.passed: dict[float, Run] = {}
         self._settled: set[float] = set()  # rates that had a long trial
         self._failing, self._no_lower_rate = math.inf, False
         self._limit: SearchLimit = "range"
@@ -64,15 +64,11 @@ class _Search:
 
     @property
     def _best(self) -> float | None:
-        return max((rate for rate in self._passed if rate < self._failing), default=None)
-
-    @property
-    def has_passed(self) -> bool:
-        return bool(self._passed)
+        return max((rate for rate in self.passed if rate < self._failing), default=None)
 
     def give_up(self, rate: float, limit: SearchLimit) -> None:
         """End the search with no rate."""
-        self._passed.clear()
+        self.passed.clear()
         self._failing, self._limit, self._no_lower_rate = rate, limit, True
 
     def run(self, rate: float) -> Run:
@@ -90,7 +86,7 @@ class _Search:
         # A trial that was long enough for a proof and gave none is too near the limit.
         doubtful = self._proving and requests >= self._proof and not (run.slo and run.slo.proven)
         if meets(run) and run.valid and not run.saturated and not doubtful:
-            self._passed[rate] = run
+            self.passed[rate] = run
         else:
             self._failing, self._limit = rate, "client" if spoiled else "server"
             # With requests seldom overlapping, a lower rate would do no better.
@@ -111,7 +107,7 @@ class _Search:
 
     def result(self) -> MaxRate:
         best = self._best
-        slo = None if best is None else self._passed[best].slo
+        slo = None if best is None else self.passed[best].slo
         return MaxRate(
             rate=best,
             failing_rate=self._failing if math.isfinite(self._failing) else None,

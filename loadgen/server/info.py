@@ -85,16 +85,8 @@ class ServerInfo(Struct, kw_only=True):
         return ENGINES.get(self.engine or "")
 
 
-_REPORTED = (
-    "root",
-    "context_tokens",
-    "kv_tokens",
-    "max_batch",
-    "max_step_tokens",
-    "chunked_prefill",
-    "prefix_caching",
-    "speculative",
-)
+_LIMITS = ("context_tokens", "kv_tokens", "max_batch", "max_step_tokens")
+_FEATURES = ("chunked_prefill", "prefix_caching", "speculative")
 PARALLELISM = {"ep": "expert parallelism", "attention_dp": "DP attention", "pp": "pipeline parallelism"}
 _ROUTING = ("front_end", "workers", "prefill_workers")
 _DRAFT = ("draft_method", "draft_tokens", "draft_steps")
@@ -113,7 +105,7 @@ def server_conditions(server: ServerInfo) -> Conditions:
         "server.reports_usage": server.reports_usage,
         "server.counts_each_chunk": server.counts_each_chunk,
         "server.rejected_fields": ", ".join(server.rejected) or "none",
-    } | {f"server.{name}": getattr(server, name) for name in _REPORTED}
+    } | {f"server.{name}": getattr(server, name) for name in ("root", *_LIMITS, *_FEATURES)}
     optional = _ROUTING + (_DRAFT if server.draft_method else ())
     facts |= {f"server.{name}": fact for name in optional if (fact := getattr(server, name))}
     facts |= {f"server.{name}": size for name in PARALLELISM if (size := getattr(server, name) or 1) > 1}

@@ -32,15 +32,8 @@ _NEVER_SENT = {"stream", "stream_options", "output", "response", "answer", "comp
 _NEVER_SENT |= _TEXTS
 # What ShareGPT, LMSYS-Chat, WildChat and MT-Bench note about a conversation. `model` is the one that once answered.
 _METADATA = {"id", "model", "source", "language", "turn", "category", "question_id", "reference", "redacted", "toxic"}
-_METADATA |= {
-    "openai_moderation",
-    "detoxify_moderation",
-    "conversation_hash",
-    "hashed_ip",
-    "header",
-    "country",
-    "state",
-}
+_METADATA |= {"header", "country", "state", "hashed_ip"}
+_METADATA |= {"openai_moderation", "detoxify_moderation", "conversation_hash"}
 
 PROMPT_FIELDS = (*_TEXTS, *_CONVERSATIONS, "messages", "body")
 FIELDS = {fold(name): name for name in (*_NEVER_SENT, *_SYSTEM, *_LIMITS, *PROMPT_FIELDS, "history")}
