@@ -183,7 +183,10 @@ class Table:
             sample, line_end = file.read(2**20), file.readline(MAX_LINE_CHARS)
             encoding = documents.encoding_of(sample + line_end + b" " * (len(line_end) % 2), self.path)
             file.seek(0)
-            yield io.TextIOWrapper(file, encoding, errors="surrogateescape")
+            try:
+                yield io.TextIOWrapper(file, encoding, errors="surrogateescape")
+            except UnicodeDecodeError as error:  # UTF-16, past the sample
+                raise InputError(f"{self.path} is damaged ({error.reason}). Save it again, in UTF-8.") from None
 
     def _lines(self) -> Iterator[tuple[int, str]]:
         with self._text() as file:
@@ -255,7 +258,7 @@ class Table:
     def _is_filler(self, values: list[str], joined: str) -> bool:
         """Recognise a blank row, a rule, a comment, or the header again where two files were joined."""
         if self._free_text:
-            return not joined.strip(PADDING) or values == self.header
+            return joined.strip(PADDING) in ("", "```") or values == self.header
         is_comment = values[0].startswith("#") and not _SHEET_ERROR.fullmatch(values[0].strip())
         return (
             bool(_FILLER.fullmatch(joined.strip(PADDING)))

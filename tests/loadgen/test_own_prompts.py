@@ -83,3 +83,7 @@ def test_no_prompt_in_a_csv_is_taken_for_a_comment(read):
 def test_what_cannot_be_sent_is_refused(read, rows, words):
     with pytest.raises(InputError, match=words):
         read(*rows)
+
+
+def test_the_fence_around_a_pasted_csv_is_no_prompt(read):
+    assert read("```csv", "prompt", "Hi", '"```python"', "```").prompts == ["Hi", "```python"]

@@ -171,3 +171,8 @@ def test_any_text_is_read_or_refused(tmp_path_factory, text):
     except InputError:
         return
     assert len(rows) <= text.count("\n") + text.count("\r") + 1
+
+
+def test_a_large_utf16_table_that_was_cut_in_a_character_is_refused(tmp_path):
+    with pytest.raises(InputError, match="is damaged"):
+        read(tmp_path, ("gpu,tokens\n" + "h100,1\n" * 100_000).encode("utf-16")[:-1])
