@@ -42,7 +42,7 @@ def _latent_decode(queries: Tensor, keys: Tensor, values: Tensor, score_scale: f
 
 
 def _decode(queries: Tensor, keys: Tensor, values: Tensor, kernel: str) -> Tensor:
-    """There is no causal flag, which would hide all keys but the first."""
+    """Attend from one new token. A causal flag would hide all keys but the first, so there is none."""
     batch, _, heads, width = queries.shape
     if kernel == "cudnn_gqa":  # cuDNN has a decode kernel, but only for a query length of 1
         mixed = F.scaled_dot_product_attention(queries.view(batch, heads, 1, width), keys, values, enable_gqa=True)

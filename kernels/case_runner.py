@@ -45,7 +45,7 @@ class CaseRunner:
         self._turns = Interleaver(self._flush_cache, self.space.clock)
 
     def run(self, order: Order) -> Response:
-        """Whatever goes wrong with a case is its reason for a skip."""
+        """Measure one case. Any error becomes the reason why it was skipped."""
         fault: Literal["capture", "crash"] | None = None
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
@@ -171,7 +171,7 @@ def _waited_share(before_s: dict[str, float], spent_s: float) -> float | None:
 
 
 def _why_no_backend(caught: list[warnings.WarningMessage], backend: str) -> str | None:
-    """torch raises only "No available kernel". The reason is the warning after the one that names the backend."""
+    """Find why torch raised "No available kernel": in the warning after the one that names the backend."""
     texts = [str(warning.message).partition(" (Triggered")[0] for warning in caught]
     for heading, reason in pairwise(texts):
         if backend and backend.removesuffix("_gqa") in heading.lower() and "not used because" in heading:

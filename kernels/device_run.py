@@ -128,7 +128,7 @@ class DeviceRun:
 
     @contextmanager
     def _taking_turns(self, keep: Keep) -> Iterator[Rounds]:
-        """The samples are kept however the rounds end, so that Ctrl-C loses none."""
+        """Open a group of interleaved cases. Its samples are kept however it ends, so that Ctrl-C loses none."""
         try:
             yield self._rounds
         finally:
@@ -160,9 +160,7 @@ class DeviceRun:
     def _trials_due(self, case: Case) -> list[Case]:
         """The trials to run before a case. A slow or late one gets none, once its operation was tried at any size."""
         known = self._known
-        tried = any(
-            s.times_s and (s.case.suite, s.case.op, s.case.dtype) == ("backend", case.op, case.dtype) for s in known
-        )
+        tried = any(trial.times_s for trial in trials.trials_like(known, case))
         slow = _least_time_s(case, known) > _LONGEST_TRIAL_CALL * self.effort.longest_call_s
         late = self.elapsed_s > (_TRIAL_SHARE if self.setup.interleaved else _OVERTIME) * self._budget_s
         if self._gave_up or (tried and (slow or late)):
@@ -268,8 +266,8 @@ def run_cases(setup: DeviceSetup, keep: Keep, progress: Callable[[str], None]) -
     if reason := setup.device.lacks.get(setup.dtype):
         progress(f"GEMMs and whole passes will be skipped: {reason}")
     with closing(processes.DeviceProcess(setup)) as worker:
-        session = DeviceRun(setup, worker.run)
-        session.run(keep, progress)
+        run = DeviceRun(setup, worker.run)
+        run.run(keep, progress)
     if setup.cards:
         progress(f"{len(setup.cards)} {'GPUs' if setup.device.kind == 'cuda' else 'ranks'} at once, and all-reduce")
-        _run_ranks(setup, keep, session.elapsed_s)
+        _run_ranks(setup, keep, run.elapsed_s)

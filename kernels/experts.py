@@ -12,7 +12,7 @@ from roofcal.kernels.checks import TOLERANCES, grouped_error
 from roofcal.kernels.linear import Operand, linear, random_operand
 from roofcal.kernels.routing import Groups, Routing, draw_routing
 from roofcal.kernels.scaled_fp8 import random_scaled
-from roofcal.kernels.workspace import Recorded, Work, Workspace
+from roofcal.kernels.workspace import Work, Workspace, checked_work
 from roofcal.results.schema.device import Case
 
 
@@ -34,7 +34,7 @@ def random_experts(experts: int, n: int, k: int, dtype: str, device: torch.devic
 
 
 def grouped_linear(x: Operand, weights: Operand, groups: Groups, kernel: str) -> Tensor:
-    """On Triton, on torch's grouped GEMM, or with a loop of one GEMM for each expert."""
+    """Multiply on Triton, on torch's grouped GEMM, or with a loop of one GEMM for each expert."""
     if kernel == "triton":
         from roofcal.kernels.triton_gemm import multiply
 
@@ -63,7 +63,7 @@ def _torch_grouped(x: Operand, weights: Operand, groups: Groups) -> Tensor:
 
 
 def grouped_work(space: Workspace, case: Case) -> Work:
-    """Every call sees all of a layer's experts, as a window on a pool. It moves on by the experts that were read."""
+    """Run a grouped GEMM. Each call's experts are a window on a pool, which moves past those that were just read."""
     shape, device = space.setup.shard, space.device
     make = partial(random_experts, expert_pool(space.setup, case), case.n, case.k, case.dtype, device)
     pool = space.keep(("experts", case.n, case.k, case.dtype), make)
@@ -71,8 +71,5 @@ def grouped_work(space: Workspace, case: Case) -> Work:
     layers = [pool.expert(slice(start, start + shape.experts)) for start in starts]
     groups = routing_of(shape, case.batch // shape.active_experts, device).groups
     x = random_operand(case.batch, case.k, case.dtype, device)
-    *calls, last = (partial(grouped_linear, x, weights, groups, case.backend) for weights in layers)
-    recorded = Recorded(last)
-    return Work(
-        [*calls, recorded], lambda: grouped_error(recorded.take(), x, layers[-1], groups), TOLERANCES[case.dtype]
-    )
+    calls = [partial(grouped_linear, x, weights, groups, case.backend) for weights in layers]
+    return checked_work(calls, lambda result: grouped_error(result, x, layers[-1], groups), TOLERANCES[case.dtype])

@@ -57,7 +57,7 @@ def to_nvfp4(values: Tensor) -> Operand:
 
 
 def to_fp8(values: Tensor, gain: float = FP8_GAIN) -> Tensor:
-    """Clamped first, as torch 2.11 casts an overflow to NaN."""
+    """Quantise to fp8. Values are clamped first, as torch 2.11 casts an overflow to NaN."""
     return (values * gain).clamp(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn)
 
 

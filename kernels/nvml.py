@@ -34,11 +34,11 @@ _THROTTLE_BITS = {
 # An old nvidia-ml-py lacks the newer functions altogether.
 _REFUSALS = (pynvml.NVMLError, AttributeError)
 
-Question = Callable[[Any], Any]
+Query = Callable[[Any], Any]
 
 
 class LocalCard(Struct, frozen=True):
-    """`pids` is empty, and the sizes are None, where NVML does not report them."""
+    """A GPU of this machine. `pids` is empty, and the sizes are None, where NVML does not report them."""
 
     name: str
     uuid: str
@@ -48,13 +48,13 @@ class LocalCard(Struct, frozen=True):
 
     @property
     def busy(self) -> bool:
-        """A container is not shown the processes of another, but it is shown their memory."""
+        """Whether it is in use. A container sees another container's memory, but not its processes."""
         return bool(self.pids) or (self.used_bytes or 0) > _IDLE_BYTES
 
 
 @cache
 def _start() -> str | None:
-    """Why NVML cannot be used, or None."""
+    """Start NVML once. Returns why it cannot be used, or None."""
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError as error:
@@ -62,19 +62,19 @@ def _start() -> str | None:
     return None
 
 
-def _ask(handle: Any, *questions: Question) -> Condition:
-    """Return the first answer. Later questions are older names for the same query."""
+def _condition(handle: Any, *queries: Query) -> Condition:
+    """Return the first result that NVML gives, or why it refused. Later queries are older names for the first."""
     reason = ""
-    for question in questions:
+    for query in queries:
         try:
-            return detected(question(handle))
+            return detected(query(handle))
         except _REFUSALS as error:
             reason = f"NVML: {error}"
     return unknown(reason)
 
 
-def _answer(handle: Any, *questions: Question) -> Any:
-    return _ask(handle, *questions).value
+def _value(handle: Any, *queries: Query) -> Any:
+    return _condition(handle, *queries).value
 
 
 def _pids(handle: Any) -> tuple[int, ...]:
@@ -83,18 +83,16 @@ def _pids(handle: Any) -> tuple[int, ...]:
 
 def local_cards() -> list[LocalCard]:
     """List every GPU that the driver shows, without making a CUDA context."""
-    count = 0 if _start() else _answer(None, lambda _: pynvml.nvmlDeviceGetCount()) or 0
+    count = 0 if _start() else _value(None, lambda _: pynvml.nvmlDeviceGetCount()) or 0
     gpus = []
-    for handle in (_answer(index, pynvml.nvmlDeviceGetHandleByIndex) for index in range(count)):
+    for handle in (_value(index, pynvml.nvmlDeviceGetHandleByIndex) for index in range(count)):
         if handle is None:
             continue
-        memory = _answer(
+        memory = _value(
             handle, lambda h: pynvml.nvmlDeviceGetMemoryInfo(h, pynvml.nvmlMemory_v2), pynvml.nvmlDeviceGetMemoryInfo
         )
-        name, uuid = (_answer(handle, ask) or "" for ask in (pynvml.nvmlDeviceGetName, pynvml.nvmlDeviceGetUUID))
-        gpus.append(
-            LocalCard(name, uuid, _answer(handle, _pids) or (), memory and memory.used, memory and memory.total)
-        )
+        name, uuid = (_value(handle, query) or "" for query in (pynvml.nvmlDeviceGetName, pynvml.nvmlDeviceGetUUID))
+        gpus.append(LocalCard(name, uuid, _value(handle, _pids) or (), memory and memory.used, memory and memory.total))
     return gpus
 
 
@@ -103,7 +101,12 @@ def _find(uuid: str) -> Condition:
     if reason := _start():
         return unknown(reason)
     as_slice = uuid.replace("GPU-", "MIG-", 1)
-    return _ask(None, *(lambda _, name=name: pynvml.nvmlDeviceGetHandleByUUID(name) for name in (uuid, as_slice)))
+    return _condition(None, *(lambda _, name=name: pynvml.nvmlDeviceGetHandleByUUID(name) for name in (uuid, as_slice)))
+
+
+def _read(found: Condition, *queries: Query) -> Condition:
+    """Query the GPU that `_find` returned, or pass on why it was not found."""
+    return found if found.value is None else _condition(found.value, *queries)
 
 
 def _nvlinks(handle: Any) -> str:
@@ -113,12 +116,12 @@ def _nvlinks(handle: Any) -> str:
     for link in range(_MOST_NVLINKS):
         with suppress(*_REFUSALS):
             if pynvml.nvmlDeviceGetNvLinkState(handle, link):
-                kind = _answer(link, lambda link: pynvml.nvmlDeviceGetNvLinkRemoteDeviceType(handle, link))
+                kind = _value(link, lambda link: pynvml.nvmlDeviceGetNvLinkRemoteDeviceType(handle, link))
                 ends[{0: "GPU", 2: "switch"}.get(kind, "unknown device")] += 1
     return ", ".join(f"{count} to {end}" for end, count in sorted(ends.items())) or "none active"
 
 
-_FACTS: dict[str, Question] = {
+_FACTS: dict[str, Query] = {
     "driver": lambda _: pynvml.nvmlSystemGetDriverVersion(),
     "vbios": lambda h: pynvml.nvmlDeviceGetVbiosVersion(h),
     "max_sm_clock_hz": lambda h: pynvml.nvmlDeviceGetMaxClockInfo(h, pynvml.NVML_CLOCK_SM) * 1e6,
@@ -144,7 +147,10 @@ _FACTS: dict[str, Question] = {
 
 def gpu_conditions(uuid: str) -> Conditions:
     found = _find(uuid)
-    return {f"device.{name}": found if found.value is None else _ask(found.value, ask) for name, ask in _FACTS.items()}
+    return {
+        f"device.{name}": found if found.value is None else _condition(found.value, query)
+        for name, query in _FACTS.items()
+    }
 
 
 def _field_sum(handle: Any, fields: Sequence[int | tuple[int, int]]) -> float:
@@ -155,7 +161,7 @@ def _field_sum(handle: Any, fields: Sequence[int | tuple[int, int]]) -> float:
     return float(sum(getattr(field.value, _FIELD_TYPES[field.valueType]) for field in values if not field.nvmlReturn))
 
 
-_ERROR_COUNTERS: dict[str, Question] = {
+_ERROR_COUNTERS: dict[str, Query] = {
     "uncorrected_ecc_errors": _FACTS["uncorrected_ecc_errors"],
     "remapped_rows": lambda h: sum(pynvml.nvmlDeviceGetRemappedRows(h)[:2]),  # for correctable errors, and the others
     "row_remap_pending": lambda h: pynvml.nvmlDeviceGetRemappedRows(h)[2],
@@ -167,12 +173,12 @@ _ERROR_COUNTERS: dict[str, Question] = {
 
 def error_counts(uuid: str) -> dict[str, int]:
     """Read a GPU's error counters. Those that NVML refuses are left out."""
-    handle = _find(uuid).value
-    counts = {} if handle is None else {name: _answer(handle, ask) for name, ask in _ERROR_COUNTERS.items()}
+    found = _find(uuid)
+    counts = {name: _read(found, query).value for name, query in _ERROR_COUNTERS.items()}
     return {name: int(count) for name, count in counts.items() if count is not None}
 
 
-_READINGS: dict[str, tuple[Question, ...]] = {
+_READINGS: dict[str, tuple[Query, ...]] = {
     "sm_clock_hz": (lambda h: pynvml.nvmlDeviceGetClockInfo(h, pynvml.NVML_CLOCK_SM) * 1e6,),
     "memory_clock_hz": (lambda h: pynvml.nvmlDeviceGetClockInfo(h, pynvml.NVML_CLOCK_MEM) * 1e6,),
     "power_w": (
@@ -197,11 +203,8 @@ class Watcher:
         self._found = _find(uuid)
         self._polls: list[Conditions] = []
 
-    def _read(self, *questions: Question) -> Condition:
-        return self._found if self._found.value is None else _ask(self._found.value, *questions)
-
     def sm_clock_hz(self) -> float | None:
-        clock = self._read(*_READINGS["sm_clock_hz"]).value
+        clock = _read(self._found, *_READINGS["sm_clock_hz"]).value
         return None if clock is None else float(clock)
 
     @contextmanager
@@ -211,7 +214,7 @@ class Watcher:
 
         def poll() -> None:
             while not self._polls or not done.wait(_POLL_S):
-                self._polls.append({name: self._read(*questions) for name, questions in _READINGS.items()})
+                self._polls.append({name: _read(self._found, *queries) for name, queries in _READINGS.items()})
 
         thread = threading.Thread(target=poll, daemon=True)
         thread.start()
@@ -224,8 +227,8 @@ class Watcher:
     def telemetry(self) -> Telemetry:
         """Summarise the polls of the last `watching`."""
         # One of the processes is this one, under a number that a container does not know it by.
-        others = self._read(lambda h: max(0, len(set(_pids(h))) - 1))
-        memory = self._read(lambda h: _field_sum(h, [_MEMORY_TEMPERATURE_FIELD]))  # it changes too slowly to poll
+        others = _read(self._found, lambda h: max(0, len(set(_pids(h))) - 1))
+        memory = _read(self._found, lambda h: _field_sum(h, [_MEMORY_TEMPERATURE_FIELD]))  # too slow-moving to poll
         answers: dict[str, list[Any]] = {
             name: [poll[name].value for poll in self._polls if poll[name].value is not None] for name in _READINGS
         }

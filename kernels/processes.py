@@ -28,7 +28,7 @@ _MALLOC = "hugetlb=1", f"mmap_threshold={2**25}", f"trim_threshold={2**30}"
 
 @contextmanager
 def _child(arguments: list[str], env: dict[str, str]) -> Iterator[tuple["subprocess.Popen[bytes]", IO[bytes]]]:
-    """A module in its own process group, so that Ctrl-C reaches only the caller, which ends it. Yields its log too."""
+    """Run a module, and yield its process and its log. It has its own process group, so Ctrl-C reaches only us."""
     with tempfile.TemporaryFile() as log:
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", *arguments],
@@ -55,7 +55,7 @@ def _end(process: "subprocess.Popen[bytes]") -> None:
         process.communicate(timeout=20)
 
 
-def _last_words(process: "subprocess.Popen[bytes]", log: IO[bytes]) -> str:
+def _exit_reason(process: "subprocess.Popen[bytes]", log: IO[bytes]) -> str:
     """Why a process ended without an answer: its first exception, or else its last line or its signal."""
     with suppress(subprocess.TimeoutExpired):
         process.wait(5)
@@ -75,7 +75,7 @@ def survey(index: int, untouched: list[str]) -> Survey:
         except subprocess.TimeoutExpired:
             return Survey([], f"torch did not answer in {_SURVEY_TIMEOUT_S:.0f} s")
         except msgspec.DecodeError:
-            return Survey([], _last_words(process, log))
+            return Survey([], _exit_reason(process, log))
 
 
 def _tuning(setup: DeviceSetup) -> dict[str, str]:
@@ -123,7 +123,7 @@ class DeviceProcess:
         try:
             return msgspec.json.decode(process.stdout.readline(), type=Response)
         except msgspec.DecodeError:
-            return _last_words(process, log)
+            return _exit_reason(process, log)
 
     def close(self) -> None:
         """On return the device's memory is free."""
@@ -145,7 +145,7 @@ def run_ranks(setup: DeviceSetup, orders: list[Order], keep: Callable[[CaseSampl
         try:
             with _child([*launch, *meet, "-m", "roofcal.kernels.ranks", folder], env) as (process, log):
                 process.communicate(timeout=_RANKS_TIMEOUT_S)
-                return _last_words(process, log) if process.returncode else None
+                return _exit_reason(process, log) if process.returncode else None
         except subprocess.TimeoutExpired:
             return f"the ranks did not finish in {_RANKS_TIMEOUT_S:.0f} s"
         finally:

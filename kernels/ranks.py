@@ -75,17 +75,17 @@ def run_rank(setup: DeviceSetup, orders: list[Order], keep: Callable[[CaseSample
         device = replace(setup.device, index=gpu, uuid=_uuid(gpu))
     else:
         device = replace(setup.device, threads=max(1, setup.device.threads // len(setup.cards)))
-    bench = CaseRunner(replace(setup, device=device))
+    runner = CaseRunner(replace(setup, device=device))
     # The ranks meet over gloo, so that the GPUs are measured even where NCCL does not start.
     dist.init_process_group("gloo", timeout=timedelta(seconds=90))
     reductions = [order.case for order in orders if order.case.op == "all_reduce"]
     for order in orders[: len(orders) - len(reductions)]:
         dist.barrier()
-        keep(replace(bench.run(order).samples, card=gpu))
+        keep(replace(runner.run(order).samples, card=gpu))
     members = list(range(reductions[0].batch))
     group = dist.new_group(members, timedelta(seconds=60), "cpu:gloo,cuda:nccl" if cuda else "gloo")
     for case in reductions if rank in members else ():
-        samples = all_reduce_samples(case, group, bench.device)
+        samples = all_reduce_samples(case, group, runner.device)
         if rank == 0 and cuda and case is reductions[-1]:  # the links have now carried all of their traffic
             samples = replace(samples, error_counts={index: error_counts(_uuid(index)) for index in setup.cards})
         if rank == 0:

@@ -84,7 +84,7 @@ def _pooled(turns: list[CaseSamples]) -> list[tuple[float, int]]:
 
 
 def _joined(first: CaseSamples, turns: list[CaseSamples]) -> CaseSamples:
-    """The first call ran on warm data and outside the rounds, so it counts only where a run ended before any turn."""
+    """Join a case's turns. Its first call ran on warm data, so that counts only if the run ended before any turn."""
     if not turns:
         return first
     if not turns[-1].times_s:

@@ -3,43 +3,38 @@
 from functools import partial
 
 import torch
-from torch import Tensor
 
 from roofcal.calibration.device.cases import FP8_BLOCK, cold_bytes
 from roofcal.calibration.device.plan import copies
 from roofcal.kernels.checks import TOLERANCES, product_error
 from roofcal.kernels.linear import FP8_GAIN, Operand, linear, random_operand, repeated
-from roofcal.kernels.routing import Groups, group_rows
-from roofcal.kernels.workspace import Recorded, Work, Workspace
+from roofcal.kernels.routing import group_rows
+from roofcal.kernels.workspace import Work, Workspace, checked_work
 from roofcal.results.schema.device import Case
 
 
 def random_scaled(rows: int, k: int, block: tuple[int, int], device: torch.device, std: float = 1.0) -> Operand:
-    """With one scale for each block of this size. They differ, so that a kernel which takes the wrong one is caught."""
+    """Draw an fp8 matrix with a scale for each block. The scales differ, which catches a kernel that mixes them up."""
     scales = torch.empty(rows // block[0], k // block[1], device=device).uniform_(0.5, 1.5) * (std / FP8_GAIN)
     return Operand(random_operand(rows, k, "fp8", device).data, scales)
 
 
-def _on_triton(x: Operand, weight: Operand, groups: Groups) -> Tensor:
-    from roofcal.kernels.triton_gemm import multiply
-
-    return multiply(x, weight, groups)
-
-
 def _scaled_work(space: Workspace, case: Case, x: Operand, block: tuple[int, int]) -> Work:
-    """Quantising the input is not timed: engines fuse it into the operation before."""
+    """Run a scaled fp8 GEMM. Quantising the input is not timed: engines fuse it into the operation before."""
 
     def make() -> list[Operand]:
         weight = random_scaled(case.n, case.k, block, space.device, case.k**-0.5)
         return repeated(weight, copies(space.setup, cold_bytes(case)))
 
     weights = space.keep((case.op, case.n, case.k), make)
-    multiply = (
-        partial(_on_triton, groups=group_rows([case.batch], space.device)) if case.backend == "triton" else linear
-    )
-    *calls, last = (partial(multiply, x, weight) for weight in weights)
-    recorded = Recorded(last)
-    return Work([*calls, recorded], lambda: product_error(recorded.take(), x, weights[-1]), TOLERANCES[case.dtype])
+    if case.backend == "triton":
+        from roofcal.kernels.triton_gemm import multiply
+
+        groups = group_rows([case.batch], space.device)
+        calls = [partial(multiply, x, weight, groups) for weight in weights]
+    else:
+        calls = [partial(linear, x, weight) for weight in weights]
+    return checked_work(calls, lambda result: product_error(result, x, weights[-1]), TOLERANCES[case.dtype])
 
 
 def rowwise_work(space: Workspace, case: Case) -> Work:

@@ -36,7 +36,7 @@ from roofcal.kernels.linear import (
 )
 from roofcal.kernels.small_ops import PlainOps, rotary_angles
 from roofcal.kernels.timing import Call
-from roofcal.kernels.workspace import Recorded, Work, Workspace
+from roofcal.kernels.workspace import Work, Workspace, checked_work
 from roofcal.results.schema.device import Case
 
 _COPY_PIECE = 2**26  # floats. In a graph, one copy of 2 GiB runs at half speed on a GB200 (pytorch/pytorch#191284).
@@ -67,20 +67,16 @@ def read_work(space: Workspace, case: Case) -> Work:
     else:
         call = partial(source.view(-1, _ROW).sum, 1)
 
-    recorded = Recorded(call)
-
-    def error() -> float:
-        sums = recorded.take()
+    def error(sums: Tensor) -> float:
         runs = source.view(len(sums), -1)
-        return relative_error(
-            sums, torch.cat([runs[rows].double().sum(1) for rows in chunks(len(runs), runs.shape[1], runs.device)])
-        )
+        wanted = [runs[rows].double().sum(1) for rows in chunks(len(runs), runs.shape[1], runs.device)]
+        return relative_error(sums, torch.cat(wanted))
 
-    return Work([recorded], error, TOLERANCES["fp32"])
+    return checked_work([call], error, TOLERANCES["fp32"])
 
 
 def copy_work(space: Workspace, case: Case) -> Work:
-    """Half of the bytes are read, and half are written."""
+    """Copy one tensor to another. Half of the case's bytes are read, and half are written."""
     space.clear()
     source, target = _random_floats(case.traffic_bytes // 4, space.device).chunk(2)
     target.zero_()
@@ -91,8 +87,7 @@ def copy_work(space: Workspace, case: Case) -> Work:
             into.copy_(piece)
         return target
 
-    recorded = Recorded(copy)
-    return Work([recorded], lambda: float(not torch.equal(recorded.take(), source)), 0.0)
+    return checked_work([copy], lambda result: float(not torch.equal(result, source)), 0.0)
 
 
 def gemm_weights(setup: DeviceSetup, case: Case, device: torch.device) -> list[Operand]:
@@ -101,7 +96,7 @@ def gemm_weights(setup: DeviceSetup, case: Case, device: torch.device) -> list[O
 
 
 def gemm_work(space: Workspace, case: Case) -> Work:
-    laid_out: dict[str, list[Projection]] = {}  # the same weights, as each kernel wants them
+    laid_out: dict[str, list[Projection]] = {}  # the same weights, in each kernel's layout
     key = case.n, case.k, case.dtype
     weights, laid_out = space.keep(key, lambda: (gemm_weights(space.setup, case, space.device), laid_out))
     x = random_operand(case.batch, case.k, case.dtype, weights[0].data.device)
@@ -112,12 +107,11 @@ def gemm_work(space: Workspace, case: Case) -> Work:
         if case.backend not in laid_out:
             laid_out[case.backend] = [projection(weight, case.backend) for weight in weights]
         calls = [partial(project, x) for project in laid_out[case.backend]]
-    recorded = Recorded(calls[-1])
-    return Work([*calls[:-1], recorded], lambda: product_error(recorded.take(), x, weights[-1]), TOLERANCES[case.dtype])
+    return checked_work(calls, lambda result: product_error(result, x, weights[-1]), TOLERANCES[case.dtype])
 
 
 def attention_work(space: Workspace, case: Case) -> Work:
-    """A decode step finds its cache cold. A prefill has only just written it."""
+    """Attend over a KV cache: a cold one in decode, and in a prefill one that has only just been written."""
     space.clear()
     setup, shape, phase = space.setup, space.setup.shard, phase_of(case)
     _, key_width, value_width = attention_widths(phase, shape)
@@ -129,22 +123,18 @@ def attention_work(space: Workspace, case: Case) -> Work:
     else:
         keys, values = (random(case.batch, case.kv_heads, case.context, width) for width in (key_width, value_width))
         caches = [KvCache(keys, values, torch.arange(case.batch, device=space.device)[:, None], key_width**-0.5)]
-    *calls, last = (partial(attend, queries, kv, case.context, case.backend) for kv in caches)
-    recorded = Recorded(last)
-
-    def error() -> float:
-        return attention_error(recorded.take(), queries, caches[-1], case.context)
-
-    return Work([*calls, recorded], error, TOLERANCES[setup.activation_dtype])
+    calls = [partial(attend, queries, kv, case.context, case.backend) for kv in caches]
+    error = partial(attention_error, queries=queries, kv=caches[-1], context=case.context)
+    return checked_work(calls, error, TOLERANCES[setup.activation_dtype])
 
 
 def _tolerance(setup: DeviceSetup, dtype: str) -> float:
-    """Of operations that write both `dtype` and the KV cache."""
+    """Return the tolerance of operations that write both `dtype` and the KV cache."""
     return max(QUANTISER_TOLERANCES[dtype], QUANTISER_TOLERANCES[setup.kv_dtype])
 
 
 def _small_ops_work(space: Workspace, run: Callable[[PlainOps], object], dtype: str) -> Work:
-    """The inputs are not rotated: in a real pass the GEMM before has only just written them."""
+    """Time `run` on the small operations. Its inputs stay in the cache, as they do after a real pass's GEMM."""
     space.clear()
     ops = space.ops
 
@@ -220,7 +210,7 @@ def token_ops_work(space: Workspace, case: Case) -> Work:
 
 
 def pass_work(space: Workspace, case: Case) -> Work:
-    """The check runs the pass again, holding kernel after kernel against a reference, and compares the timed logits.
+    """Run a whole forward pass. The check runs it again, with each kernel against a reference, and compares the logits.
 
     The logits alone would not do: attention over a random cache adds so little to them that it could be left out.
     """
@@ -237,11 +227,9 @@ def pass_work(space: Workspace, case: Case) -> Work:
         logits.argmax(1)
         return logits
 
-    recorded = Recorded(step)
-
-    def error() -> float:
-        timed, checked = recorded.take(), CheckedOps(ops, device)
+    def error(timed: Tensor) -> float:
+        checked = CheckedOps(ops, device)
         change = relative_error(timed, forward.logits(checked))
         return worst([*checked.errors, change * tolerance / _LOGITS_TOLERANCE])
 
-    return Work([recorded], error, tolerance)
+    return checked_work([step], error, tolerance)

@@ -14,9 +14,9 @@ def main() -> None:
     os.dup2(2, 1)  # libraries print to standard output too
     from roofcal.kernels.case_runner import CaseRunner
 
-    bench = CaseRunner(msgspec.json.decode(sys.stdin.buffer.readline(), type=DeviceSetup))
+    runner = CaseRunner(msgspec.json.decode(sys.stdin.buffer.readline(), type=DeviceSetup))
     for line in sys.stdin.buffer:
-        reply = bench.run(msgspec.json.decode(line, type=Order))
+        reply = runner.run(msgspec.json.decode(line, type=Order))
         replies.write(msgspec.json.encode(reply) + b"\n")
         replies.flush()
         if reply.fault:

@@ -24,7 +24,7 @@ class Work(NamedTuple):
     tolerance: float
 
 
-class Recorded:
+class _Recorded:
     """A call that keeps its last result. Inside a graph, that is the memory which every replay writes."""
 
     def __init__(self, call: Callable[[], Any]) -> None:
@@ -38,6 +38,12 @@ class Recorded:
         """The result since the last `take`. If there is none, the call is made now."""
         result, self._result = self._result, None
         return torch.as_tensor(self._call() if result is None else result)
+
+
+def checked_work(calls: Sequence[Call], error_of: Callable[[torch.Tensor], float], tolerance: float) -> Work:
+    """Build work whose value check is given the result of the rotation's last call, as it was timed."""
+    last = _Recorded(calls[-1])
+    return Work([*calls[:-1], last], lambda: error_of(last.take()), tolerance)
 
 
 class Workspace:
