@@ -73,7 +73,7 @@ def _bytes(elements: float, dtype: str) -> int:
 
 
 def gemm_case(suite: Suite, matrix: Matrix, rows: int, dtype: str) -> Case:
-    """Weights and input are in `dtype`. The output is never quantised."""
+    """Describe a GEMM whose weights and input are in `dtype`. The output is never quantised."""
     name, n, k = matrix[:3]
     traffic = _bytes((n + rows) * k, dtype) + _bytes(rows * n, unquantised(dtype))
     return Case(
@@ -187,7 +187,7 @@ def pass_parts(
 
 
 def pass_case(phase: Phase, shape: ModelShape, batch: int, context: int, dtype: str, kv_dtype: str) -> Case:
-    """The bytes are those that MBU counts: the weights once, without the input embedding, and the KV cache."""
+    """Describe a whole pass. As in MBU, its bytes are the KV cache and the weights, less the input embedding."""
     parts = pass_parts(phase, shape, batch, context, dtype, kv_dtype)
     return Case(
         suite="pass",

@@ -66,7 +66,7 @@ class Roofline:
         return math.exp(self.logs[_SHARPNESS])
 
     def _estimate(self, figure: Callable[[Floats], float]) -> Estimate:
-        """By the delta method, on the figure's logarithm."""
+        """Estimate a function of the parameters. Its interval comes from the delta method, on its logarithm."""
         value, steps = float(figure(np.exp(self.logs))), np.eye(len(self.logs)) * 1e-6
         slopes = np.array([math.log(figure(np.exp(self.logs + step)) / value) / 1e-6 for step in steps])
         half = self.quantile * math.sqrt(max(slopes @ self.covariance @ slopes, 0.0))
@@ -137,7 +137,7 @@ def fit_roofline(
 
 
 def _covariance(jacobian: Floats, errors: Floats, freedom: int) -> NDArray[np.floating]:
-    """The cases' own scatter scales their part of the information. The priors keep their widths."""
+    """Invert the information matrix. The cases' scatter scales their part of it, and the priors keep their widths."""
     scatter = max(float(np.sum(errors**2)) / freedom, 0.01) if freedom > 0 else 1.0
     of_cases, of_priors = np.split(jacobian, [len(errors)])
     return np.linalg.inv(of_cases.T @ of_cases / scatter + of_priors.T @ of_priors)

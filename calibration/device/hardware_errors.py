@@ -42,7 +42,7 @@ def _none_at_all(name: str, readings: Readings, problem: str, fine: str) -> Heal
 
 
 def _remapped_rows(counters: dict[str, Readings]) -> HealthCheck:
-    """A row that has been remapped is repaired. One that waits for a reset, or has no spare row, is not."""
+    """Check for faulty memory rows. A remapped one is repaired; one that awaits a reset or has no spare is not."""
     if any(map(any, counters["row_remap_failed"].values())):
         problem = "a faulty memory row could not be remapped, which calls for replacing the GPU"
         return _none_at_all("remapped_rows", counters["row_remap_failed"], problem, "")
@@ -53,7 +53,7 @@ def _remapped_rows(counters: dict[str, Readings]) -> HealthCheck:
 
 
 def _growth(name: str, what: str, readings: Readings, allowed: float) -> HealthCheck:
-    """Links log errors as they train at boot, so only those during the run count."""
+    """Check a link's errors during the run. Earlier ones do not count, as links log some while they train at boot."""
     grown = {gpu: counts[-1] - counts[0] for gpu, counts in readings.items() if len(counts) > 1}
     if not grown:
         return HealthCheck(name, None, "read only once" if readings else f"NVML does not count {what}")

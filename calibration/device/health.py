@@ -72,11 +72,12 @@ def _slowdown(samples: Sequence[CaseSamples], slowed: Sequence[CaseSamples]) -> 
     return HealthCheck("slowdown", not slowed, text + (f", at up to {hottest:.0f} C" if hottest else ""))
 
 
-def _at_least(name: str, what: str, seen: float | None, due: float | None, share: float, unit: str) -> HealthCheck:
-    if not seen or not due:
+def _at_least(name: str, what: str, seen: float | None, expected: float | None, share: float, unit: str) -> HealthCheck:
+    if not seen or not expected:
         return HealthCheck(name, None, f"{what}: {'no figure to compare with' if seen else 'not known'}")
     scale = {"W": 1, "MHz": 1e6, "GB/s": 1e9, "TFLOP/s": 1e12}[unit]
-    return HealthCheck(name, seen >= share * due, f"{what} {seen / scale:,.0f} {unit}, expected {due / scale:,.0f}")
+    detail = f"{what} {seen / scale:,.0f} {unit}, expected {expected / scale:,.0f}"
+    return HealthCheck(name, seen >= share * expected, detail)
 
 
 def _reference(setup: DeviceSetup) -> tuple[float, float] | None:
@@ -97,11 +98,11 @@ def _memory_temperature(setup: DeviceSetup, samples: Sequence[CaseSamples]) -> H
     known = [(s.telemetry.memory_temperature_c, s) for s in samples if s.telemetry and s.telemetry.memory_temperature_c]
     if not known:
         return HealthCheck("memory_temperature", None, "NVML does not give the memory's temperature")
-    (hottest, sample), limit = max(known, key=lambda pair: pair[0]), device_number(setup, "max_memory_temperature_c")
-    where, limit = "" if sample.card is None else f" of GPU {sample.card}", limit or _HBM_LIMIT_C
-    return HealthCheck(
-        "memory_temperature", hottest < limit, f"memory{where} at up to {hottest:.0f} C, limit {limit:.0f}"
-    )
+    hottest, sample = max(known, key=lambda pair: pair[0])
+    limit = device_number(setup, "max_memory_temperature_c") or _HBM_LIMIT_C
+    where = "" if sample.card is None else f" of GPU {sample.card}"
+    detail = f"memory{where} at up to {hottest:.0f} C, limit {limit:.0f}"
+    return HealthCheck("memory_temperature", hottest < limit, detail)
 
 
 def _sustained(setup: DeviceSetup, report: DeviceReport) -> HealthCheck:
@@ -127,8 +128,8 @@ def _rates(setup: DeviceSetup, report: DeviceReport) -> list[HealthCheck]:
             _at_least("bandwidth", "read ceiling", read, reference[0], _OF_REFERENCE, "GB/s"),
             _at_least("arithmetic", "burst bf16", burst, reference[1], _OF_REFERENCE, "TFLOP/s"),
         ]
-    due = setup.sheet.bandwidth_bytes_per_s if setup.sheet else None
-    return [_at_least("bandwidth", "read ceiling", read, due, _OF_DATA_SHEET, "GB/s")]
+    expected = setup.sheet.bandwidth_bytes_per_s if setup.sheet else None
+    return [_at_least("bandwidth", "read ceiling", read, expected, _OF_DATA_SHEET, "GB/s")]
 
 
 def _all_gpus(report: DeviceReport) -> list[HealthCheck]:
@@ -155,6 +156,7 @@ def assess(setup: DeviceSetup, report: DeviceReport, samples: Sequence[CaseSampl
     """Return the verdict, and a warning for each failed check. Without figures to meet, no GPU is called healthy."""
     solo = [sample.telemetry for sample in samples if sample.telemetry and sample.card is None]
     memory_clock = max((reading.memory_clock_hz or 0 for reading in solo), default=0)
+    max_memory_clock = device_number(setup, "max_memory_clock_hz")
     power_limit, default_limit = device_number(setup, "power_limit_w"), device_number(setup, "default_power_limit_w")
     rates = [*_rates(setup, report), _sustained(setup, report)]
     slowed = slowed_cases(samples, _late_cases(report, samples, rates), device_number(setup, "max_sm_clock_hz"))
@@ -164,9 +166,7 @@ def assess(setup: DeviceSetup, report: DeviceReport, samples: Sequence[CaseSampl
         _slowdown(samples, slowed),
         _at_least("power_limit", "power limit", power_limit, default_limit, _OF_RATING, "W"),
         _sm_clock(setup, solo),
-        _at_least(
-            "memory_clock", "memory clock", memory_clock, device_number(setup, "max_memory_clock_hz"), _OF_RATING, "MHz"
-        ),
+        _at_least("memory_clock", "memory clock", memory_clock, max_memory_clock, _OF_RATING, "MHz"),
         _memory_temperature(setup, samples),
         *rates,
         *_all_gpus(report),

@@ -4,18 +4,8 @@ import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 
-from msgspec.structs import replace
-
 from roofcal.calibration.device.passes import Fits
-from roofcal.results.schema.device import (
-    AllReduce,
-    CardSummary,
-    Case,
-    CaseSamples,
-    CaseSummary,
-    DeviceReport,
-    PassSummary,
-)
+from roofcal.results.schema.device import AllReduce, CardSummary, Case, CaseSamples, CaseSummary, DeviceReport
 
 _SLOW_GPU = 0.93  # of the other GPUs' median. Healthy ones differ by a few percent under the power cap.
 
@@ -36,7 +26,7 @@ def _solo_rate(report: DeviceReport, case: Case) -> float | None:
 
 
 def share_of_solo(report: DeviceReport, sample: CaseSamples) -> float | None:
-    """None on a CPU, whose ranks share its cores and memory."""
+    """Divide a GPU's rate beside the others by the solo rate. None on a CPU, whose ranks share its cores."""
     solo = _solo_rate(report, sample.case) if report.kind == "cuda" and sample.times_s else None
     return solo and _rate(sample.case, statistics.median(sample.times_s)) / solo
 
@@ -72,15 +62,3 @@ def all_reduce_summary(fits: Fits, timed: Sequence[CaseSummary]) -> AllReduce | 
     fit, ranks = fits[case.suite, case.dtype], case.batch
     bus_rate = fit.bytes_per_s.value * 2 * (ranks - 1) / ranks
     return AllReduce(ranks=ranks, latency_s=fit.launch_s, bytes_per_s=fit.bytes_per_s, bus_bytes_per_s=bus_rate)
-
-
-def with_latency_split_out(report: DeviceReport, summary: PassSummary) -> PassSummary:
-    """Add a pass's tok/s without the fixed cost of its two all-reduces per layer.
-
-    NCCL takes 19 µs for a small message on 8 H100s where vLLM's own kernel takes 5, so an engine lies between the two.
-    """
-    if not report.all_reduce or report.all_reduce.ranks != report.tp:
-        return summary
-    tokens = summary.batch * (1 if summary.phase == "decode" else summary.context)
-    time_s = tokens / summary.tok_s - 2 * report.layers * report.all_reduce.latency_s.value
-    return replace(summary, tok_s_without_allreduce_latency=tokens / time_s)

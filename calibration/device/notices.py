@@ -12,10 +12,10 @@ from roofcal.calibration.device.side_cases import BANDWIDTH_MARGIN, BOOST_MARGIN
 from roofcal.calibration.device.trials import WRONG_VALUES
 from roofcal.results.schema.device import CaseSamples, CaseSummary, DeviceReport, KernelFactors
 from roofcal.results.schema.findings import Notice
+from roofcal.results.text import counted
 
 _PIN_RATE_MISMATCH = 0.07  # older drivers overstate a B200's bus by 6.7%
 _DRIFT = {"cuda": 0.05, "cpu": 0.15}
-_DRIFT_ADVICE = "The clocks or the load changed during the run. Run again on a quiet machine."
 _NOISY_SPREAD = {"cuda": 0.05, "cpu": 0.15}
 _INVALID_GEMM_DRIFT = 0.1  # a healthy GPU boosts a little less once it is warm
 _LOOSE_FACTOR = 1.25  # the top of its interval, over its value
@@ -27,10 +27,6 @@ _FACTOR_LIMITS = {
 }
 
 
-def _cases(count: int) -> str:
-    return f"{count} case{'s' * (count != 1)}"
-
-
 def _physics(setup: DeviceSetup, report: DeviceReport) -> Iterator[Notice]:
     sheet, pin_rate = setup.sheet, setup.device.pin_rate_bytes_per_s
     measured = (summary for summary in report.cases if not is_side_case(setup, summary.case))
@@ -39,7 +35,7 @@ def _physics(setup: DeviceSetup, report: DeviceReport) -> Iterator[Notice]:
         ratio, limit, name = max(excesses)
         cause = "the data sheet given with --gpu" if setup.sheet_declared else "the timer or the GPU's name"
         worst = f"worst: {name}, at {ratio:,.2f} times the {limit}"
-        message = f"{_cases(len(excesses))} beat a physical limit ({worst}). Suspect {cause}."
+        message = f"{counted(len(excesses), 'case')} beat a physical limit ({worst}). Suspect {cause}."
         yield Notice("above_physical_limit", message, invalidates=True)
     if sheet and pin_rate and abs(pin_rate / sheet.bandwidth_bytes_per_s - 1) > _PIN_RATE_MISMATCH:
         yield Notice(
@@ -51,10 +47,10 @@ def _physics(setup: DeviceSetup, report: DeviceReport) -> Iterator[Notice]:
 
 def _method(samples: Sequence[CaseSamples]) -> Iterator[Notice]:
     if wrong := [sample for sample in samples if sample.values_ok is False]:
-        names = f"{_cases(len(wrong))} gave wrong values (first: {label(wrong[0].case, wrong[0].card)})"
+        names = f"{counted(len(wrong), 'case')} gave wrong values (first: {label(wrong[0].case, wrong[0].card)})"
         yield Notice("wrong_values", f"{names}. Suspect the device or this torch build.", invalidates=True)
     if eager := [sample for sample in samples if sample.timing == "eager" and sample.case.op != "all_reduce"]:
-        message = f"CUDA graph capture failed, so {_cases(len(eager))} ran in eager mode."
+        message = f"CUDA graph capture failed, so {counted(len(eager), 'case')} ran in eager mode."
         yield Notice("eager_timing", f"{message} Short kernels include launch overhead. Try another torch release.")
     for fallback in dict.fromkeys(sample.fallback for sample in samples if sample.fallback):
         yield Notice(
@@ -63,7 +59,7 @@ def _method(samples: Sequence[CaseSamples]) -> Iterator[Notice]:
 
 
 def _failed_kernels(samples: Sequence[CaseSamples]) -> Iterator[Notice]:
-    """torch's kernels may decline a case. No kernel may give wrong values, and roofcal's own should always run."""
+    """Warn of kernels that gave wrong values, and of roofcal's own that did not run. torch's may decline a case."""
     failed: dict[str, CaseSamples] = {}
     for trial in (sample for sample in samples if sample.case.suite == "backend" and sample.skipped):
         if trial.skipped == WRONG_VALUES or trial.case.backend in TRITON_KERNELS:
@@ -75,13 +71,11 @@ def _failed_kernels(samples: Sequence[CaseSamples]) -> Iterator[Notice]:
 
 def _stability(setup: DeviceSetup, report: DeviceReport) -> Iterator[Notice]:
     kind = setup.device.kind
-    if report.drift is not None and abs(report.drift) > _DRIFT[kind]:
-        message = f"The first case's time had changed by {report.drift:+.0%} when it was repeated at the end."
-        yield Notice("drift", f"{message} {_DRIFT_ADVICE}", invalidates=kind == "cuda")
-    if report.gemm_drift is not None and abs(report.gemm_drift) > _DRIFT[kind]:
-        message = f"The first GEMM's time had changed by {report.gemm_drift:+.0%} when it was repeated at the end."
-        invalid = kind == "cuda" and abs(report.gemm_drift) > _INVALID_GEMM_DRIFT
-        yield Notice("drift", f"{message} {_DRIFT_ADVICE}", invalidates=invalid)
+    for first, drift, invalid_above in (("case", report.drift, 0), ("GEMM", report.gemm_drift, _INVALID_GEMM_DRIFT)):
+        if drift is not None and abs(drift) > _DRIFT[kind]:
+            message = f"The first {first}'s time had changed by {drift:+.0%} when it was repeated at the end."
+            advice = "The clocks or the load changed during the run. Run again on a quiet machine."
+            yield Notice("drift", f"{message} {advice}", invalidates=kind == "cuda" and abs(drift) > invalid_above)
     measured = [summary for summary in report.cases if summary.case.suite != "backend"]
     spread = statistics.median(summary.spread for summary in measured) if measured else 0.0
     if disturbed := [summary for summary in measured if (summary.waited_share or 0) > NOISY_HOST]:
@@ -156,11 +150,9 @@ def factor_notices(report: DeviceReport, factors: KernelFactors | None) -> Itera
         )
 
 
-def device_notices(setup: DeviceSetup, report: DeviceReport, samples: Sequence[CaseSamples]) -> list[Notice]:
-    return [
-        *_physics(setup, report),
-        *_method(samples),
-        *_failed_kernels(samples),
-        *_stability(setup, report),
-        *_coverage(setup, report, samples),
-    ]
+def device_notices(setup: DeviceSetup, report: DeviceReport, samples: Sequence[CaseSamples]) -> Iterator[Notice]:
+    yield from _physics(setup, report)
+    yield from _method(samples)
+    yield from _failed_kernels(samples)
+    yield from _stability(setup, report)
+    yield from _coverage(setup, report, samples)

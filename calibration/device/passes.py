@@ -48,13 +48,13 @@ def predict_pass(setup: DeviceSetup, fits: Fits, case: Case) -> tuple[Estimate |
     return Estimate(value, value - below, value + above), parts
 
 
-def _whole_model_s(setup: DeviceSetup, fits: Fits, measured: CaseSummary, ranks: int | None) -> float:
+def _whole_model_s(setup: DeviceSetup, fits: Fits, measured: CaseSummary, with_all_reduce: bool) -> float:
     """Extrapolate a pass: add the layers that did not fit and the TP group's all-reduces, where measured."""
     case, time_s, layers = measured.case, measured.time_s.value, setup.model.layers
     once = [kernel for kernel, _ in parts_of(setup, case) if kernel.name in ("head", "token")]
     once_s = sum(_fitted_s(fits, kernel) for kernel in once if (kernel.suite, kernel.dtype) in fits)
     time_s += max(time_s - once_s, 0.0) / setup.layers_run * (layers - setup.layers_run)
-    if ranks == setup.tp:
+    if with_all_reduce:
         fit = next(fit for (suite, _), fit in fits.items() if suite == "all_reduce")
         message = all_reduce_case(setup.tp, new_tokens(case) * setup.model.hidden, setup.activation_dtype)
         time_s += 2 * layers * float(fit.times_s([message])[0])
@@ -63,9 +63,13 @@ def _whole_model_s(setup: DeviceSetup, fits: Fits, measured: CaseSummary, ranks:
 
 def summarise_pass(setup: DeviceSetup, fits: Fits, measured: CaseSummary, report: DeviceReport) -> PassSummary:
     case, peak_bytes_per_s, peak_flops_per_s = measured.case, report.peak_bytes_per_s, report.peak_flops_per_s
-    ranks = report.all_reduce.ranks if report.all_reduce else None
+    all_reduce = report.all_reduce if report.all_reduce and report.all_reduce.ranks == setup.tp else None
     predicted, parts = predict_pass(setup, fits, case)
-    tok_s = new_tokens(case) / _whole_model_s(setup, fits, measured, ranks)
+    tokens, time_s = new_tokens(case), _whole_model_s(setup, fits, measured, all_reduce is not None)
+    tok_s = tokens / time_s
+    # NCCL takes 19 µs for a small message on 8 H100s where vLLM's own kernel takes 5, so an engine lies between
+    # the speeds with and without that latency.
+    latency_s = 2 * setup.model.layers * all_reduce.latency_s.value if all_reduce else 0.0
     power_w = measured.telemetry.power_w if measured.telemetry else None
     return PassSummary(
         phase=phase_of(case),
@@ -80,18 +84,15 @@ def summarise_pass(setup: DeviceSetup, fits: Fits, measured: CaseSummary, report
         plain_mbu=peak_bytes_per_s and measured.bytes_per_s / peak_bytes_per_s,
         plain_mfu=peak_flops_per_s and measured.flops_per_s / peak_flops_per_s,
         joules_per_token=power_w and setup.tp * power_w / tok_s,
+        tok_s_without_allreduce_latency=tokens / (time_s - latency_s) if all_reduce else None,
     )
-
-
-def _milliseconds(estimate: Estimate) -> Estimate:
-    return Estimate(estimate.value * 1e3, estimate.low * 1e3, estimate.high * 1e3)
 
 
 def pass_gap(
     setup: DeviceSetup, fits: Fits, measured: CaseSummary, report: DeviceReport, threshold: float
 ) -> Gap | None:
     """Compare a pass with its prediction. The run's drift and any waits for a core widen the measured interval."""
-    predicted, _ = predict_pass(setup, fits, measured.case)
+    predicted, fitted_s = predict_pass(setup, fits, measured.case)
     if predicted is None:
         return None
     kernels = parts_of(setup, measured.case)
@@ -106,13 +107,13 @@ def pass_gap(
         "kernel",
         measured.label,
         "step_ms" if phase_of(measured.case) == "decode" else "prefill_ms",
-        predicted=_milliseconds(predicted),
-        measured=_milliseconds(Estimate(time_s.value, time_s.low / noise, time_s.high * noise)),
+        predicted=predicted.scaled(1e3),
+        measured=Estimate(time_s.value, time_s.low / noise, time_s.high * noise).scaled(1e3),
         threshold=threshold,
     )
     if not gap.flagged:
         return gap
-    causes = _causes(fits, measured, predicted.value, kernels, alone)
+    causes = _causes(fits, measured, fitted_s, kernels, alone)
     if waited > NOISY_HOST:
         message = f"Other processes held a core for up to {waited:.0%} of the time that this pass or its kernels ran."
         causes.insert(len(causes) if gap.conclusive else 0, Cause("noisy_host", message))
@@ -122,18 +123,16 @@ def pass_gap(
 def _causes(
     fits: Fits,
     measured: CaseSummary,
-    predicted_s: float,
+    fitted_s: Mapping[str, float],
     kernels: Sequence[tuple[Case, int]],
     alone: Mapping[Case, CaseSummary],
 ) -> list[Cause]:
     """Split the gap into what each fit misses at these very shapes, and what appears only when they run together."""
-    fitted_s, alone_s = dict.fromkeys(_PARTS, 0.0), dict.fromkeys(_PARTS, 0.0)
+    alone_s = dict.fromkeys(_PARTS, 0.0)
     for kernel, calls in kernels:
-        fit_s = _fitted_s(fits, kernel)
-        fitted_s[_part(kernel)] += calls * fit_s
-        alone_s[_part(kernel)] += calls * (alone[kernel].time_s.value if kernel in alone else fit_s)
+        alone_s[_part(kernel)] += calls * (alone[kernel].time_s.value if kernel in alone else _fitted_s(fits, kernel))
     time_s = measured.time_s.value
-    gap_s, together_s = time_s - predicted_s, time_s - sum(alone_s.values())
+    gap_s, together_s = time_s - sum(fitted_s.values()), time_s - sum(alone_s.values())
     causes = [
         Cause(
             f"{part}_off_roofline",

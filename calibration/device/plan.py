@@ -28,7 +28,7 @@ _RANKS_SHARE = 0.2  # of the budget, where several GPUs are measured
 
 
 class Effort(Struct, frozen=True, kw_only=True):
-    """Whole passes use batches and lengths that the kernels were timed at, so that a gap can be traced to one."""
+    """A run's time budget and sizes. Whole passes use sizes that kernels were timed at, to trace a gap to one."""
 
     budget_s: float  # for all cases on one device
     case_s: float
@@ -137,12 +137,11 @@ def _head_bytes(setup: DeviceSetup) -> int:
 
 
 def layers_that_fit(setup: DeviceSetup) -> int:
-    """Beside the output head, and the cache and activations of the longest prefill."""
+    """Count the layers that fit beside the output head, and the cache and activations of the longest prefill."""
     shape, tokens = setup.shard, max(effort_of(setup).prefill_passes)
     room = _USABLE_SHARE * setup.device.free_bytes - _head_bytes(setup) - _workspace_bytes(setup, tokens)
-    layer = cases.layer_weight_bytes(shape, setup.dtype) + cases.layer_kv_bytes(
-        shape, 4 * tokens, setup.activation_dtype
-    )
+    kv_bytes = cases.layer_kv_bytes(shape, 4 * tokens, setup.activation_dtype)
+    layer = cases.layer_weight_bytes(shape, setup.dtype) + kv_bytes
     if setup.device.kind == "cpu":
         room = min(room, max(_CPU_LAYER_BYTES, layer))
     return max(0, min(setup.model.layers, int(room // layer)))
@@ -157,9 +156,8 @@ def _needed_bytes(setup: DeviceSetup, case: Case) -> int:
         return shape.layers * layer + _head_bytes(setup) + _workspace_bytes(setup, cases.new_tokens(case))
     cold = cases.cold_bytes(case)
     held = copies(setup, cold) + 1 if operation(case).rotates else 1
-    return (expert_pool(setup, case) * cold // case.experts if case.experts else held * cold) + 3 * (
-        case.traffic_bytes - cold
-    )
+    held_bytes = expert_pool(setup, case) * cold // case.experts if case.experts else held * cold
+    return held_bytes + 3 * (case.traffic_bytes - cold)
 
 
 def _decoder_bytes(setup: DeviceSetup) -> int:
@@ -233,7 +231,7 @@ def _ceilings(setup: DeviceSetup) -> Iterator[Case]:
 
 
 def _single_matrices(setup: DeviceSetup) -> list[Matrix]:
-    """Those that are timed as plain GEMMs. nvfp4 has no grouped GEMM, so its experts are timed one at a time."""
+    """List the matrices that are timed as plain GEMMs. nvfp4 has no grouped GEMM, so its experts are among them."""
     return [matrix for matrix in cases.layer_matrices(setup.shard) if not matrix.routed or setup.dtype == "nvfp4"]
 
 
@@ -275,7 +273,7 @@ def _scaled_gemms(setup: DeviceSetup, sizes: tuple[int, ...]) -> Iterator[Case]:
 
 
 def _decode_attention(setup: DeviceSetup) -> Iterator[Case]:
-    """A GPU that can also times an fp8 cache, at fewer sizes where the run's own cache is in 16 bits."""
+    """Plan decode attention over the run's KV cache and, on a GPU with fp8, at a few sizes over an fp8 one."""
     effort, device = effort_of(setup), setup.device
     batches = {setup.kv_dtype: effort.attention_batches}
     if device.kind == "cuda" and "fp8" not in device.lacks and setup.dtype != "fp32":

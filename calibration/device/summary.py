@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from roofcal.calibration.device.cases import cold_bytes, label, phase_of
 from roofcal.calibration.device.fit import Roofline, fit_roofline, median_estimate
 from roofcal.calibration.device.health import assess
-from roofcal.calibration.device.multi_gpu import all_reduce_summary, gpu_summaries, with_latency_split_out
+from roofcal.calibration.device.multi_gpu import all_reduce_summary, gpu_summaries
 from roofcal.calibration.device.notices import device_notices, factor_notices, largest_decode_attention
 from roofcal.calibration.device.operations import operation
 from roofcal.calibration.device.passes import Fits, pass_gap, summarise_pass
@@ -32,6 +32,7 @@ from roofcal.results.schema.device import (
     value_of,
 )
 from roofcal.results.schema.findings import Estimate, Gap, Notice
+from roofcal.results.schema.record import Record
 
 _UNFITTED = ("ceiling", "backend", "pass", "drift", "cards", "scaled_gemm")
 _ABOVE_LARGEST = 1.05  # fixed costs are at most this part of a GEMM on 1 GB
@@ -42,6 +43,11 @@ class DeviceFindings(Struct, frozen=True):
     factors: KernelFactors | None
     gaps: list[Gap]
     warnings: list[Notice]
+
+    def add_to(self, record: Record) -> None:
+        record.device, record.factors.kernel = self.report, self.factors
+        record.gaps += self.gaps
+        record.warnings += self.warnings
 
 
 def summarise_case(samples: CaseSamples) -> CaseSummary:
@@ -59,10 +65,6 @@ def summarise_case(samples: CaseSamples) -> CaseSummary:
         telemetry=samples.telemetry,
         waited_share=samples.waited_share,
     )
-
-
-def _scaled(estimate: Estimate, factor: float) -> Estimate:
-    return Estimate(estimate.value * factor, estimate.low * factor, estimate.high * factor)
 
 
 def _fastest(summaries: Iterable[CaseSummary]) -> Estimate | None:
@@ -93,7 +95,7 @@ def _drift(timed: Sequence[CaseSummary], *, gemm: bool) -> float | None:
 
 
 def _ceilings(setup: DeviceSetup, timed: Sequence[CaseSummary]) -> DeviceReport:
-    """The report as far as it needs no fit."""
+    """Start the report with the figures that need no fit."""
     ceilings = [summary for summary in timed if summary.case.suite == "ceiling"]
     squares = [summary for summary in ceilings if summary.case.op == "gemm"]
     read = _fastest(summary for summary in ceilings if summary.case.op != "gemm")
@@ -134,7 +136,7 @@ def _most_bytes_per_s(report: DeviceReport, group: Sequence[CaseSummary]) -> flo
 
 
 def _fit_suites(report: DeviceReport, timed: Sequence[CaseSummary]) -> Fits:
-    """A rate that a suite's own cases never reach, such as bandwidth in a prefill, starts from the ceiling."""
+    """Fit each suite. A rate that its cases never reach, such as bandwidth in a prefill, starts from the ceiling."""
     groups: dict[tuple[str, str], list[CaseSummary]] = defaultdict(list)
     for summary in timed:
         if summary.case.suite not in _UNFITTED:
@@ -173,7 +175,7 @@ def _describe_fit(fit: Roofline, group: Sequence[CaseSummary]) -> KernelFit:
 
 
 def _kv_share_of_ceiling(report: DeviceReport, fit: Roofline | None) -> float | None:
-    """The fixed cost is left out, as it would make a good kernel look slow on a small shard's cache."""
+    """Divide decode attention's rate by the read ceiling, net of the fixed cost, which dominates a small cache."""
     largest, ceiling = largest_decode_attention(report), report.read_bytes_per_s
     if not (report.kind == "cuda" and largest and fit and ceiling):
         return None
@@ -186,10 +188,8 @@ def _factors(setup: DeviceSetup, report: DeviceReport, fits: Fits) -> KernelFact
     bandwidth, rate = report.peak_bytes_per_s, report.peak_flops_per_s
     if not (decode and prefill and bandwidth and rate):
         return None
-    kv, attention = (
-        fits.get(("decode_attention", setup.kv_dtype)),
-        fits.get(("prefill_attention", setup.activation_dtype)),
-    )
+    kv = fits.get(("decode_attention", setup.kv_dtype))
+    attention = fits.get(("prefill_attention", setup.activation_dtype))
     if setup.sheet and report.peaks_basis != "measured":
         attention_peak = peak_flops_per_s(setup.sheet, setup.activation_dtype)
     else:
@@ -197,12 +197,12 @@ def _factors(setup: DeviceSetup, report: DeviceReport, fits: Fits) -> KernelFact
     steps = sorted((p for p in report.passes if p.phase == "decode"), key=lambda p: (p.batch, p.context))
     prefills = sorted((p for p in report.passes if p.phase == "prefill"), key=lambda p: p.context)
     return KernelFactors(
-        bandwidth_efficiency=_scaled(decode.bytes_per_s, 1 / bandwidth),
-        mfu=_scaled(prefill.flops_per_s, 1 / rate),
+        bandwidth_efficiency=decode.bytes_per_s.scaled(1 / bandwidth),
+        mfu=prefill.flops_per_s.scaled(1 / rate),
         decode_launch_s=decode.launch_s,
         prefill_launch_s=prefill.launch_s,
-        kv_efficiency=_scaled(kv.bytes_per_s, 1 / bandwidth) if kv else None,
-        attention_mfu=_scaled(attention.flops_per_s, 1 / attention_peak) if attention else None,
+        kv_efficiency=kv.bytes_per_s.scaled(1 / bandwidth) if kv else None,
+        attention_mfu=attention.flops_per_s.scaled(1 / attention_peak) if attention else None,
         plain_mbu=steps[0].plain_mbu if steps else None,
         plain_mfu=prefills[-1].plain_mfu if prefills else None,
         kv_share_of_ceiling=_kv_share_of_ceiling(report, kv),
@@ -225,7 +225,7 @@ def summarise(setup: DeviceSetup, samples: Sequence[CaseSamples], threshold: flo
     report.all_reduce = all_reduce_summary(fits, timed)
 
     passes = sorted((summary for summary in timed if summary.case.suite == "pass"), key=lambda s: s.case.op)
-    report.passes = [with_latency_split_out(report, summarise_pass(setup, fits, s, report)) for s in passes]
+    report.passes = [summarise_pass(setup, fits, summary, report) for summary in passes]
     predicted = {summary.case: summary.predicted_s.value for summary in report.passes if summary.predicted_s}
     report.cases = [replace(s, fitted_s=predicted[s.label]) if s.label in predicted else s for s in timed]
     report.skips = [Skip(label(sample.case, sample.card), sample.skipped) for sample in samples if sample.skipped]

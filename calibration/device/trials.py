@@ -26,7 +26,8 @@ def _trial(case: Case, kernel: str) -> Case:
     return replace(case, suite="backend", pace="steady", backend=kernel)
 
 
-def _trials_like(samples: Sequence[CaseSamples], case: Case) -> list[CaseSamples]:
+def trials_like(samples: Sequence[CaseSamples], case: Case) -> list[CaseSamples]:
+    """List the trials of a case's operation and precision, at any size."""
     return [s for s in samples if (s.case.suite, s.case.op, s.case.dtype) == ("backend", case.op, case.dtype)]
 
 
@@ -39,7 +40,7 @@ def _is_out(trials: Sequence[CaseSamples], kernel: str) -> bool:
 
 def trials_due(setup: DeviceSetup, samples: Sequence[CaseSamples], case: Case) -> list[Case]:
     """The trials to run before a case. Suites that time the same size share them."""
-    names, trials = candidates(setup, case), _trials_like(samples, case)
+    names, trials = candidates(setup, case), trials_like(samples, case)
     done = {trial.case for trial in trials}
     due = [_trial(case, name) for name in names if not _is_out(trials, name)]
     # Even with no rival, a GPU kernel must pass a trial: there, wrong values cost only that kernel.
@@ -54,7 +55,7 @@ def _undisturbed_s(trial: CaseSamples) -> float:
 
 def ranked(setup: DeviceSetup, samples: Sequence[CaseSamples], case: Case) -> list[str]:
     """The candidates that passed their trial, fastest first: at this size, or else at the nearest that was tried."""
-    names, trials = candidates(setup, case), _trials_like(samples, case)
+    names, trials = candidates(setup, case), trials_like(samples, case)
     if case.backend or not trials:
         return list(names)
     passed = [trial for trial in trials if trial.times_s and not _is_out(trials, trial.case.backend)]
@@ -68,13 +69,17 @@ def ranked(setup: DeviceSetup, samples: Sequence[CaseSamples], case: Case) -> li
     return list(dict.fromkeys(trial.case.backend for trial in rivals))
 
 
+def _rankings(setup: DeviceSetup, samples: Sequence[CaseSamples], case: Case) -> dict[Case, list[str]]:
+    parts = [part for part, _ in parts_of(setup, case)] if case.suite == "pass" else [case]
+    return {part: ranked(setup, samples, part) for part in parts if candidates(setup, part)}
+
+
 def contenders(setup: DeviceSetup, samples: Sequence[CaseSamples], case: Case) -> list[Case]:
     """The case with its winning kernel, then with the runner-up to stand in. Empty where no candidate passed.
 
     A whole pass runs each of its parts on the kernel that won at that size.
     """
-    parts = [part for part, _ in parts_of(setup, case)] if case.suite == "pass" else [case]
-    rankings = {part: ranked(setup, samples, part) for part in parts if candidates(setup, part)}
+    rankings = _rankings(setup, samples, case)
     if not all(rankings.values()):
         return []
 
@@ -90,7 +95,6 @@ def contenders(setup: DeviceSetup, samples: Sequence[CaseSamples], case: Case) -
 
 def why_no_kernel(setup: DeviceSetup, samples: Sequence[CaseSamples], case: Case) -> str:
     """The reason for a case with no contenders."""
-    parts = [part for part, _ in parts_of(setup, case)] if case.suite == "pass" else [case]
-    part = next(part for part in parts if candidates(setup, part) and not ranked(setup, samples, part))
-    failed = next(trial for trial in _trials_like(samples, part) if trial.skipped)
+    part = next(part for part, names in _rankings(setup, samples, case).items() if not names)
+    failed = next(trial for trial in trials_like(samples, part) if trial.skipped)
     return f"no {part.name} kernel passed its trial ({failed.case.backend}: {failed.skipped})"

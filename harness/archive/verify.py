@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from roofcal.results.errors import InputError
-from roofcal.results.schema.device import SAMPLES_FILE, SETUP_FILE
+from roofcal.results.schema.device import DEVICE_METHODS, SAMPLES_FILE, SETUP_FILE
 from roofcal.results.schema.findings import Notice
 from roofcal.results.schema.record import Record
 from roofcal.results.schema.server import SERVER_METHOD, SERVER_METHOD_OF
@@ -69,8 +69,7 @@ def recovered(stored: Stored) -> Stored:
             if name not in summarised:
                 record.runs.append(derive_run(folder, name))
         if record.device is None and (found := _device_findings(stored)):
-            record.device, record.factors.kernel = found.report, found.factors
-            record.gaps, record.warnings = found.gaps + record.gaps, record.warnings + found.warnings
+            found.add_to(record)
     except InputError as error:
         record.warnings.append(Notice("damaged_samples", str(error), invalidates=True))
     record.valid &= all(run.valid for run in record.runs) and not any(w.invalidates for w in record.warnings)
@@ -139,13 +138,12 @@ def _notes(record: Record, folder: Path) -> Iterator[str]:
 
 def _sections(record: Record, notes: list[str]) -> Iterator[Callable[[Stored], Iterator[Summary]]]:
     """A later method gives other figures from the same samples, so it cannot check an earlier one."""
-    from roofcal.harness.measure.device import METHODS
     from roofcal.results.metrics.summary import LOAD_METHOD
 
     # How samples were timed decides what they can be compared with, not what is derived from them. But a GPU's
     # health checks and factors changed along with its timing.
     on_gpu = record.device is not None and record.device.kind == "cuda"
-    device_methods = {name: version for name, version in METHODS.items() if on_gpu or name != "kernel_timing"}
+    device_methods = {name: version for name, version in DEVICE_METHODS.items() if on_gpu or name != "kernel_timing"}
     server_method = record.methods.get("server")
     sections = (
         (record.runs, {"load": LOAD_METHOD}, _runs),

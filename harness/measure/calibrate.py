@@ -34,7 +34,7 @@ _SERVER_ONLY = (
 def run_calibration(
     options: CalibrateOptions, progress: Progress = silent, command: Sequence[str] = (), earlier: Stored | None = None
 ) -> Record:
-    """The `earlier` record stands in for the files that the options name."""
+    """Run a calibration into a new record. In a rerun, `earlier` stands in for the files that the options name."""
     if not options.has_server and (flag := options.first_given(_SERVER_ONLY)):
         raise InputError(f"{flag} is for calibrating a server. Add --url or --launch, or leave it out.")
     if options.kernels and options.device:
@@ -72,12 +72,12 @@ def run_calibration(
 def rerun_calibrate(
     stored: Stored, given: RerunOptions, progress: Progress = silent, command: Sequence[str] = ()
 ) -> Record:
-    """The same calibration from its record. A record may be anyone's, so it never overrides a guard."""
+    """Repeat a calibration from its record. That may be anyone's, so its --launch and --allow-busy do not apply."""
     record = stored.record
     launch = record.options.get("launch") if given.launch else None
     options = repeated_options(CalibrateOptions, record, given, launch=launch, allow_busy=None)
     # What the first run chose for itself is now asked for, so that both do the same work.
-    open_ = ("dtype",) if not options.has_server else () if options.trace else ("prompt_tokens", "output_tokens")
-    chosen = {name: record.conditions[name].value for name in open_ if name in record.conditions}
+    defaulted = ("dtype",) if not options.has_server else () if options.trace else ("prompt_tokens", "output_tokens")
+    chosen = {name: record.conditions[name].value for name in defaulted if name in record.conditions}
     kept = {name: str(value) for name, value in chosen.items() if value and (options.model or options.has_server)}
     return run_calibration(options.changed(**kept), progress, command, stored)

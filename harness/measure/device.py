@@ -23,14 +23,12 @@ from roofcal.kernels.device_run import run_cases
 from roofcal.kernels.nvml import LocalCard, local_cards
 from roofcal.results.errors import InputError, RoofcalError
 from roofcal.results.schema.conditions import Condition, Conditions, declared, detected
-from roofcal.results.schema.device import SAMPLES_FILE, SETUP_FILE, CaseSamples
+from roofcal.results.schema.device import DEVICE_METHODS, SAMPLES_FILE, SETUP_FILE, CaseSamples
 from roofcal.results.schema.findings import Notice
 from roofcal.results.store.archive import Writer
 
 __all__ = ["DevicePlan", "LocalCard", "local_cards", "measure_device", "plan_device"]
 
-# Raise one when a change makes new figures incomparable with old ones.
-METHODS = {"kernel_timing": 2, "kernel_fit": 1, "whole_pass": 1}
 DEFAULT_MODELS = {"cuda": "llama-3.1-8b", "cpu": "smollm2-135m"}
 
 
@@ -44,7 +42,7 @@ class DevicePlan:
 
 def plan_device(options: CalibrateOptions, asked: Facts, device_name: str = "auto") -> DevicePlan:
     """Choose the device and what to run on it, or raise InputError. --device overrides `device_name`."""
-    device, cards = choose_device(options.device or device_name, options.cards, allow_busy=options.allow_busy)
+    device, gpus = choose_device(options.device or device_name, options.cards, allow_busy=options.allow_busy)
     facts = asked if asked.shape else asked | model_facts(DEFAULT_MODELS[device.kind])
     model, tp, stored = facts["model"], facts["tp"] or 1, facts[CHECKPOINT] or "bf16"
     _check_model(model, tp)
@@ -61,7 +59,7 @@ def plan_device(options: CalibrateOptions, asked: Facts, device_name: str = "aut
         kv_dtype=cache,
         tp=tp,
         rotation_bytes=rotation_bytes(device),
-        cards=cards,
+        cards=gpus,
         quick=options.quick,
         seed=options.seed,
     )
@@ -90,7 +88,7 @@ def _check_model(model: ModelShape, tp: int) -> None:
 def _precisions(
     device: DeviceInfo, asked: str | None, hint: str | None, asked_kv: str | None
 ) -> tuple[str, str, list[Notice]]:
-    """Those of the weights and of the cache. One that the user names and the GPU lacks stands, as a recorded skip."""
+    """Choose the precisions of the weights and the KV cache. A --dtype that the GPU lacks stays, and is skipped."""
     native = "fp32" if device.kind == "cpu" else "fp16" if "bf16" in device.lacks else "bf16"
     wanted = asked or (hint if device.kind == "cuda" and hint not in ("bf16", "fp32") else native)
     dtype = wanted if wanted in MEASURED_DTYPES and (asked or wanted not in device.lacks) else native
@@ -110,7 +108,7 @@ def _precisions(
 
 
 def _data_sheet(device: DeviceInfo, given: Gpu | None) -> tuple[Gpu | None, bool]:
-    """The sheet, and whether it rests on the user's word. A MIG slice has none: its GPU's peaks are not its own."""
+    """Return the data sheet, and whether the user declared it. A MIG slice cannot reach its peaks, and has none."""
     known = gpu_by_device_name(device.name)
     if given and GPUS.get(given.id) == given and given != known and (known or device.kind == "cpu"):
         here = f"the GPU here is a {known.id}" if known else "the device here is a CPU"
@@ -159,11 +157,11 @@ def _conditions(plan: DevicePlan) -> Conditions:
 
 
 def measure_device(plan: DevicePlan, writer: Writer, progress: Progress) -> None:
-    """Samples are written as they come, and whatever was measured is summarised, however the run ends."""
+    """Run the cases into a record. Samples are written as they come, and summarised however the run ends."""
     record, setup = writer.record, plan.setup
     known = {key: condition for key, condition in record.conditions.items() if condition.value is not None}
     record.conditions = record.conditions | _conditions(plan) | known | setup.device.conditions
-    record.methods |= METHODS
+    record.methods |= DEVICE_METHODS
     record.simulated |= setup.device.simulated
     record.warnings += plan.notices
     writer.checkpoint()
@@ -179,10 +177,7 @@ def measure_device(plan: DevicePlan, writer: Writer, progress: Progress) -> None
         run_cases(setup, keep, progress)
     finally:
         if samples:
-            findings = summarise(setup, samples, plan.threshold)
-            record.device, record.factors.kernel = findings.report, findings.factors
-            record.gaps += findings.gaps
-            record.warnings += findings.warnings
+            summarise(setup, samples, plan.threshold).add_to(record)
             writer.checkpoint()
     if not any(sample.times_s for sample in samples):
         raise RoofcalError(f"no case ran on the {setup.device.name}: {samples[0].skipped}. Check the torch install.")

@@ -4,10 +4,9 @@ from pathlib import Path
 
 from roofcal.calibration.device.summary import rederive
 from roofcal.calibration.specs.facts import Facts
-from roofcal.harness.measure.device import METHODS
 from roofcal.results.errors import InputError
 from roofcal.results.schema.conditions import declared
-from roofcal.results.schema.device import SAMPLES_FILE, SETUP_FILE
+from roofcal.results.schema.device import DEVICE_METHODS, SAMPLES_FILE, SETUP_FILE
 from roofcal.results.schema.findings import Notice
 from roofcal.results.schema.record import Record
 from roofcal.results.store.archive import Stored, Writer, open_record
@@ -17,7 +16,7 @@ _FILES = (SETUP_FILE, SAMPLES_FILE)
 
 
 def open_kernels(name: str, archive: Path, earlier: Stored | None) -> Stored:
-    """A record that is run again holds its own copy."""
+    """Open the record that --kernels names. A rerun uses `earlier`, which holds its own copy of the samples."""
     stored = earlier or open_record(name, archive, factors=("kernel",))
     record = stored.record
     if record.factors.kernel is None:
@@ -39,11 +38,9 @@ def copy_kernels(stored: Stored, served: Facts, writer: Writer) -> None:
     for file, data in zip(_FILES, contents, strict=True):
         writer.append(file, data)
     findings = rederive(setup, samples, record.threshold)
-    record.device, record.factors.kernel = findings.report, findings.factors
-    record.gaps += findings.gaps
-    record.warnings += findings.warnings
+    findings.add_to(record)
     record.simulated |= any(warning.code == "simulated_device" for warning in findings.warnings)
-    record.methods |= {name: version for name, version in old.methods.items() if name in METHODS}
+    record.methods |= {name: version for name, version in old.methods.items() if name in DEVICE_METHODS}
     record.conditions |= {key: fact for key, fact in old.conditions.items() if key.startswith("device.")}
     record.conditions.setdefault("device.measured_in", declared(old.id))
     report = findings.report

@@ -8,6 +8,8 @@ from roofcal.results.schema.findings import Estimate
 
 SETUP_FILE = "device.json"  # the device, its data sheet and the model, as the cases were planned from them
 SAMPLES_FILE = "kernels.jsonl"  # one CaseSamples a line
+# Each goes up when a change would give other figures for the same device.
+DEVICE_METHODS = {"kernel_timing": 2, "kernel_fit": 1, "whole_pass": 1}
 
 Op = Literal[
     "read",

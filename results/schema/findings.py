@@ -15,6 +15,9 @@ class Estimate(Struct, frozen=True):
     low: float
     high: float
 
+    def scaled(self, factor: float) -> "Estimate":
+        return Estimate(self.value * factor, self.low * factor, self.high * factor)
+
 
 class Notice(Struct, frozen=True):
     """A warning: what was seen, the likely cause and the remedy. `codes.py` lists the codes."""

@@ -4,13 +4,12 @@ from msgspec.structs import replace
 
 from roofcal.calibration.device.summary import summarise
 from roofcal.harness.archive.verify import verify
-from roofcal.harness.measure.device import METHODS
-from roofcal.results.schema.device import SAMPLES_FILE, SETUP_FILE
+from roofcal.results.schema.device import DEVICE_METHODS, SAMPLES_FILE, SETUP_FILE
 from roofcal.results.store.archive import new_record
 from tests.kernels.setups import h100_samples, h100_setup
 
 
-@pytest.mark.parametrize(("methods", "ok"), [(METHODS | {"kernel_timing": 1}, True), (METHODS, False)])
+@pytest.mark.parametrize(("methods", "ok"), [(DEVICE_METHODS | {"kernel_timing": 1}, True), (DEVICE_METHODS, False)])
 def test_only_an_older_gpu_record_may_lack_todays_health_checks(tmp_path, methods, ok):
     setup = h100_setup(quick=True)
     samples = h100_samples(setup)
