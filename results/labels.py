@@ -48,6 +48,10 @@ def sentence(text: str) -> str:
     return text[:1].upper() + text[1:]
 
 
+def latency_metric(latency: str, statistic: str) -> str:
+    return f"{latency}_ms" if statistic == "mean" else f"{latency}_{statistic}_ms"
+
+
 def metric_label(metric: str) -> str:
     if metric in _METRICS:
         return _METRICS[metric][0]
@@ -121,9 +125,10 @@ def check_text(check: Check) -> str:
         return text
     runs = counted(check.needed_runs or 3, "run")
     if check.needed_requests:
-        enough = f"about {check.needed_requests:,} a side ({runs} like these)"
+        enough = f"about {check.needed_requests:,} each for baseline and candidate ({runs} like these)"
         return f"{text} {check.requests:,} requests are too few to tell: it would take {enough}."
-    return f"{text} It is too noisy to tell: give {'about' if check.needed_runs else 'at least'} {runs} a side."
+    enough = f"{'about' if check.needed_runs else 'at least'} {runs} each for baseline and candidate"
+    return f"{text} It is too noisy to tell: give {enough}."
 
 
 def lengths_label(record: Record) -> str:

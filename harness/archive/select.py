@@ -51,7 +51,7 @@ def read_selected(filters: Filters, names: Sequence[str] = ()) -> tuple[list[Sto
     """Read the named records, or else the archive, through the filters. Also return why any could not be read."""
     if names:
         tests = _tests(filters)
-        return [s for s in read_side(names, filters.archive) if all(test(read_entry(s.folder)) for test in tests)], []
+        return [s for s in read_named(names, filters.archive) if all(test(read_entry(s.folder)) for test in tests)], []
     records, problems = [], []
     for entry in select(filters):
         try:
@@ -61,7 +61,7 @@ def read_selected(filters: Filters, names: Sequence[str] = ()) -> tuple[list[Sto
     return records, problems
 
 
-def read_side(names: Sequence[str], archive: Path) -> list[Stored]:
+def read_named(names: Sequence[str], archive: Path) -> list[Stored]:
     """Read records by name, each once. A name may be a list with commas, or a folder that holds records."""
     found: list[Stored] = []
     for text in names:

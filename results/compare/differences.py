@@ -25,23 +25,23 @@ _ALWAYS_DIFFERENT = ("source.sha256", "source.file", "host.load", "device.measur
 _LOOPBACK_PORT = re.compile(r"(?<=//)(localhost|127\.0\.0\.1|\[::1\]):\d+")
 _LAUNCH_FLAG = re.compile(r"\s+(?=--?[A-Za-z])")
 
-Facts = dict[str, Scalar | None]
+ByKey = dict[str, Scalar | None]  # the values of a record's conditions
 
 
 def differing(old: Record, new: Record, runs: Sequence[tuple[Run, Run]], ignore: Collection[str]) -> list[Difference]:
     """List the conditions that differ. `runs` pairs the loads to be compared.
 
-    One that only one side knows is listed if it is a setting of the engine or of the workload.
+    One that only one record knows is listed if it is a setting of the engine or of the workload.
     """
-    before, after = _facts(old), _facts(new)
+    before, after = _values(old), _values(new)
     blocking = {"simulated", *(key for key in before if key.startswith("method."))}
     if not _same_model(before, after):
         blocking.add("model")
     if runs:
         blocking |= {*_WORK, *_SPECIAL_WORK}
-        for facts, record in ((before, old), (after, new)):
+        for values, record in ((before, old), (after, new)):
             if record.kind != "import":
-                facts |= {key: "none" for key in _SPECIAL_WORK if key not in facts}
+                values |= {key: "none" for key in _SPECIAL_WORK if key not in values}
         for key in _LENGTHS:
             if lengths := _unlike_lengths(key, before, after, runs):
                 before[key], after[key] = lengths
@@ -57,27 +57,27 @@ def differing(old: Record, new: Record, runs: Sequence[tuple[Run, Run]], ignore:
     return sorted(found, key=lambda difference: not difference.blocks)
 
 
-def unlike_repeats(side: Sequence[Record], ignore: Collection[str]) -> str | None:
+def unlike_repeats(repeats: Sequence[Record], ignore: Collection[str]) -> str | None:
     """Find a condition that differs between records that are meant to be repeats."""
-    facts = [_facts(record) for record in side]
+    values = [_values(record) for record in repeats]
     # An import's lengths are the means that were counted, which vary from run to run.
-    free = {"seed", *ignore, *(_LENGTHS if any(record.kind == "import" for record in side) else ())}
-    keys = ("simulated", *IDENTITY, *_WORK, *_SPECIAL_WORK, *(key for key in facts[0] if key.startswith("method.")))
+    free = {"seed", *ignore, *(_LENGTHS if any(record.kind == "import" for record in repeats) else ())}
+    keys = ("simulated", *IDENTITY, *_WORK, *_SPECIAL_WORK, *(key for key in values[0] if key.startswith("method.")))
     for key in keys:
-        if key not in free and len({str(one[key]) for one in facts if one.get(key) is not None}) > 1:
+        if key not in free and len({str(one[key]) for one in values if one.get(key) is not None}) > 1:
             return key
     return None
 
 
-def _facts(record: Record) -> Facts:
-    facts = {key: condition.value for key, condition in record.conditions.items() if key not in _ALWAYS_DIFFERENT}
-    if isinstance(url := facts.get("server.url"), str):  # a server started for the run takes any free port
-        facts["server.url"] = _LOOPBACK_PORT.sub("localhost", url)
+def _values(record: Record) -> ByKey:
+    values = {key: condition.value for key, condition in record.conditions.items() if key not in _ALWAYS_DIFFERENT}
+    if isinstance(url := values.get("server.url"), str):  # a server started for the run takes any free port
+        values["server.url"] = _LOOPBACK_PORT.sub("localhost", url)
     methods = {f"method.{name}": version for name, version in record.methods.items()}
-    return facts | methods | {"simulated": record.simulated}
+    return values | methods | {"simulated": record.simulated}
 
 
-def _split_launch(*sides: Facts) -> None:
+def _split_launch(*sides: ByKey) -> None:
     """Make each flag of two launch commands a condition of its own, such as `server.launch --max-num-seqs`."""
     if not all(side.get("server.launch") for side in sides):
         return
@@ -93,9 +93,9 @@ def _split_launch(*sides: Facts) -> None:
 
 
 def _unlike_lengths(
-    key: str, before: Facts, after: Facts, runs: Sequence[tuple[Run, Run]]
+    key: str, before: ByKey, after: ByKey, runs: Sequence[tuple[Run, Run]]
 ) -> tuple[Scalar, Scalar] | None:
-    """Return both sides' lengths, unless they were requested alike or their means came out alike."""
+    """Return both records' lengths, unless they were requested alike or their means came out alike."""
     asked = before.get(key), after.get(key)
     if asked[0] is not None and str(asked[0]) == str(asked[1]):
         return None
@@ -106,7 +106,7 @@ def _unlike_lengths(
     return None
 
 
-def _same_model(*sides: Facts) -> bool:
+def _same_model(*sides: ByKey) -> bool:
     """Compare models by shape if it is known, so that a checkpoint and its quantised copy are one model."""
     skipped = [f"model.{key}" for key in CHECKPOINT_KEYS]
     old, new = ({k: v for k, v in side.items() if k.startswith("model.") and k not in skipped} for side in sides)

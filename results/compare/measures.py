@@ -2,23 +2,24 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from statistics import NormalDist
-from types import SimpleNamespace
+from typing import NamedTuple
 
-import msgspec
 import numpy as np
+from msgspec import structs
 from numpy.typing import NDArray
 
-from roofcal.results.compare.names import RUN_FIGURES, latency_metric, latency_parts
+from roofcal.results.compare.names import RUN_FIGURES, latency_parts
 from roofcal.results.compare.tails import Histograms, histograms
 from roofcal.results.labels import load_label
 from roofcal.results.metrics.latencies import Rows, measured, request_latencies_s
 from roofcal.results.metrics.summary import summarize_pieces
 from roofcal.results.schema.device import DeviceReport
-from roofcal.results.schema.factors import FACTORS, EngineFactors
+from roofcal.results.schema.factors import FACTORS
 from roofcal.results.schema.findings import Estimate
 from roofcal.results.schema.record import Record
 from roofcal.results.schema.runs import Latency, MaxRate, Run
@@ -44,12 +45,12 @@ _SUITES = {
     "all_reduce": "all-reduce",
 }
 
+Key = tuple[str, str]  # a case and a metric
 Values = NDArray[np.float64]
 Parts = dict[object, float]
 
 
-@dataclass(frozen=True)
-class Offered:
+class Offered(NamedTuple):
     """The rate and the mean lengths that a schedule happened to draw."""
 
     rate: float
@@ -65,7 +66,7 @@ class Measure:
     metric: str
     value: float
     higher_is_better: bool = False
-    decides: bool = True
+    decides: bool = True  # whether it counts towards a verdict
     valid: bool = True
     drift: float = RUN_DRIFT
     series: Values | None = None  # one value per request, in the order of the schedule
@@ -74,16 +75,16 @@ class Measure:
     requests: int = 0
     batches: int = 0  # stretches of the run that are long enough to be nearly independent
     parts: Parts = field(default_factory=dict)  # `value` is the geometric mean of these cases
-    witnesses: dict[str, float] = field(default_factory=dict)  # cases that a busy host would slow unevenly
+    case_times_s: dict[str, float] = field(default_factory=dict)  # on a CPU: a busy host slows them unevenly
     disturbed: bool = False  # other work took its cores, so that only repeats can tell its noise
     error: float | None = None  # relative standard error
     resolution: float = 0.0  # relative
-    gain: float = 1.0  # by how much a queue magnifies a change in speed or in load
+    queue_gain: float = 1.0  # by how much a queue magnifies a change in speed or in load
     offered: Offered | None = None
     run: Run | None = None
 
 
-def measures(stored: Stored, named: Collection[str] = (), noise: bool = True) -> dict[tuple[str, str], Measure]:
+def measures(stored: Stored, named: Collection[str] = (), noise: bool = True) -> dict[Key, Measure]:
     """List a record's usual figures and the `named` metrics, by case and metric. Of two runs at one load, the later.
 
     Without `noise`, samples are read only for a percentile that the summary lacks.
@@ -92,7 +93,9 @@ def measures(stored: Stored, named: Collection[str] = (), noise: bool = True) ->
     found = [*(_device(record.device, record.valid) if record.device else ()), *_server(record, named)]
     found += _watch(record.watch, named, record.valid) if record.watch else []
     for fit in record.fits:
-        found += _factors(fit.series, fit.factors, named, decides=fit.measured_rows > 0, valid=record.valid)
+        found += _factors(
+            fit.series, structs.asdict(fit.factors), named, decides=fit.measured_rows > 0, valid=record.valid
+        )
     for run in record.runs:
         if noise:
             require_intact(stored, run, may_be_absent=True)
@@ -125,10 +128,8 @@ def _run(run: Run, folder: Path, metrics: Collection[str], noise: bool) -> Itera
         tails = histograms(read_pieces(folder, run.setup.name), rows["index"], run.setup.warmup_s, wanted)
     count, stretches = run.measured_requests or run.requests.ok, _stretches(run)
     batches = int(np.clip(stretches, min(count, 3), MOST_BATCHES))
-    common = Measure(
-        case=load_label(run), metric="", value=0, valid=run.valid, requests=count, batches=batches, run=run
-    )
-    common = replace(common, offered=None if rows is None else _offered(run, rows))
+    case, offered = load_label(run), None if rows is None else _offered(run, rows)
+    of_run = partial(Measure, case=case, valid=run.valid, requests=count, batches=batches, offered=offered, run=run)
 
     def with_series(measure: Measure, name: str, spread: Latency | None) -> Measure:
         values = series.get(name, np.zeros(0))
@@ -138,17 +139,17 @@ def _run(run: Run, folder: Path, metrics: Collection[str], noise: bool) -> Itera
         if metric in RUN_FIGURES and (total := getattr(run, metric)) is not None:
             # Goodput is 0 when every request misses the SLO, and a ratio needs more than that.
             value = total or (metric == "goodput_req_s") * (run.req_s or 0) / max(count, 1) / 2
-            measure = replace(common, metric=metric, value=value, higher_is_better=metric != "usd_per_mtok")
-            measure = with_series(measure, "output_tok_s", run.tpot_ms or run.e2e_ms)
-            yield replace(measure, gain=_goodput_gain(run)) if metric == "goodput_req_s" else measure
+            measure = of_run(metric=metric, value=value, higher_is_better=metric != "usd_per_mtok")
+            measure = with_series(measure, "pace", run.tpot_ms or run.e2e_ms)
+            yield replace(measure, queue_gain=_goodput_gain(run)) if metric == "goodput_req_s" else measure
         elif metric in latencies and (value := _latency_ms(run, folder, *latencies[metric])):
             name, statistic = latencies[metric]
-            spread, mean = getattr(run, f"{name}_ms"), latency_metric("tpot" if name == "itl" else name, "mean")
-            gain = _gain(series, "ttft_ms" if name == "ttft" else "tpot_ms") if run.rate and series else 1.0
+            spread = getattr(run, f"{name}_ms")
+            gain = _queue_gain(series, "ttft" if name == "ttft" else "tpot") if run.rate and series else 1.0
             resolution = TTFT_RESOLUTION_MS / value if name == "ttft" else 0.0
-            measure = replace(common, metric=metric, value=value, gain=gain, resolution=resolution)
+            measure = of_run(metric=metric, value=value, queue_gain=gain, resolution=resolution)
             if statistic == "mean":
-                yield with_series(measure, mean, spread)
+                yield with_series(measure, "tpot" if name == "itl" else name, spread)
             else:
                 level = float(statistic[1:])
                 error = _percentile_error(spread, level, stretches)
@@ -160,7 +161,7 @@ def _latency_ms(run: Run, folder: Path, name: str, statistic: str) -> float | No
     latency = getattr(run, f"{name}_ms")
     if latency is None or hasattr(latency, statistic) or (setup := run.setup) is None:
         return getattr(latency, statistic, None)
-    asking = msgspec.structs.replace(setup, slo=f"{name}.{statistic}=1s")
+    asking = structs.replace(setup, slo=f"{name}.{statistic}=1s")
     result = summarize_pieces(lambda: read_pieces(folder, setup.name), asking).slo
     return result.bounds[0].value_ms if result else None
 
@@ -221,14 +222,14 @@ def _offered(run: Run, rows: Rows) -> Offered:
     return Offered(len(rows) / span_s if span_s else 1.0, prompt, output)
 
 
-def _gain(series: dict[str, Values], metric: str) -> float:
+def _queue_gain(series: dict[str, Values], latency: str) -> float:
     """Estimate how much queueing magnifies noise. Open-loop load stretches latency by 1 / (1 - utilisation).
 
     The stretch shows in TPOT against that of the luckiest requests, and in the tail of TTFT once requests wait.
     """
     gain = 1.0
-    for name, percentile, power in (("tpot_ms", 2, 1), ("ttft_ms", 50, 2)):
-        if metric in (name, "ttft_ms") and len(series[name]):
+    for name, percentile, power in (("tpot", 2, 1), ("ttft", 50, 2)):
+        if latency in (name, "ttft") and len(series[name]):
             gain *= max(series[name].mean() / (np.percentile(series[name], percentile) or math.inf), 1.0) ** power
     return min(float(gain), _MOST_GAIN)
 
@@ -237,8 +238,7 @@ def _request_series(run: Run, rows: Rows) -> dict[str, Values]:
     latencies = request_latencies_s(rows)
     # Throughput is the inverse of a request's time in a closed loop, and of when it ends in a backlog.
     pace = latencies["e2e"] if run.concurrency else rows["last_s"]
-    series = {f"{name}_ms": latencies[name] for name in ("ttft", "tpot", "e2e")} | {"output_tok_s": pace}
-    return {metric: values[np.isfinite(values)] for metric, values in series.items()}
+    return {name: values[np.isfinite(values)] for name, values in (latencies | {"pace": pace}).items()}
 
 
 def _group(case: str, metric: str, parts: Parts, valid: bool, drift: float = RUN_DRIFT) -> Measure:
@@ -255,19 +255,19 @@ def had_busy_host(record: Record) -> bool:
 
 
 def _device(device: DeviceReport, valid: bool) -> Iterator[Measure]:
-    drift, witnesses = _drift(device.drift), {}
+    drift, case_times_s = _drift(device.drift), {}
     if device.kind == "cpu" and device.cases:  # which other programs share, so the whole run may have been slowed
         drift = math.hypot(drift, CPU_DRIFT, float(np.median([timed.spread for timed in device.cases])))
-        witnesses = {timed.label: timed.time_s.value for timed in device.cases if timed.time_s.value > 0}
+        case_times_s = {timed.label: timed.time_s.value for timed in device.cases if timed.time_s.value > 0}
     for phase, case in (("decode", "decode steps"), ("prefill", "prefills")):
         speeds: Parts = {(done.batch, done.context): done.tok_s for done in device.passes if done.phase == phase}
-        yield replace(_group(case, "tok_s", speeds, valid, drift), witnesses=witnesses)
+        yield replace(_group(case, "tok_s", speeds, valid, drift), case_times_s=case_times_s)
     suites: dict[str, Parts] = defaultdict(dict)
     for timed in device.cases:
         shape = timed.case
         suites[shape.suite][shape.name, shape.batch, shape.context, shape.n, shape.k] = timed.time_s.value * 1e3
     for suite, case in _SUITES.items():
-        yield replace(_group(case, "time_ms", suites[suite], valid, drift), witnesses=witnesses)
+        yield replace(_group(case, "time_ms", suites[suite], valid, drift), case_times_s=case_times_s)
 
 
 def _drift(change: float | None) -> float:
@@ -286,14 +286,14 @@ def _server(record: Record, named: Collection[str]) -> Iterator[Measure]:
         yield _group(f"server, {kind} probes", "time_ms", times_ms, record.valid, drift)
     if record.factors.engine and not (record.fits or record.watch):
         # Factors trade off against each other, so the probes decide.
-        yield from _factors("engine", record.factors.engine, named, decides=False, valid=record.valid)
+        yield from _factors("engine", structs.asdict(record.factors.engine), named, decides=False, valid=record.valid)
 
 
 def _factors(
-    case: str, factors: EngineFactors | SimpleNamespace, named: Collection[str], decides: bool, valid: bool
+    case: str, factors: Mapping[str, Estimate], named: Collection[str], decides: bool, valid: bool
 ) -> Iterator[Measure]:
-    for name in dict.fromkeys([*_USUAL_FACTORS, *(name for name in named if name in FACTORS)]):
-        if not isinstance(estimate := getattr(factors, name, None), Estimate):
+    for name in dict.fromkeys([*_USUAL_FACTORS, *named]):
+        if name not in FACTORS or (estimate := factors.get(name)) is None:
             continue
         yield Measure(
             case=case,
@@ -307,10 +307,10 @@ def _factors(
 
 
 def _watch(report: WatchReport, named: Collection[str], valid: bool) -> Iterator[Measure]:
-    """No two watches see the same traffic, so the fitted times of fixed batches and prompts decide."""
+    """List a watch's figures. No two see the same traffic, so the fitted times of fixed batches decide."""
     for case, time_s in report.reference_steps_s.items():
         yield Measure(case=case, metric="time_ms", value=1e3 * time_s.value, valid=valid, error=_relative_error(time_s))
-    yield from _factors("engine", SimpleNamespace(**report.measured), named, decides=False, valid=valid)
+    yield from _factors("engine", report.measured, named, decides=False, valid=valid)
     if capacity := report.capacity_req_s:
         yield Measure(
             case="capacity for its own traffic",

@@ -3,6 +3,7 @@
 import re
 
 from roofcal.results.errors import InputError, did_you_mean
+from roofcal.results.labels import latency_metric
 from roofcal.results.metrics.slo import METRICS
 from roofcal.results.readers.quantities import parse_share
 from roofcal.results.schema.factors import FACTORS
@@ -14,10 +15,6 @@ _OTHER_FIGURES = ("max_rate", "tok_s", "time_ms", *FACTORS)
 _ALIASES = {"throughput": "output_tok_s", "goodput": "goodput_req_s", "cost": "usd_per_mtok"}
 _LATENCY = re.compile(rf"({'|'.join(METRICS)})(?:[._](mean|median|max|p[0-9]{{1,2}}(?:\.[0-9]{{1,3}})?))?(_ms)?")
 _MOST_LIMIT = 100.0
-
-
-def latency_metric(latency: str, statistic: str) -> str:
-    return f"{latency}_ms" if statistic == "mean" else f"{latency}_{statistic}_ms"
 
 
 def latency_parts(metric: str) -> tuple[str, str] | None:

@@ -144,5 +144,10 @@ def _paired(old: Histograms, new: Histograms, shift: int = 0) -> tuple[Counts, C
 def _correlation(old: Counts, new: Counts) -> float:
     """Correlate each stretch's difference in mean log latency with the next one's."""
     before, after = (side @ np.arange(side.shape[1]) / np.maximum(side.sum(axis=1), 1) for side in (old, new))
-    differences = after - before - (after - before).mean()
-    return float(differences[1:] @ differences[:-1]) / (float(differences @ differences) or 1) + 1 / len(old)
+    return lag_correlation(after - before)
+
+
+def lag_correlation(values: NDArray[np.float64]) -> float:
+    """Correlate each value with the next. The plain estimate runs low by about 1 / count, which is added."""
+    centred = values - values.mean()
+    return float(centred[1:] @ centred[:-1]) / (float(centred @ centred) or 1) + 1 / len(values)

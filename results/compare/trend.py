@@ -9,8 +9,8 @@ from itertools import groupby, pairwise
 import numpy as np
 
 from roofcal.results.compare.differences import differing
-from roofcal.results.compare.measures import RUN_DRIFT, Measure, Values, measures
-from roofcal.results.compare.ratios import compared
+from roofcal.results.compare.measures import RUN_DRIFT, Key, Measure, Values, measures
+from roofcal.results.compare.ratios import ratio
 from roofcal.results.labels import condition_text, condition_value, lengths_label
 from roofcal.results.schema.record import Record
 from roofcal.results.schema.trend import Trend, TrendChange, TrendPoint
@@ -29,7 +29,7 @@ def trend(records: Sequence[Stored], metrics: Sequence[str], tolerance: float) -
     by_id = {stored.record.id: stored for stored in records}
 
     @cache
-    def with_noise(name: str) -> dict[tuple[str, str], Measure]:
+    def with_noise(name: str) -> dict[Key, Measure]:
         return measures(by_id[name], metrics)
 
     points: list[TrendPoint] = []
@@ -37,7 +37,7 @@ def trend(records: Sequence[Stored], metrics: Sequence[str], tolerance: float) -
     for series, rows in _series(sorted(records, key=lambda stored: stored.record.created), metrics):
         points += [_point(series, stored.record, found) for stored, found in rows]
         for metric in dict.fromkeys(metric for _, found in rows for metric in found):
-            line = [(s.record, found[metric]) for s, found in rows if metric in found and _counts(s.record, found)]
+            line = [(s.record, found[metric]) for s, found in rows if metric in found and _is_valid(s.record, found)]
             changes += _changes(series, line, with_noise, tolerance)
     return Trend(
         points=sorted(points, key=lambda point: point.created),
@@ -45,7 +45,7 @@ def trend(records: Sequence[Stored], metrics: Sequence[str], tolerance: float) -
     )
 
 
-def _counts(record: Record, found: dict[str, Measure]) -> bool:
+def _is_valid(record: Record, found: dict[str, Measure]) -> bool:
     return record.status == "complete" and all(measure.valid for measure in found.values())
 
 
@@ -57,7 +57,7 @@ def _point(series: str, record: Record, found: dict[str, Measure]) -> TrendPoint
         created=record.created,
         engine_version=None if version is None else str(version),
         series=series,
-        valid=_counts(record, found),
+        valid=_is_valid(record, found),
         simulated=record.simulated,
         values={metric: measure.value for metric, measure in found.items()},
     )
@@ -88,16 +88,13 @@ def _series(records: Sequence[Stored], metrics: Sequence[str]) -> Iterator[tuple
 
 
 def _changes(
-    series: str,
-    line: list[tuple[Record, Measure]],
-    with_noise: Callable[[str], dict[tuple[str, str], Measure]],
-    tolerance: float,
+    series: str, line: list[tuple[Record, Measure]], with_noise: Callable[[str], dict[Key, Measure]], tolerance: float
 ) -> Iterator[TrendChange]:
     logs, least = np.log([measure.value for _, measure in line]), math.log1p(tolerance)
 
     def neighbours_differ(at: int) -> bool:
         key = line[at][1].case, line[at][1].metric
-        pair = compared(*([with_noise(record.id)[key]] for record, _ in line[at - 1 : at + 1]))
+        pair = ratio(*([with_noise(record.id)[key]] for record, _ in line[at - 1 : at + 1]))
         return pair is not None and pair.is_significant(2 * FALSE_ALARMS / (len(line) - 1), 1 + tolerance)
 
     if len(line) >= LONG_HISTORY:

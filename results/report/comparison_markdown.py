@@ -19,11 +19,11 @@ def comparison_markdown(comparison: Comparison, baseline: Record, candidate: Rec
     title = f"gate {gate.status}" if gate else comparison.verdict
     blocks = [f"### roofcal: {title}" + " (simulated)" * comparison.simulated]
     if gate:
-        unsure = [check for check in gate.checks if check.status == "inconclusive"][:_MOST_NOTES]
-        blocks += [_prose(gate.reason), "\n".join(f"- {_prose(check_text(check))}" for check in unsure)]
+        notes = (f"- {_prose(check_text(check))}" for check in gate.inconclusive[:_MOST_NOTES])
+        blocks += [_prose(gate.reason), "\n".join(notes)]
     blocks.append(f"Over all figures: **{comparison.verdict}**. " * bool(gate) + _prose(comparison.reason))
     sides = (("Baseline", comparison.baseline, baseline), ("Candidate", comparison.candidate, candidate))
-    blocks.append("\n".join(f"- {name}: {_side(ids, record)}" for name, ids, record in sides))
+    blocks.append("\n".join(f"- {name}: {_records(ids, record)}" for name, ids, record in sides))
     titles = ["Case", "Figure", "Baseline", "Candidate", "Change", "95% interval", "Result"]
     blocks.append(_table(titles, [_figure_row(row, comparison) for row in comparison.figures]))
     differences = [
@@ -35,7 +35,7 @@ def comparison_markdown(comparison: Comparison, baseline: Record, candidate: Rec
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
-def _side(ids: list[str], record: Record) -> str:
+def _records(ids: list[str], record: Record) -> str:
     names = ", ".join(_code(name) for name in (record.label, subject(record), record.id) if name)
     return names + f" and {len(ids) - 1} more" * (len(ids) > 1)
 

@@ -32,6 +32,7 @@ _HIDDEN = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\uff
 
 
 def record_report(record: Record) -> str:
+    runs = list(zip(labels.run_labels(record), record.runs, strict=True))
     about = ", ".join(filter(None, (labels.title(record), labels.lengths_label(record))))
     return render(
         "report_record.j2",
@@ -45,12 +46,8 @@ def record_report(record: Record) -> str:
         agreements=drawn(charts.agreements(record), about),
         load_curves=drawn(charts.load_curves(record), about),
         timelines=drawn(charts.timelines(record), about),
-        runs=list(zip(labels.run_labels(record), record.runs, strict=True)),
-        breakdowns=[
-            (title, label, columns)
-            for label, run in zip(labels.run_labels(record), record.runs, strict=True)
-            for title, columns in run_tables(run)
-        ],
+        runs=runs,
+        breakdowns=[(title, label, columns) for label, run in runs for title, columns in run_tables(run)],
         factors=_factor_tables(record),
         groups=_condition_groups(record),
         command=shlex.join(record.command),
@@ -58,9 +55,8 @@ def record_report(record: Record) -> str:
 
 
 def comparison_report(comparison: Comparison, baseline: Record, candidate: Record) -> str:
-    """Render a comparison. Where a side has repeats, the given record stands for it."""
-    tones: dict[str, Tone] = {"faster": "good", "same": "good", "slower": "bad"}
-    tones |= {"passed": "good", "failed": "bad"}
+    """Render a comparison. `baseline` and `candidate` each stand for their repeats, if there are any."""
+    tones: dict[str, Tone] = {"faster": "good", "same": "good", "passed": "good", "slower": "bad", "failed": "bad"}
     gate = comparison.gate
     status, reason = (gate.status, gate.reason) if gate else (comparison.verdict, comparison.reason)
     reach = max((abs(math.log(row.ratio)) for row in comparison.figures), default=0)
@@ -68,16 +64,10 @@ def comparison_report(comparison: Comparison, baseline: Record, candidate: Recor
         "report_comparison.j2",
         comparison=comparison,
         sides=[
-            (name, ids, record, labels.subject(record), _condition_groups(record))
-            for name, ids, record in (
-                ("Baseline", comparison.baseline, baseline),
-                ("Candidate", comparison.candidate, candidate),
-            )
+            ("Baseline", comparison.baseline, baseline, _condition_groups(baseline)),
+            ("Candidate", comparison.candidate, candidate, _condition_groups(candidate)),
         ],
         headline=Headline(tones.get(status, "warn"), f"Gate {status}" if gate else status.capitalize(), reason),
-        gate_notes=[
-            labels.check_text(check) for check in (gate.checks if gate else ()) if check.status == "inconclusive"
-        ],
         reach=max(1.25 * reach, 4 * math.log1p(comparison.tolerance)),
         curves=drawn(charts.overlays(baseline, candidate), f"{labels.title(candidate)}, against {baseline.id}"),
     )

@@ -59,6 +59,10 @@ class Gate(Struct, frozen=True):
     reason: str
     checks: list[Check]
 
+    @property
+    def inconclusive(self) -> list[Check]:
+        return [check for check in self.checks if check.status == "inconclusive"]
+
 
 class Comparison(Tabular, Struct, kw_only=True):
     """The verdict is on the candidate. `valid` is false if a record was invalid or interrupted."""
