@@ -147,10 +147,7 @@ _FACTS: dict[str, Query] = {
 
 def gpu_conditions(uuid: str) -> Conditions:
     found = _find(uuid)
-    return {
-        f"device.{name}": found if found.value is None else _condition(found.value, query)
-        for name, query in _FACTS.items()
-    }
+    return {f"device.{name}": _read(found, query) for name, query in _FACTS.items()}
 
 
 def _field_sum(handle: Any, fields: Sequence[int | tuple[int, int]]) -> float:

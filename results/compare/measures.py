@@ -93,9 +93,8 @@ def measures(stored: Stored, named: Collection[str] = (), noise: bool = True) ->
     found = [*(_device(record.device, record.valid) if record.device else ()), *_server(record, named)]
     found += _watch(record.watch, named, record.valid) if record.watch else []
     for fit in record.fits:
-        found += _factors(
-            fit.series, structs.asdict(fit.factors), named, decides=fit.measured_rows > 0, valid=record.valid
-        )
+        factors = structs.asdict(fit.factors)
+        found += _factors(fit.series, factors, named, decides=fit.measured_rows > 0, valid=record.valid)
     for run in record.runs:
         if noise:
             require_intact(stored, run, may_be_absent=True)

@@ -83,9 +83,7 @@ def _run_to_run_noise(old: Measure, new: Measure) -> float:
     if old.offered and new.offered:
         rate, *both = (abs(math.log(b / a)) for a, b in zip(old.offered, new.offered, strict=True))
         lengths = min(max(both), _MOST_LENGTH_NOISE)
-    uneven = [
-        math.log(new.case_times_s[key] / time) for key, time in old.case_times_s.items() if key in new.case_times_s
-    ]
+    uneven = [math.log(new.case_times_s[key] / s) for key, s in old.case_times_s.items() if key in new.case_times_s]
     host = float(np.std(uneven)) if uneven else 0.0
     # The throughput of a server that keeps up follows the rate that the seed happened to draw.
     echoes = old.metric in RUN_FIGURES and old.run is not None and not is_backlogged(old.run)
