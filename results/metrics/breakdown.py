@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from roofcal.results.metrics.latencies import Mask, Rows, failed, request_latencies_s, within
+from roofcal.results.metrics.quantiles import latency_of
 from roofcal.results.metrics.slo import Slo
 from roofcal.results.schema.requests import Outcome, Samples
 from roofcal.results.schema.runs import Latency, Ramp, Stage, TurnGroup
@@ -19,7 +20,7 @@ _LATENCIES = ("ttft", "tpot", "e2e")
 
 
 class SessionAges:
-    """Tells how long after the start the sessions' later turns arrive at their full rate."""
+    """Finds how long after the start the sessions' later turns arrive at their full rate."""
 
     def __init__(self) -> None:
         self._counts: Counter[int] = Counter()
@@ -55,7 +56,7 @@ class _Group:
     def __init__(self) -> None:
         self.requests = self.ok = self.failed = self.good = self.prompt_tokens = self.cached_tokens = 0
         self.last_turn = 0
-        self.latencies: dict[str, Latency] = {}
+        self.latencies: dict[str, Latency | None] = {}
 
     def add(self, rows: Rows, good: Mask) -> None:
         ok = rows[rows["error"] == Outcome.OK]
@@ -99,9 +100,7 @@ class Breakdown:
                 for group, members in self._groups(piece.requests):
                     found[group].append(values_s[members & known])
             for group, parts in found.items():
-                if len(values_s := np.concatenate(parts)):
-                    figures = (values_s.mean(dtype=np.float64), *np.percentile(values_s, [50, 90, 99]), values_s.max())
-                    group.latencies[name] = Latency(*(round(1e3 * float(value), 6) for value in figures))
+                group.latencies[name] = latency_of(np.concatenate(parts))
 
     def _groups(self, rows: Rows) -> Iterator[tuple[_Group, Mask]]:
         """Yield each turn and each stage that these requests fall in, and which of them do."""
@@ -131,34 +130,29 @@ class Breakdown:
             for key, group in sorted(self._turns.items())
         ]
 
-    def stages(self, withheld: Collection[str], stopped_s: float) -> list[Stage]:
-        """List the stages in which a request fell due. A run that stopped early cuts its last one short."""
-        stages = []
+    def stages(self, withheld: Collection[str], stopped_s: float) -> Iterator[Stage]:
+        """Yield the stages in which a request fell due. A run that stopped early cuts its last one short."""
         for key, group in sorted(self._stages.items()):
             start_s, end_s = float(self._edges_s[key]), min(float(self._edges_s[key + 1]), stopped_s)
             if self._ramp and end_s > start_s:
-                stages.append(
-                    Stage(
-                        start_s=start_s,
-                        end_s=end_s,
-                        rate=round(self._ramp.rate_at((start_s + end_s) / 2), 9),
-                        req_s=float(self._ended[key]) / (end_s - start_s),
-                        output_tok_s=float(self._tokens[key]) / (end_s - start_s),
-                        **self._figures(group, withheld),
-                    )
+                yield Stage(
+                    start_s=start_s,
+                    end_s=end_s,
+                    rate=round(self._ramp.rate_at((start_s + end_s) / 2), 9),
+                    req_s=float(self._ended[key]) / (end_s - start_s),
+                    output_tok_s=float(self._tokens[key]) / (end_s - start_s),
+                    **self._figures(group, withheld),
                 )
-        return stages
 
     def _figures(self, group: _Group, withheld: Collection[str]) -> dict[str, Any]:
         judged = self._slo and not any(bound.metric in withheld for bound in self._slo)
+        has_cache = self._reports_cache and group.prompt_tokens
         return {
             "requests": group.requests,
             "ok": group.ok,
             "failed": group.failed,
             "mean_prompt_tokens": group.prompt_tokens / group.ok if group.ok else None,
-            "cached_share": group.cached_tokens / group.prompt_tokens
-            if self._reports_cache and group.prompt_tokens
-            else None,
+            "cached_share": group.cached_tokens / group.prompt_tokens if has_cache else None,
             "slo_share": group.good / group.requests if judged else None,
         } | {f"{name}_ms": None if name in withheld else group.latencies.get(name) for name in _LATENCIES}
 

@@ -11,9 +11,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from roofcal.results.schema.findings import Estimate
+from roofcal.results.schema.findings import Estimate, exact
+from roofcal.results.schema.runs import Latency
 
 Values = NDArray[Any]
+
+USUAL_PERCENTILES = (50, 90, 99)
 
 
 def _bits(values: Values) -> NDArray[np.uint32]:
@@ -66,6 +69,13 @@ class Distribution:
         low, high = self._value(below), self._value(above)
         return min(low + (high - low) * part, self.max)
 
+    def latency(self) -> Latency | None:
+        """Summarise values that are in seconds."""
+        if not self.count:
+            return None
+        seconds = (self.mean, *map(self.percentile, USUAL_PERCENTILES), self.max)
+        return Latency(*(round(value * 1e3, 6) for value in seconds))
+
     def _ranks(self, percentile: float) -> tuple[int, int, float]:
         position = (self.count - 1) * percentile / 100
         return math.floor(position), math.ceil(position), position % 1
@@ -82,9 +92,17 @@ class Distribution:
         return float(np.array(bucket << 16 | lower, np.uint32).view(np.float32))
 
 
+def latency_of(values_s: Values) -> Latency | None:
+    """Summarise values that fit in memory."""
+    series = Distribution(USUAL_PERCENTILES)
+    series.add(values_s)
+    series.refine(values_s)
+    return series.latency()
+
+
 def spanning(value: float, draws: Sequence[float]) -> Estimate:
     """Return the value with the middle 95% of the draws as its interval, widened if need be to hold the value."""
     if not len(draws):
-        return Estimate(value, value, value)
+        return exact(value)
     low, high = np.quantile(draws, [0.025, 0.975], method="weibull")
     return Estimate(value, min(value, float(low)), max(value, float(high)))

@@ -1,6 +1,6 @@
 """From samples to a summary. Measured and simulated runs go through the same function.
 
-Samples are read in pieces, three times over, so memory does not grow with the run.
+Samples are read in pieces, several times over, so memory does not grow with the run.
 """
 
 import math
@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from roofcal.results.metrics.breakdown import Breakdown, SessionAges
 from roofcal.results.metrics.cost import usd_per_mtok
 from roofcal.results.metrics.latencies import Mask, ended_s, failed, measured, request_latencies_s, token_gaps_s
-from roofcal.results.metrics.quantiles import Distribution, Values
+from roofcal.results.metrics.quantiles import USUAL_PERCENTILES, Distribution, Values, latency_of
 from roofcal.results.metrics.slo import Bound, Slo, allowed_misses, parse_slo, samples_needed, slo_text
 from roofcal.results.metrics.streaming import Streaming
 from roofcal.results.metrics.timeline import Flow, choose_window, server_load
@@ -70,7 +70,7 @@ def summarize_pieces(
         for name, values, _ in _overdue(piece, setup.warmup_s, answered_s) if tally.unanswered else ():
             tally.series[name].refine(values)
     flow = Flow(tally.window(), tally.end_s, slo)
-    evidence = Evidence(setup, _latency(tally.series["ttft"]), tally.last_due_s, tally.end_s)
+    evidence = Evidence(setup, tally.series["ttft"].latency(), tally.last_due_s, tally.end_s)
     streaming, waits = Streaming(setup.warmup_s), Waits(setup, tally.end_s)
     breakdown = Breakdown(setup.warmup_s, slo, setup.ramp, by_turn=tally.ages.has_later_turns)
     for piece in pieces():
@@ -88,7 +88,7 @@ def summarize_pieces(
     _withhold(run, streaming.withheld(), evidence.stalled)
     breakdown.add_latencies(pieces)
     run.turns = breakdown.turns(run.withheld)
-    run.stages = breakdown.stages(run.withheld, tally.end_s if setup.stopped else math.inf)
+    run.stages = list(breakdown.stages(run.withheld, tally.end_s if setup.stopped else math.inf))
     in_slo = any(bound.metric in run.withheld for bound in slo)
     buffering = streaming.notices(in_slo, evidence.share_of_run(evidence.paused_s + evidence.busy_s))
     run.warnings = [*filter(None, [stall]), *waits.notices(), *buffering, *judge(run, evidence)]
@@ -145,21 +145,19 @@ class _Tally:
     def __init__(self, warmup_s: float, slo: Slo) -> None:
         self.warmup_s = warmup_s
         self.series = {
-            name: Distribution([50, 90, 99, *(b.percentile for b in slo if b.metric == name and b.percentile)])
+            name: Distribution([*USUAL_PERCENTILES, *(b.percentile for b in slo if b.metric == name and b.percentile)])
             for name in _SERIES
         }
         self.misses = dict.fromkeys(slo, 0)
         self.timed_out: Counter[str] = Counter()  # values in each series from requests that also count as failed
         self.errors: Counter[str] = Counter()
         self.messages: dict[str, str] = {}
-        self.rows = self.ok = self.served = self.unserved = self.unanswered = self.prompt_tokens = (
-            self.output_tokens
-        ) = 0
+        self.rows = self.ok = self.served = self.unserved = self.unanswered = 0
+        self.prompt_tokens = self.output_tokens = 0
         self.cached_tokens: int | None = None
         self.ages = SessionAges()
-        self.last_due_s = self.end_s = (
-            0.0  # the load falls once the last session has begun, so later turns do not count
-        )
+        self.last_due_s = 0.0  # of a first turn, as the load falls once the last session has begun
+        self.end_s = 0.0
         self.first_token_s = self.first_end_s = math.inf
 
     def add(self, samples: Samples) -> None:
@@ -208,7 +206,7 @@ class _Tally:
 def _run(setup: RunSetup, tally: _Tally, flow: Flow, readings: Sequence[ServerSample]) -> Run:
     output_tok_s = flow.per_second(flow.tokens) if flow.tokens else None
     req_s = flow.per_second(flow.requests) if flow.tokens else None
-    priced, server = setup.usd_per_hour, server_load(readings, flow.window)
+    price, server = setup.usd_per_hour, server_load(readings, flow.window)
     cached_share = server.cache_hit_share if server else None
     if tally.cached_tokens is not None and tally.prompt_tokens:
         cached_share = tally.cached_tokens / tally.prompt_tokens
@@ -223,18 +221,18 @@ def _run(setup: RunSetup, tally: _Tally, flow: Flow, readings: Sequence[ServerSa
         req_s=req_s,
         goodput_req_s=flow.per_second(flow.good) if setup.slo else None,
         output_tok_s=output_tok_s,
-        usd_per_mtok=usd_per_mtok(priced, output_tok_s) if priced is not None and output_tok_s else None,
-        ttft_ms=_latency(tally.series["ttft"]),
-        tpot_ms=_latency(tally.series["tpot"]),
-        itl_ms=_latency(tally.series["itl"]),
-        e2e_ms=_latency(tally.series["e2e"]),
-        send_lag_ms=_latency(tally.series["send_lag"]),
-        chunk_gap_ms=_latency(tally.series["chunk_gap"]),
+        usd_per_mtok=usd_per_mtok(price, output_tok_s) if price is not None and output_tok_s else None,
+        ttft_ms=tally.series["ttft"].latency(),
+        tpot_ms=tally.series["tpot"].latency(),
+        itl_ms=tally.series["itl"].latency(),
+        e2e_ms=tally.series["e2e"].latency(),
+        send_lag_ms=tally.series["send_lag"].latency(),
+        chunk_gap_ms=tally.series["chunk_gap"].latency(),
         measured_requests=tally.served,
         cached_tokens=tally.cached_tokens,
         cached_share=cached_share,
         input_tok_s=flow.per_second(flow.prompt_tokens) if flow.prompt_tokens else None,
-        usd_per_request=priced / 3600 / req_s if priced is not None and req_s else None,
+        usd_per_request=price / 3600 / req_s if price is not None and req_s else None,
         sessions=tally.ages.sessions if setup.mean_turns else None,
         errors=[ErrorCount(kind, count, tally.messages.get(kind, "")) for kind, count in tally.errors.most_common()],
         window=flow.window,
@@ -253,17 +251,7 @@ def _query_latency(pieces: Callable[[], Iterable[Samples]], warmup_s: float) -> 
         rows = piece.requests[measured(piece.requests, warmup_s)]
         for due_s, last_s in rows[["scheduled_s", "last_s"]].tolist():
             queries[due_s] = max(queries.get(due_s, 0.0), last_s - due_s)
-    series, values = Distribution([50, 90, 99]), np.array(list(queries.values()))
-    series.add(values)
-    series.refine(values)
-    return _latency(series)
-
-
-def _latency(series: Distribution) -> Latency | None:
-    if not series.count:
-        return None
-    seconds = (series.mean, series.percentile(50), series.percentile(90), series.percentile(99), series.max)
-    return Latency(*(round(value * 1e3, 6) for value in seconds))
+    return latency_of(np.array(list(queries.values())))
 
 
 def _slo_result(tally: _Tally, setup: RunSetup) -> SloResult:

@@ -12,7 +12,7 @@ from roofcal.results.schema.requests import Outcome, Samples
 from roofcal.results.schema.runs import InFlight, Moment, ServerLoad, ServerSample, Window
 
 SLICES = 60
-_LOOKS = SLICES * 256  # instants at which open requests are counted
+_INSTANTS = SLICES * 256  # at which open requests are counted
 _EDGE_S = 1e-6  # a chunk on an edge of the window stays on its side, whatever the rounding of its gaps
 
 
@@ -31,7 +31,7 @@ class Flow:
         self.window, self.end_s, self.slo = window, max(end_s, _EDGE_S), slo
         self.tokens = self.prompt_tokens = self.requests = self.good = 0.0
         self._arrivals, self._arrivals_stay_s = 0, 0.0
-        self._changes = np.zeros(_LOOKS + 1)
+        self._changes = np.zeros(_INSTANTS + 1)
         self._slice_tokens, self._slice_ttft_s, self._slice_firsts = np.zeros((3, SLICES))
 
     def add(self, samples: Samples) -> None:
@@ -42,8 +42,8 @@ class Flow:
         self._arrivals += int(arrived.sum())
         self._arrivals_stay_s += float((ends - rows["scheduled_s"])[arrived].sum())
         for times, sign in ((rows["scheduled_s"], 1), (ends, -1)):
-            looks = np.ceil(times * (_LOOKS / self.end_s)).astype(np.int64).clip(0, _LOOKS)
-            self._changes += sign * np.bincount(looks, minlength=_LOOKS + 1)
+            instants = np.ceil(times * (_INSTANTS / self.end_s)).astype(np.int64).clip(0, _INSTANTS)
+            self._changes += sign * np.bincount(instants, minlength=_INSTANTS + 1)
         answered = rows[~np.isnan(rows["first_s"])]
         self._slice_ttft_s += self._by_slice(answered["scheduled_s"], answered["first_s"] - answered["scheduled_s"])
         self._slice_firsts += self._by_slice(answered["scheduled_s"], None)
@@ -80,7 +80,7 @@ class Flow:
     def in_flight(self, closed: bool) -> InFlight:
         """Count requests in flight, beside Little's law (req/s x mean latency), which holds in a steady state."""
         counts = np.cumsum(self._changes)[:-1]
-        inside = counts[self._inside(np.arange(_LOOKS) * (self.end_s / _LOOKS))]
+        inside = counts[self._inside(np.arange(_INSTANTS) * (self.end_s / _INSTANTS))]
         # A closed loop arrives in waves, which a window cuts unevenly, so there the rate is that of service.
         requests = self.requests if closed else self._arrivals
         law = self.per_second(requests * self._arrivals_stay_s / self._arrivals) if self._arrivals else None

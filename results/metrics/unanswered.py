@@ -43,7 +43,7 @@ class Waits:
 
     def __init__(self, setup: RunSetup, end_s: float) -> None:
         self._setup, self._end_s, self._bin_s = setup, end_s, max(end_s, 1e-6) / _BINS
-        self._heard = np.zeros(_BINS + 1, bool)
+        self._has_token = np.zeros(_BINS + 1, bool)
         self._opened = np.zeros(_BINS + 1, np.int64)  # less those that ended
         self._unanswered = self._served = self._longest_prompt = self._prompt_tokens = 0
         self._longest_s = self._stuck_s = self._open_s = 0.0
@@ -52,8 +52,8 @@ class Waits:
         if not samples.cpu_s or samples.counts is None:  # simulated, or stored by a release that did not look
             return
         rows = samples.requests
-        self._heard[self._bins(rows["first_s"][~np.isnan(rows["first_s"])])] = True
-        self._heard[self._bins(samples.chunk_times_s())] = True
+        self._has_token[self._bins(rows["first_s"][~np.isnan(rows["first_s"])])] = True
+        self._has_token[self._bins(samples.chunk_times_s())] = True
         sent = rows[~np.isnan(rows["sent_s"])]
         self._opened += np.bincount(self._bins(sent["sent_s"]), minlength=_BINS + 1)
         self._opened -= np.bincount(self._bins(np.fmax(sent["ended_s"], sent["last_s"])), minlength=_BINS + 1)
@@ -76,18 +76,18 @@ class Waits:
             return None
         longest_prefill_s = ttft_s * self._longest_prompt / max(self._prompt_tokens / self._served, 1)
         least_s = max(SILENCE_S, SILENCE_FACTOR * max(longest_prefill_s, chunk_gap_s), 2 * client_pause_s)
-        silent = (np.cumsum(self._opened) > 0) & ~self._heard
+        silent = (np.cumsum(self._opened) > 0) & ~self._has_token
         silent[: int(self._setup.warmup_s / self._bin_s)] = False
         edges_s = np.flatnonzero(np.diff(silent, prepend=False, append=False)).reshape(-1, 2) * self._bin_s
         stalls = [(start_s, end_s - start_s) for start_s, end_s in edges_s.tolist() if end_s - start_s > least_s]
         if not stalls:
             return None
-        last_token_s = int(np.flatnonzero(self._heard)[-1]) * self._bin_s
-        for_good = stalls[-1][0] > last_token_s
-        start_s, length_s = stalls[-1] if for_good else max(stalls, key=lambda stall: stall[1])
+        last_token_s = int(np.flatnonzero(self._has_token)[-1]) * self._bin_s
+        never_recovered = stalls[-1][0] > last_token_s
+        start_s, length_s = stalls[-1] if never_recovered else max(stalls, key=lambda stall: stall[1])
         silent_share = sum(length_s for _, length_s in stalls) / (self._end_s - self._setup.warmup_s)
         hidden = self._setup.concurrency is not None and silent_share > SILENT_SHARE
-        if for_good:
+        if never_recovered:
             effect = "It did not recover. See its log."
         elif hidden:
             effect = "A closed loop sends nothing meanwhile, so its percentiles hide the stall. Use --rate."
@@ -97,7 +97,7 @@ class Waits:
             "stopped_answering",
             f"The server stopped answering {figure(start_s)} s into the run: requests were open, and no token came "
             f"for {figure(length_s)} s. {effect}",
-            for_good or hidden,
+            never_recovered or hidden,
         )
 
     def notices(self) -> Iterator[Notice]:

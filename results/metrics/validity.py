@@ -117,11 +117,11 @@ def _failures(run: Run, evidence: Evidence) -> Iterator[Notice]:
     if counts.failed:
         kinds = ", ".join(f"{error.count:,} {error.kind}" for error in run.errors)
         first = run.errors[0]
-        said = f" The first {first.kind}: {first.message.rstrip('.')}." if first.message else ""
+        quoted = f" The first {first.kind}: {first.message.rstrip('.')}." if first.message else ""
         remedy = "Raise --timeout or lower the load." if first.kind == "timeout" else "See the server's log."
         yield Notice(
             "failed_requests",
-            f"{counts.failed:,} of {counts.scheduled:,} requests failed ({kinds}).{said} {remedy}",
+            f"{counts.failed:,} of {counts.scheduled:,} requests failed ({kinds}).{quoted} {remedy}",
             counts.failed > TAIL_SHARE * (counts.ok + counts.failed),
         )
     if not run.measured_requests and (counts.ok or not counts.failed):
@@ -209,13 +209,12 @@ def _lengths(run: Run, evidence: Evidence) -> Iterator[Notice]:
         )
     if setup.fixed_prompts and evidence.wrong_prompts > TAIL_SHARE * served:
         excess = run.prompt_tokens - evidence.asked_prompt_tokens
+        allowed = PROMPT_TOLERANCE * evidence.asked_prompt_tokens
         yield Notice(
             "prompt_length",
             f"The server counted {run.prompt_tokens:,} prompt tokens; {evidence.asked_prompt_tokens:,} were sent. "
             "It may cut prompts or add a template. Use --api completions, or prompts that suit its context.",
-            not -PROMPT_TOLERANCE * evidence.asked_prompt_tokens
-            <= excess
-            <= PROMPT_TOLERANCE * evidence.asked_prompt_tokens + TEMPLATE_TOKENS * served,
+            not -allowed <= excess <= allowed + TEMPLATE_TOKENS * served,
         )
     if evidence.counted:
         yield Notice(
@@ -276,8 +275,8 @@ def _cache(run: Run, evidence: Evidence) -> Iterator[Notice]:
     if not run.prompt_tokens:
         return
     share = run.cached_share or 0.0
-    telling = share if run.cached_tokens is None else evidence.cached_beyond_template / run.prompt_tokens
-    if telling > CACHE_SHARE:
+    beyond_template = share if run.cached_tokens is None else evidence.cached_beyond_template / run.prompt_tokens
+    if beyond_template > CACHE_SHARE:
         why = (
             "The workload shares prefixes, so compare it only with runs that do too."
             if evidence.setup.cache_intended
