@@ -102,7 +102,7 @@ def _gpu(record: Record) -> Iterator[Headline]:
 
 
 def _settings(record: Record) -> Iterator[Headline]:
-    """A change that alters the model's outputs, or rests on a guess, is an option and no fault."""
+    """Find a setting that holds the server back. Advice that alters outputs, or rests on a guess, does not count."""
     safe = [advice for advice in record.advice if advice.caveat is None]
     best = max(safe, key=lambda advice: advice.gain.value, default=None)
     if best and (share := 1 / (1 + max(best.gain.value, 0))) < _HELD_BACK:

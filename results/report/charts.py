@@ -3,12 +3,12 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, cast
+from functools import partial
 
 from roofcal.results.labels import load_label, metric_label, metric_unit, run_labels
 from roofcal.results.report.lettering import width_px
-from roofcal.results.report.plot import LEFT, RIGHT, WIDTH, Axis, Chart, Colour, Point, Series
-from roofcal.results.schema.device import CaseSummary, DeviceReport
+from roofcal.results.report.plot import LEFT, RIGHT, WIDTH, Axis, Chart, Colour, Point, Series, Style
+from roofcal.results.schema.device import CaseSummary, DeviceReport, value_of
 from roofcal.results.schema.record import Record
 from roofcal.results.schema.runs import Moment, Run
 from roofcal.results.schema.server import ServerReport
@@ -17,7 +17,7 @@ from roofcal.results.text import dollars, figure
 
 _FLOPS = {"GFLOP/s": 1e9, "TFLOP/s": 1e12}
 _INTENSITY = Axis("Arithmetic intensity, FLOP/byte", log=True)
-_KERNEL_GROUPS: tuple[tuple[str, Any, tuple[str, ...]], ...] = (
+_KERNEL_GROUPS: tuple[tuple[str, Colour, tuple[str, ...]], ...] = (
     ("Decode GEMMs", "blue", ("decode_gemm", "decode_experts")),
     ("Prefill GEMMs", "orange", ("prefill_gemm", "prefill_experts")),
     ("Attention", "green", ("decode_attention", "prefill_attention")),
@@ -29,8 +29,8 @@ _LATENCY_TITLES = {
     "itl": "Time between tokens",
     "e2e": "Time to last token",
 }
-_TAIL_COLOURS = ("orange", "purple", "green")
-_PROBE_GROUPS: tuple[tuple[str, Any], ...] = (("decode", "blue"), ("prefill", "orange"), ("mixed", "green"))
+_TAIL_COLOURS: tuple[Colour, ...] = ("orange", "purple", "green")
+_PROBE_GROUPS: tuple[tuple[str, Colour], ...] = (("decode", "blue"), ("prefill", "orange"), ("mixed", "green"))
 
 
 def rooflines(record: Record) -> Iterator[Chart]:
@@ -42,9 +42,7 @@ def rooflines(record: Record) -> Iterator[Chart]:
         yield _decode_steps(record.server)
 
 
-def _roof(
-    name: str, style: Any, bytes_per_s: float | None, flops_per_s: float | None, unit: str = "TFLOP/s"
-) -> list[Series]:
+def _roof(name: str, style: Style, bytes_per_s: float | None, flops_per_s: float | None, unit: str) -> list[Series]:
     """The roof, and its ridge as an unseen point that keeps it in view."""
     if not (bytes_per_s and flops_per_s):
         return []
@@ -61,13 +59,11 @@ def _case_tip(timed: CaseSummary) -> str:
 
 def _device_roofline(device: DeviceReport) -> Chart:
     published, unit = device.peaks_basis != "measured", "GFLOP/s" if device.kind == "cpu" else "TFLOP/s"
-    series = _roof(
-        "Data sheet" if published else "Measured peaks", "line", device.peak_bytes_per_s, device.peak_flops_per_s, unit
-    )
-    if published and device.read_bytes_per_s and device.sustained_flops_per_s:
-        series += _roof(
-            "Measured peaks", "dashed", device.read_bytes_per_s.value, device.sustained_flops_per_s.value, unit
-        )
+    name = "Data sheet" if published else "Measured peaks"
+    series = _roof(name, "line", device.peak_bytes_per_s, device.peak_flops_per_s, unit)
+    if published:
+        read, sustained = value_of(device.read_bytes_per_s), value_of(device.sustained_flops_per_s)
+        series += _roof("Measured peaks", "dashed", read, sustained, unit)
     for name, colour, suites in _KERNEL_GROUPS:
         cases = [timed for timed in device.cases if timed.case.suite in suites and timed.case.traffic_bytes]
         points = [Point(t.case.flops / t.case.traffic_bytes, t.flops_per_s / _FLOPS[unit], _case_tip(t)) for t in cases]
@@ -110,7 +106,7 @@ def _server_roofline(server: ServerReport) -> Chart:
         ]
         series.append(Series(f"{kind.capitalize()} steps", "dots", colour, points))
     if any(one.points for one in series):
-        series = _roof("Peak", "line", server.peak_bytes_per_s, server.peak_flops_per_s) + series
+        series = _roof("Peak", "line", server.peak_bytes_per_s, server.peak_flops_per_s, "TFLOP/s") + series
     return Chart("The server's steps under the roofline", _INTENSITY, Axis("TFLOP/s", log=True), series)
 
 
@@ -163,10 +159,11 @@ def _latency(record: Record, metric: str) -> Chart:
         model = [Point(point.req_s, getattr(point, f"{metric}_ms")) for point in record.curve]
         series.append(Series("Predicted mean", "dashed", "ink", model))
     tails = [name for name in bounds or ["p99"] if name != "mean"]
-    for statistic, colour in (*zip(tails, _TAIL_COLOURS, strict=False), ("mean", "blue")):
+    colours: dict[str, Colour] = {**dict(zip(tails, _TAIL_COLOURS, strict=False)), "mean": "blue"}
+    for statistic, colour in colours.items():
         values = ((x, run, _latency_ms(run, metric, statistic)) for x, run in runs)
         points = [_run_point(run, x, value, "ms") for x, run, value in values if value]
-        series.append(Series(statistic.replace("mean", "Mean"), "joined", cast(Colour, colour), points))
+        series.append(Series(statistic.replace("mean", "Mean"), "joined", colour, points))
     return Chart(_LATENCY_TITLES[metric], axis, Axis("ms", log=None), series)
 
 
@@ -203,11 +200,14 @@ def _served(record: Record) -> Chart:
     axis, runs = _runs_along_load(record)
     served = [_run_point(run, x, run.req_s, "req/s") for x, run in runs if run.req_s]
     good = [_run_point(run, x, run.goodput_req_s, "req/s") for x, run in runs if run.goodput_req_s is not None]
-    series = [
-        Series("Served", "joined", "blue", served),
-        Series("Goodput (within the SLO)", "joined", "green", good),
-    ]
+    series = [Series("Served", "joined", "blue", served), Series("Goodput (within the SLO)", "joined", "green", good)]
     return Chart("Requests served", axis, Axis("req/s"), series)
+
+
+def _line(rows: Sequence[tuple[float, object]], name: str, colour: Colour, key: str, scale: float = 1) -> Series:
+    """Draw one field of timed rows. Those that lack it are left out."""
+    values = ((at, getattr(row, key, None)) for at, row in rows)
+    return Series(name, "line", colour, [Point(at, value * scale) for at, value in values if value is not None])
 
 
 def timelines(record: Record) -> Iterator[Chart]:
@@ -221,17 +221,12 @@ def timelines(record: Record) -> Iterator[Chart]:
             start_s += run.timeline[-1].at_s + run.timeline[0].at_s
     ends = [at for at, _ in marks[1:]] + [start_s]
     marks = [(at, _within(label, (end - at) / (start_s or 1))) for (at, label), end in zip(marks, ends, strict=False)]
-
-    def line(name: str, colour: Any, key: str, scale: float = 1) -> Series:
-        values = ((at, getattr(moment, key)) for at, moment in moments)
-        return Series(name, "line", colour, [Point(at, value * scale) for at, value in values if value is not None])
-
+    line = partial(_line, moments)
     time = Axis("Seconds" if len(marks) < 2 else "Seconds, the runs end to end")
     marks = marks if 1 < len(marks) <= 40 else []
-    queue = [line("In flight", "blue", "in_flight"), line("Running", "green", "running")]
-    yield Chart(
-        "Running and waiting requests", time, Axis("Requests"), [*queue, line("Waiting", "red", "waiting")], marks
-    )
+    queue = [line("Running", "green", "running"), line("Waiting", "red", "waiting")]
+    in_flight = line("In flight", "blue", "in_flight")
+    yield Chart("Running and waiting requests", time, Axis("Requests"), [in_flight, *queue], marks)
     yield Chart("Throughput", time, Axis("Output tok/s"), [line("", "blue", "output_tok_s")], marks)
     yield Chart("Time to first token", time, Axis("ms", log=None), [line("", "orange", "ttft_ms")], marks)
     yield Chart("KV cache in use", time, Axis("%"), [line("", "purple", "kv_usage", 100)], marks)
@@ -248,10 +243,7 @@ def _within(label: str, share: float) -> str:
 
 
 def _watched(report: WatchReport) -> Iterator[Chart]:
-    def line(name: str, colour: Any, key: str, scale: float = 1) -> Series:
-        values = ((point.at_s / 60, getattr(point, key)) for point in report.timeline)
-        return Series(name, "line", colour, [Point(at, value * scale) for at, value in values if value is not None])
-
+    line = partial(_line, [(point.at_s / 60, point) for point in report.timeline])
     time, marks = Axis("Minutes"), [(report.change.start_s / 60, "speed changed")] if report.change else []
     steps = [line("Measured", "blue", "step_ms"), line("Fitted", "grey", "predicted_step_ms")]
     yield Chart("Mean step time, prefill included", time, Axis("ms"), steps, marks)
@@ -265,10 +257,7 @@ def _watched(report: WatchReport) -> Iterator[Chart]:
 
 
 def _clocks(cases: Sequence[CaseSummary]) -> Iterator[Chart]:
-    def line(name: str, colour: Any, key: str, scale: float = 1) -> Series:
-        values = sorted((timed.ended_s, getattr(timed.telemetry, key, None) or 0) for timed in cases)
-        return Series(name, "line", colour, [Point(at, value * scale) for at, value in values if value])
-
+    line = partial(_line, [(timed.ended_s, timed.telemetry) for timed in sorted(cases, key=lambda it: it.ended_s)])
     order = Axis("Seconds into the kernel suites")
     clocks = [line("SM", "blue", "sm_clock_hz", 1e-6), line("Memory", "green", "memory_clock_hz", 1e-6)]
     yield Chart("Clocks", order, Axis("MHz"), clocks)
@@ -303,7 +292,7 @@ def agreements(record: Record) -> Iterator[Chart]:
 def overlays(baseline: Record, candidate: Record) -> Iterator[Chart]:
     """Chart the baseline's and the candidate's measured curves together."""
     for old, new in zip(_comparable_charts(baseline), _comparable_charts(candidate), strict=True):
-        sides: tuple[tuple[str, Any, Chart], ...] = (("Baseline", "grey", old), ("Candidate", "blue", new))
+        sides: tuple[tuple[str, Colour, Chart], ...] = (("Baseline", "grey", old), ("Candidate", "blue", new))
         series = [
             Series(name, "joined", colour, [replace(point, label="") for point in chart.series[-1].points])
             for name, colour, chart in sides

@@ -3,18 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from roofcal.results import figures
+from roofcal.results import figures, labels
 from roofcal.results.figures import Shown
 from roofcal.results.health import Headline, Tone, health
-from roofcal.results.labels import (
-    bound_label,
-    condition_value,
-    counts_label,
-    lengths_label,
-    load_label,
-    metric_label,
-    slo_label,
-)
 from roofcal.results.schema.findings import Notice
 from roofcal.results.schema.record import Record
 from roofcal.results.schema.runs import Run
@@ -53,18 +44,15 @@ def headline(record: Record) -> Headline:
 def _load(record: Record, runs: list[Run]) -> Headline:
     best, invalid = figures.best_run(record, runs), sum(not run.valid for run in record.runs)
     speed = f"{figure(best.output_tok_s)} output tok/s"
-    load = f"{'at ' if best.rate else 'with ' if best.concurrency else 'when sent '}{load_label(best)}"
+    load = f"{'at ' if best.rate else 'with ' if best.concurrency else 'when sent '}{labels.load_label(best)}"
     left_out = f" Invalid, and left out of this verdict: {invalid} of {len(record.runs)} runs." * bool(invalid)
-    lengths = f" Requests: {lengths_label(record)}." * bool(lengths_label(record))
+    lengths = f" Requests: {labels.lengths_label(record)}." * bool(labels.lengths_label(record))
     if best.slo is None:
-        source = (
-            f"As reported by {condition_value(record, 'source.tool')}."
-            if record.kind == "import"
-            else "No SLO was set."
-        )
+        tool = labels.condition_value(record, "source.tool")
+        source = f"As reported by {tool}." if record.kind == "import" else "No SLO was set."
         peak = f"The highest of {len(runs)} loads. " * (len(runs) > 1)
         return Headline("warn" if invalid else "plain", f"{speed} {load}", peak + source + lengths + left_out)
-    bounds = slo_label(best.slo)
+    bounds = labels.slo_label(best.slo)
     if not best.slo.met or (record.max_rate and record.max_rate.rate is None):
         return Headline("bad", "No load met the SLO", f"The SLO is {bounds}.{lengths}{left_out}")
     doubt = " The run had too few requests to claim its percentiles at 99% confidence." * (not best.slo.proven)
@@ -105,17 +93,16 @@ def _pass_tiles(record: Record) -> Iterator[Shown]:
 
 def _run_tiles(run: Run) -> Iterator[Shown]:
     inputs = f"{figure(run.input_tok_s)} input tok/s" if run.input_tok_s else ""
-    yield Shown(metric_label("output_tok_s"), figure(run.output_tok_s), "tok/s", inputs)
+    yield Shown(labels.metric_label("output_tok_s"), figure(run.output_tok_s), "tok/s", inputs)
     bounds = run.slo.bounds if run.slo else []
     for bound in bounds[:6]:
         limit = f"{'within' if bound.met else 'misses'} the SLO of {bound.limit_ms:,g} ms"
-        yield Shown(bound_label(bound), figure(bound.value_ms), "ms", limit)
+        yield Shown(labels.bound_label(bound), figure(bound.value_ms), "ms", limit)
     for name, latency in (("TTFT", run.ttft_ms), ("TPOT", run.tpot_ms)):
         if latency and latency.p50 is not None and name.lower() not in {bound.metric for bound in bounds}:
             tail = f"p99 {figure(latency.p99)} ms" * (latency.p99 is not None)
             yield Shown(f"Median {name}", figure(latency.p50), "ms", tail)
-    counts = counts_label(run.requests)
-    yield Shown(metric_label("req_s"), figure(run.req_s), "req/s", counts)
+    yield Shown(labels.metric_label("req_s"), figure(run.req_s), "req/s", labels.counts_label(run.requests))
     if run.cached_share:
         yield Shown("Cache hits", percent(run.cached_share), "of prompt tokens")
     if run.usd_per_mtok:

@@ -3,7 +3,7 @@
 import math
 import textwrap
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from roofcal.results.report.lettering import Box, Label, around, place, shortened, width_px
@@ -12,6 +12,7 @@ WIDTH, HEIGHT = 520, 300
 LEFT, RIGHT, TOP, BOTTOM = 68, 16, 18, 42
 MOST_POINTS = 400  # of a series, which bounds the size of a report
 
+Style = Literal["dots", "line", "joined", "dashed", "level", "band", "ring"]
 Colour = Literal["blue", "orange", "green", "purple", "red", "grey", "ink"]
 # Those of a saved chart. A page takes its own from report.css, which follows the reader's dark mode.
 COLOURS: dict[Colour, str] = {
@@ -44,7 +45,7 @@ class Series:
     """A `level` is one y across the whole chart. A `guide` is clipped to what the other series span."""
 
     name: str
-    style: Literal["dots", "line", "joined", "dashed", "level", "band", "ring"]
+    style: Style
     colour: Colour
     points: Sequence[Point]
     guide: bool = False
@@ -76,7 +77,7 @@ class Drawing:
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
     series: list[Series]
-    marks: list[tuple[float, str]] = field(default_factory=list)
+    marks: list[tuple[float, str]]
 
     @property
     def axis_labels(self) -> list[Label]:
