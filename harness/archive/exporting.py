@@ -37,11 +37,10 @@ class ResultsReportOutput(Struct):
 
 
 def _format(name: str | None, out: Path | None) -> str:
-    form = (
-        _FORMATS.get(f".{name}".lower(), str(name).lower())
-        if name
-        else _FORMATS.get(out.suffix.lower() if out and out.suffix else ".csv")
-    )
+    if name:
+        form: str | None = _FORMATS.get(f".{name.lower()}", name.lower())
+    else:
+        form = _FORMATS.get(out.suffix.lower()) if out and out.suffix else "csv"
     if form not in _FORMATS.values():
         raise InputError(f"cannot write {name or out}. Give --format csv, parquet or markdown, or toml for a config.")
     if form == "parquet" and out is None:
@@ -90,7 +89,6 @@ def run_report(options: ReportOptions) -> ResultsReportOutput:
         save(out, record_report(stored.record).encode(errors="replace"))
     else:
         out = options.out or Path("comparison.html")
-        run_compare(
-            CompareOptions(baseline=options.record, candidate=options.candidate, out=out, archive=options.archive)
-        )
+        pair = CompareOptions(baseline=options.record, candidate=options.candidate, out=out, archive=options.archive)
+        run_compare(pair)
     return ResultsReportOutput(str(out))

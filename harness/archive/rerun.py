@@ -41,35 +41,24 @@ def machine_differences(record: Record) -> list[Difference]:
     return [Difference(key, value, here[key]) for key, value in recorded.items() if value != here[key]]
 
 
-def launch_command(record: Record) -> str | None:
-    command = record.options.get("launch")
-    return str(command) if command else None
-
-
-def endpoint_url(record: Record, options: RerunOptions) -> str | None:
-    url = options.url or record.options.get("url")
-    return str(url) if url else None
-
-
 def check_rerun(record: Record, options: RerunOptions) -> None:
     """Refuse a rerun in which the record alone would start a program, or pick where a load or a key goes."""
     if record.kind == "import":
-        raise InputError(
-            f"{record.id} was made by {condition_value(record, 'source.tool')}. For a similar load: {_like(record)}"
-        )
+        tool = condition_value(record, "source.tool")
+        raise InputError(f"{record.id} was made by {tool}. For a similar load: {_similar_load(record)}")
     if record.kind == "watch":
         raise InputError(f"{record.id} watched traffic that it did not send. Watch again, and compare the two records.")
-    command, url = launch_command(record), endpoint_url(record, options)
-    if options.launch and command is None:
+    command, url = (str(record.options.get(key) or "") for key in ("launch", "url"))
+    if options.launch and not command:
         raise InputError(f"{record.id} holds no launch command. Leave out --launch.")
-    if command and options.launch and REDACTED in command:
+    if options.launch and REDACTED in command:
         raise InputError(
             "the launch command may have held a secret, so the parts marked REDACTED were not stored. "
             "Start the server yourself, and give --url."
         )
     if command and not (options.launch or options.url):
         raise InputError("the launch command was not run. Add --launch to run it, or start the server and give --url.")
-    if options.url and not (record.options.get("url") or command):
+    if options.url and not (url or command):
         raise InputError(f"{record.id} used no server. Leave out --url.")
     if url and not options.url:
         _require_trust(record, url, options)
@@ -88,14 +77,13 @@ def _require_trust(record: Record, url: str, options: RerunOptions) -> None:
         )
 
 
-def _like(record: Record) -> str:
+def _similar_load(record: Record) -> str:
     rates, clients = ([f"{n:g}" for run in record.runs if (n := getattr(run, key))] for key in ("rate", "concurrency"))
     load = ["--rate", ",".join(rates)] if rates else ["--concurrency", ",".join(clients)] if clients else []
     words = ["roofcal", "load", "--url", "URL", *(load or ["--scenario", "offline"])]
     for key in ("prompt_tokens", "output_tokens"):
-        words += (
-            [f"--{key.replace('_', '-')}", str(condition_value(record, key))] if condition_value(record, key) else []
-        )
+        if length := condition_value(record, key):
+            words += [f"--{key.replace('_', '-')}", str(length)]
     return shlex.join(words)
 
 
@@ -118,17 +106,16 @@ def run_rerun(
 ) -> tuple[Record, RerunOutput]:
     """Repeat a run, and return the new record and its comparison. `announce` gets a line on what is about to run."""
     old = read_stored(options.record, options.archive)
-    launch, machine = launch_command(old.record), machine_differences(old.record)
+    launch, machine = str(old.record.options.get("launch") or "") or None, machine_differences(old.record)
     if launch:
         announce(f"The record's launch command: {launch}")
     check_rerun(old.record, options)
-    url = endpoint_url(old.record, options)
+    url = options.url or old.record.options.get("url")
     announce(f"Repeating {old.record.id}" + f" against {url}" * bool(url) + ".")
     for key, then, now in ((d.key, condition_text(d.baseline), condition_text(d.candidate)) for d in machine):
         announce(f"This machine differs: {key} was {then}, and is {now}.")
     old.record.options["label"] = options.label  # the old label names the old run
     record = _repeat(old, options, progress, command)
     new = Stored(record, options.archive / record.id)
-    return record, RerunOutput(
-        record=str(new.folder), machine=machine, launch=launch, comparison=compare([old], [new], gate=options.gate)
-    )
+    comparison = compare([old], [new], gate=options.gate)
+    return record, RerunOutput(record=str(new.folder), machine=machine, launch=launch, comparison=comparison)

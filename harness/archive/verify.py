@@ -57,7 +57,7 @@ def read_stored(name: str | Path, archive: Path) -> Stored:
 
 
 def recovered(stored: Stored) -> Stored:
-    """The record with what its samples hold beyond its last checkpoint. The files stay as they are."""
+    """Add to an unfinished record what its samples hold beyond its last checkpoint. The files stay as they are."""
     record, folder = stored.record, stored.folder
     if record.status == "complete":
         return stored
@@ -111,10 +111,6 @@ def verify(folder: Path) -> Verification:
     return result
 
 
-def _was_killed(record: Record) -> bool:
-    return record.status == "interrupted" and record.checksums.keys() <= {MANIFEST}
-
-
 def _checksums(record: Record, folder: Path) -> Iterator[str]:
     if record.checksums.get(MANIFEST) != manifest_checksum(read_manifest(folder)):
         yield f"{MANIFEST} does not match its checksum: it was changed after the run"
@@ -128,7 +124,7 @@ def _checksums(record: Record, folder: Path) -> Iterator[str]:
 
 def _notes(record: Record, folder: Path) -> Iterator[str]:
     names = (path.relative_to(folder).as_posix() for path in sample_files(folder))
-    if _was_killed(record):
+    if record.status == "interrupted" and record.checksums.keys() <= {MANIFEST}:
         yield "it was killed or is still running, so its samples have no checksums"
     elif added := [name for name in names if name not in record.checksums]:
         yield f"added after the run, and not checked: {', '.join(added[:5])}"
@@ -137,7 +133,7 @@ def _notes(record: Record, folder: Path) -> Iterator[str]:
 
 
 def _sections(record: Record, notes: list[str]) -> Iterator[Callable[[Stored], Iterator[Summary]]]:
-    """A later method gives other figures from the same samples, so it cannot check an earlier one."""
+    """Yield a checker for each section of the record. One made by another version of its method gets a note."""
     from roofcal.results.metrics.summary import LOAD_METHOD
 
     # How samples were timed decides what they can be compared with, not what is derived from them. But a GPU's
@@ -152,9 +148,8 @@ def _sections(record: Record, notes: list[str]) -> Iterator[Callable[[Stored], I
         (record.watch, {"watch": WATCH_METHOD}, _watch),
     )
     for held, methods, derive in sections:
-        if other := [
-            name for name, version in methods.items() if held and record.methods.get(name, version) != version
-        ]:
+        other = [name for name, version in methods.items() if record.methods.get(name, version) != version]
+        if held and other:
             notes.append(f"it used another version of the method for {', '.join(other)}, so that was not derived again")
         elif held:
             yield derive
@@ -178,7 +173,7 @@ def _device(stored: Stored) -> Iterator[Summary]:
 
 
 def _server(stored: Stored) -> Iterator[Summary]:
-    """What was measured. The predictions were made before the runs, and are no summary of them."""
+    """Derive the probes and the measured side of the gaps. Predictions came before the runs, and are not checked."""
     from roofcal.calibration.server.forecast import metrics_of
     from roofcal.calibration.server.probe_times import read_probe
     from roofcal.results.store.samples import read_samples
@@ -193,16 +188,12 @@ def _server(stored: Stored) -> Iterator[Summary]:
     for case, run in zip(record.server.cases if record.server else (), record.runs, strict=False):
         kept = {gap.metric: gap.measured for gap in record.gaps if (gap.stage, gap.case) == ("engine", case)}
         if kept and run.setup:
-            yield (
-                f"gaps[{case}]",
-                kept,
-                metrics_of(read_samples(folder, run.setup.name), run.setup.warmup_s),
-                _TOLERANCE,
-            )
+            measured = metrics_of(read_samples(folder, run.setup.name), run.setup.warmup_s)
+            yield f"gaps[{case}]", kept, measured, _TOLERANCE
 
 
 def _watch(stored: Stored) -> Iterator[Summary]:
-    """What was observed. The fit also rests on the built-in factors, which change between releases."""
+    """Derive the observed traffic. The fit is not checked: it rests on built-in factors, which change."""
     from roofcal.calibration.watch import observed
     from roofcal.calibration.watch.windows import read_windows
 

@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import asdict
 
 from roofcal.results.errors import InputError, did_you_mean
-from roofcal.results.labels import condition_value
+from roofcal.results.labels import condition_value, latency_metric
 from roofcal.results.metrics.latencies import request_latencies_s
 from roofcal.results.schema.findings import Estimate
 from roofcal.results.schema.record import Record
 from roofcal.results.schema.requests import error_kind
-from roofcal.results.schema.runs import RequestGroup, Run
+from roofcal.results.schema.runs import Latency, RequestGroup, Run
 from roofcal.results.store.archive import Stored
 from roofcal.results.store.samples import read_samples, require_intact
 from roofcal.results.text import figure
@@ -131,7 +131,8 @@ def _markdown_cell(value: object) -> str:
     return text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
 
 
-def _load(record: Record, run: Run) -> Cells:
+def _run_cells(record: Record, number: int, run: Run) -> Cells:
+    """The columns that say which run a row belongs to, and at what load."""
     stated = condition_value(record, "load")
     load: str | None
     if run.concurrency is not None:
@@ -142,6 +143,8 @@ def _load(record: Record, run: Run) -> Cells:
         load = "open" if run.rate else "offline" if run.setup or "offline" in str(stated) else None
     arrivals = run.setup.arrivals if run.setup else condition_value(record, "workload.arrivals")
     cells = {
+        "run": number,
+        "valid": run.valid,
         "load": load,
         "concurrency": run.concurrency,
         "request_rate": run.offered_req_s,
@@ -153,13 +156,12 @@ def _load(record: Record, run: Run) -> Cells:
 def _runs(stored: Stored) -> Iterator[Cells]:
     record = stored.record
     words = [condition_value(record, key) for key in _SERIES] + [f"tp{condition_value(record, 'tp') or 1}"]
-    words += [
-        f"x{condition_value(record, 'replicas')}" if condition_value(record, "replicas") not in (None, 1) else None
-    ]
+    if (replicas := condition_value(record, "replicas")) not in (None, 1):
+        words.append(f"x{replicas}")
     series = "_".join(str(word) for word in (*words, record.simulated and "simulated") if word)
     for number, run in enumerate(record.runs, 1):
         count = run.measured_requests or run.requests.ok or 1
-        row = {"series": series, "run": number, "valid": run.valid, **_load(record, run)}
+        row = {"series": series, **_run_cells(record, number, run)}
         row |= {"requests_scheduled": run.requests.scheduled, "requests_ok": run.requests.ok}
         row["requests_failed"] = run.requests.failed if run.requests.failures_known else None
         row |= {name: getattr(run, name) / count or None for name in ("prompt_tokens", "output_tokens")}
@@ -185,11 +187,9 @@ def _reuse_and_draft(record: Record, run: Run, prompt_tokens: float | None) -> C
 
 def _latencies(owner: Run | RequestGroup, names: Iterable[str]) -> Cells:
     return {
-        f"{name}_ms" if statistic == "mean" else f"{name}_{statistic}_ms": getattr(
-            getattr(owner, f"{name}_ms"), statistic, None
-        )
+        latency_metric(name, statistic): getattr(getattr(owner, f"{name}_ms"), statistic, None)
         for name in names
-        for statistic in ("mean", "p50", "p90", "p99", "max")
+        for statistic in Latency.__struct_fields__
     }
 
 
@@ -197,8 +197,7 @@ def _groups(field: str, stored: Stored) -> Iterator[Cells]:
     """Yield a row for each of the runs' `turns` or `stages`."""
     for number, run in enumerate(stored.record.runs, 1):
         for group in getattr(run, field):
-            head = {"run": number, "valid": run.valid, **_load(stored.record, run)}
-            yield head | asdict(group) | _latencies(group, ("ttft", "tpot", "e2e"))
+            yield _run_cells(stored.record, number, run) | asdict(group) | _latencies(group, ("ttft", "tpot", "e2e"))
 
 
 def _requests(stored: Stored) -> Iterator[Cells]:
@@ -207,7 +206,7 @@ def _requests(stored: Stored) -> Iterator[Cells]:
             continue
         require_intact(stored, run)
         requests = read_samples(stored.folder, run.setup.name).requests
-        head = {"run": number, "valid": run.valid, **_load(stored.record, run)}
+        head = _run_cells(stored.record, number, run)
         columns = {"request": requests["index"], "warmup": requests["scheduled_s"] < run.setup.warmup_s}
         columns |= {name: requests[name] for name in ("scheduled_s", "prompt_tokens", "output_tokens")}
         if run.sessions:
@@ -226,9 +225,8 @@ def _factors(stored: Stored) -> Iterator[Cells]:
     sets: list[tuple[Cells, Any]] = [({"stage": "kernel"}, record.factors.kernel)]
     sets += [({"stage": "engine"}, None if record.fits or record.watch else record.factors.engine)]
     for fit in record.fits:
-        own = {
-            _RENAMED.get(key, key): getattr(fit, key) for key in ("gpu", "model", "dtype", "kv_dtype", "tp", "engine")
-        }
+        names = ("gpu", "model", "dtype", "kv_dtype", "tp", "engine")
+        own = {_RENAMED.get(name, name): getattr(fit, name) for name in names}
         sets.append(({"series": fit.series, "stage": "engine", **own}, fit.factors))
     for name, estimate in record.watch.measured.items() if record.watch else ():
         yield {"stage": "engine", "factor": name, **asdict(estimate)}

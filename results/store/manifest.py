@@ -18,10 +18,6 @@ REPORT = "report.html"
 MAX_MANIFEST_BYTES = 128 * 2**20
 
 
-class NewerFormatError(InputError):
-    """A later release wrote the record."""
-
-
 class _Version(msgspec.Struct):
     format_version: int
 
@@ -70,7 +66,7 @@ def read_manifest(folder: Path) -> bytes:
     except (msgspec.MsgspecError, RecursionError, UnicodeError) as error:
         raise damaged(path, error) from None
     if version > FORMAT_VERSION:
-        raise NewerFormatError(
+        raise InputError(
             f"{path} has format version {version}, and this roofcal reads up to {FORMAT_VERSION}. Upgrade roofcal."
         )
     if version < 1:

@@ -129,17 +129,14 @@ def require_intact(stored: Stored, run: Run, *, may_be_absent: bool = False) -> 
         raise InputError(f"{path} is damaged: it was cut short, changed or removed. Restore it from a copy, or rerun.")
 
 
-def read_readings(folder: Path, name: str) -> list[ServerSample]:
-    return _read_lines(_file(folder, name, SERVER), ServerSample)
-
-
 def derive_run(folder: Path, name: str) -> Run:
     """Summarise a stored run from its files alone."""
     setups = _read_lines(_file(folder, name, SETUP), RunSetup)
     if not setups:
         raise InputError(f"{_file(folder, name, SETUP)} is missing or empty. Restore it from a copy, or rerun.")
     setup = setups[-1] if len(setups) > 1 else msgspec.structs.replace(setups[0], stopped="interrupted")
-    return summarize_pieces(lambda: read_pieces(folder, name), setup, read_readings(folder, name))
+    readings = _read_lines(_file(folder, name, SERVER), ServerSample)
+    return summarize_pieces(lambda: read_pieces(folder, name), setup, readings)
 
 
 def _file(folder: Path, name: str, suffix: str) -> Path:
