@@ -59,15 +59,16 @@ def _sustained(run: Run) -> Iterator[Shown]:
 def delivery(record: Record) -> str:
     """Say in a sentence what a calibrated or watched server delivers and costs, and at which lengths."""
     if record.watch and (traffic := record.watch.traffic).output_tok_s:
-        verb, tok_s, cost = "served", traffic.output_tok_s * record.watch.replicas, record.watch.usd_per_mtok
+        opening = "The server delivered"
+        tok_s, cost = traffic.output_tok_s * record.watch.replicas, record.watch.usd_per_mtok
         lengths = f"a mean of {token_lengths(traffic.prompt_tokens, traffic.output_tokens)}"
         lengths *= bool(traffic.prompt_tokens)
     elif record.server and (capacity := _capacity(record)):
         tok_s, _, how = capacity
-        verb = "is predicted to deliver up to" if how == "predicted" else "delivers"
+        opening = "As configured, the server " + ("is predicted to deliver up to" if how == "predicted" else "delivers")
         cost = usd_per_mtok(price, tok_s) if (price := _price(record)) else None
         lengths = lengths_label(record)
     else:
         return ""
     priced = f", for {dollars(cost)} per M output tokens" if cost else ""
-    return f"It {verb} {figure(tok_s)} output tok/s{f' with {lengths}' * bool(lengths)}{priced}."
+    return f"{opening} {figure(tok_s)} output tok/s{f' with {lengths}' * bool(lengths)}{priced}."

@@ -137,8 +137,10 @@ def test_the_banner_judges_the_server():
         found = headline(replace(record, **change))
         assert (found.tone, found.title[: len(title)]) == (tone, title)
     # $2.50 an hour buys 992 x 3,600 tokens.
-    delivery = "It delivers 992 output tok/s with 256 input / 24 output tokens, for $0.700 per M output tokens."
-    assert headline(record).detail.endswith(delivery)
+    delivery = "delivers 992 output tok/s with 256 input / 24 output tokens, for $0.700 per M output tokens."
+    assert headline(record).detail.endswith(f"As configured, the server {delivery}")
+    advised = headline(replace(record, runs=[], advice=[advice(3)])).detail
+    assert "4.0x the capacity. As configured, the server is predicted to deliver up to" in advised
 
 
 def test_what_to_change_comes_before_the_fit():
