@@ -298,7 +298,7 @@ def _factors(
             case=case,
             metric=name,
             value=estimate.value,
-            higher_is_better=name.endswith(("efficiency", "mfu")),
+            higher_is_better=name.endswith(("efficiency", "mfu")) or FACTORS[name].kind == "fraction",
             decides=decides and name in _USUAL_FACTORS,
             valid=valid,
             error=_relative_error(estimate),

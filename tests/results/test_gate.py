@@ -8,6 +8,10 @@ from hypothesis import strategies as st
 from roofcal.results.compare.names import parse_gate
 from roofcal.results.compare.verdict import compare
 from roofcal.results.errors import InputError
+from roofcal.results.schema.factors import EngineFactors, SeriesFit
+from roofcal.results.schema.findings import exact
+from roofcal.results.schema.record import Record
+from roofcal.results.store.archive import Stored
 from tests.results.gate_trials import GATE, changed, fails, stored_run
 from tests.results.made import load_record, samples_of, steady
 from tests.schemas import checked
@@ -126,3 +130,19 @@ def test_an_invalid_candidate_fails(run):
     candidate = run("b", failing)
     candidate.record.valid = False
     assert compare([run("a", steady())], [candidate], gate=GATE).gate.status == "failed"
+
+
+@pytest.mark.parametrize(
+    ("name", "better", "worse"),
+    [("acceptance_rate", 0.8, 0.5), ("overlap", 0.9, 0.5), ("mfu", 0.6, 0.4), ("wait_steps", 0.5, 0.9)],
+)
+def test_a_factor_fails_the_gate_when_it_gets_worse(tmp_path, name, better, worse):
+    def fitted(value):
+        values = {"bandwidth_efficiency": 0.8, "kv_efficiency": 0.8, "mfu": 0.5, name: value}
+        factors = EngineFactors(**{key: exact(number) for key, number in values.items()})
+        names = dict.fromkeys(("series", "gpu", "model", "dtype", "kv_dtype", "engine"), "x")
+        fit = SeriesFit(**names, tp=1, measured_rows=9, factors=factors)
+        return [Stored(Record(id=str(value), kind="fit", status="complete", created="", fits=[fit]), tmp_path)]
+
+    assert compare(fitted(better), fitted(worse), gate={name: 0.1}).gate.status == "failed"
+    assert compare(fitted(worse), fitted(better), gate={name: 0.1}).gate.status == "passed"
