@@ -75,7 +75,9 @@ def rate_unit(setup: RunSetup | None) -> str:
     return "sessions/s" if setup and setup.mean_turns else "req/s"
 
 
-def offered_label(rate: float | None, concurrency: int | None, setup: RunSetup | None = None) -> str:
+def offered_label(rate: float | None, concurrency: int | None, setup: RunSetup | None) -> str:
+    if setup and setup.lockstep:
+        return f"queries of {concurrency}"
     if concurrency is not None:
         return f"{concurrency} client{'s' * (concurrency != 1)}"
     if setup and setup.ramp:
@@ -90,8 +92,7 @@ def counts_label(counts: RequestCounts) -> str:
 
 
 def load_label(run: Run) -> str:
-    lockstep = run.setup and run.setup.lockstep
-    return f"queries of {run.concurrency}" if lockstep else offered_label(run.rate, run.concurrency, run.setup)
+    return offered_label(run.rate, run.concurrency, run.setup)
 
 
 def run_status(run: Run) -> list[str]:

@@ -14,7 +14,7 @@ from roofcal.results.labels import offered_label
 from roofcal.results.readers.documents import read_bytes
 from roofcal.results.schema.conditions import Conditions, Scalar
 from roofcal.results.schema.record import FORMAT_VERSION, Record
-from roofcal.results.schema.runs import Latency, Run
+from roofcal.results.schema.runs import Latency, MaxRate, Run, RunSetup
 from roofcal.results.store.manifest import MANIFEST, MAX_MANIFEST_BYTES, read_record
 
 _ID = re.compile(r"\d{8}-\d{6}-[a-z]+-[0-9a-f]{4}")
@@ -74,6 +74,7 @@ class _RunHead(Struct):
     ttft_ms: Latency | None
     tpot_ms: Latency | None
     slo: _Slo | None = None
+    setup: RunSetup | None = None
 
 
 class _Head(Struct):
@@ -90,6 +91,7 @@ class _Head(Struct):
     factors: _Factors = msgspec.field(default_factory=_Factors)
     fits: list[_Present] = []
     runs: list[_RunHead] = []
+    max_rate: MaxRate | None = None
 
 
 def record_folders(archive: Path) -> list[Path]:
@@ -150,12 +152,14 @@ def read_entry(folder: Path) -> Entry:
         runs=len(head.runs),
     )
     if head.runs:
-        _add_headline(entry, head.runs)
+        _add_headline(entry, head.runs, head.max_rate)
     return entry
 
 
-def _add_headline(entry: Entry, runs: Sequence[_RunHead | Run]) -> None:
+def _add_headline(entry: Entry, runs: Sequence[_RunHead | Run], search: MaxRate | None) -> None:
+    # A rate above a search's result may have passed its short trial, and failed the long one.
+    runs = [run for run in runs if search and run.rate == search.rate][-1:] or runs
     run = max(runs, key=lambda run: (run.valid, not run.slo or run.slo.met, run.output_tok_s or 0))
-    entry.load, entry.output_tok_s = offered_label(run.rate, run.concurrency), run.output_tok_s
+    entry.load, entry.output_tok_s = offered_label(run.rate, run.concurrency, run.setup), run.output_tok_s
     entry.ttft_p99_ms, entry.tpot_p99_ms = (latency.p99 if latency else None for latency in (run.ttft_ms, run.tpot_ms))
     entry.slo_met = run.slo.met if run.slo else None

@@ -14,8 +14,10 @@ from roofcal.results.errors import InputError, RoofcalError
 from roofcal.results.schema.conditions import IDENTITY, declared
 from roofcal.results.schema.findings import Notice
 from roofcal.results.schema.record import Rung
+from roofcal.results.schema.runs import MaxRate, Ramp
 from roofcal.results.store.archive import new_record, open_record
 from roofcal.results.store.catalog import list_records
+from tests.results.made import add_run, load_record, steady
 
 
 def make(archive, **arguments):
@@ -159,3 +161,27 @@ def test_a_newer_format_is_refused_by_name(tmp_path):
     with pytest.raises(InputError, match=r"format version 99.*Upgrade roofcal"):
         open_record(writer.record.id, tmp_path)
     assert "Upgrade roofcal" in list_records(tmp_path)[0].problem
+
+
+@pytest.mark.parametrize(
+    ("setup", "load"),
+    [
+        ({}, "10 req/s"),
+        ({"mean_turns": 3.0}, "10 sessions/s"),
+        ({"ramp": Ramp(5, 15, 0, 20)}, "5 to 15 req/s"),
+        ({"rate": None, "concurrency": 8, "lockstep": True}, "queries of 8"),
+    ],
+)
+def test_a_listing_names_a_load_as_its_report_does(tmp_path, setup, load):
+    load_record(tmp_path, **setup)
+    assert list_records(tmp_path)[0].load == load
+
+
+def test_a_search_is_listed_at_the_rate_that_it_found(tmp_path):
+    """20 req/s met the SLO in its short trial, and missed it in the long one."""
+    with new_record(tmp_path, "load") as writer:
+        for rate, slowdown in ((20.0, 1), (20.0, 3), (10.0, 1)):
+            add_run(writer, steady(slowdown, rate=rate), rate=rate, slo="ttft.p50=100ms")
+        writer.record.max_rate = MaxRate(rate=10.0, failing_rate=20.0, proven=True, limited_by="server")
+    (entry,) = list_records(tmp_path)
+    assert (entry.load, entry.output_tok_s) == ("10 req/s", pytest.approx(30, rel=0.02))
