@@ -8,6 +8,10 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
+from roofcal.calibration.factors.builtin import builtins
+from roofcal.calibration.table import fit as fitting
+from roofcal.calibration.table.parameters import NAMES, USUAL_PRIORS, WIDE_PRIORS
+from roofcal.harness import api
 from roofcal.harness.views.results import show_findings
 from roofcal.results import figures
 from roofcal.results.report.pages import record_report
@@ -73,3 +77,39 @@ def test_a_factor_that_a_record_lacks_is_switched_off():
     factors = msgspec.convert(stored, EngineFactors)
     assert {name: getattr(factors, name).value for name in FACTORS} == DEFAULTS
     assert (factors.overlap, factors.routing_skew) == (exact(1), exact(0))
+
+
+def undetermined(fit):
+    return {name for name, shown in figures.series_factors(fit).items() if "not determined" in shown.note}
+
+
+@pytest.mark.parametrize("prior", ["built-in", "wide"])
+def test_every_factor_that_is_only_its_prior_is_marked(prior):
+    built_in = {name: (USUAL_PRIORS[name][0], builtins().spread[name]) for name in NAMES}
+    factors = fitting.engine_factors(fitting.independent_belief(WIDE_PRIORS if prior == "wide" else built_in), [])
+    (fit,) = read_record(FIXTURES / "fit").fits
+    fit = replace(fit, factors=factors, tp=2, shape={"experts": 8}, settings={"draft_method": "mtp", "attention_dp": 2})
+    assert undetermined(fit) == {name for name, factor in FACTORS.items() if factor.usual}
+
+
+def test_rows_of_decode_alone_determine_no_cost_of_a_request(tmp_path):
+    """16 GB of weights and 131 kB of KV cache per token, at 60% of 3.35 TB/s."""
+    rows = [
+        f"h100,llama-3.1-8b,bf16,static,{batch},{prompt},16,{(16e9 + 131072 * batch * (prompt + 8)) / 2.01e9:.3f}"
+        for batch in (1, 4, 16, 32)
+        for prompt in (128, 2048, 8192)
+    ]
+    header = "gpu,model,weight_dtype,load,concurrency,prompt_tokens,output_tokens,tpot_ms"
+    (tmp_path / "t.csv").write_text("\n".join([header, *rows]))
+    record = api.fit(tmp_path / "t.csv", archive=tmp_path)
+    marked = undetermined(record.fits[0])
+    assert marked >= {"request_overhead_s", "prompt_token_overhead_s", "wait_steps"}
+    assert "kv_efficiency" not in marked
+    assert "not determined by the rows" in record_report(record)
+
+
+def test_a_bandwidth_far_from_its_prior_was_fitted_although_its_interval_is_no_tighter():
+    (fit,) = read_record(FIXTURES / "fit").fits
+    assert "bandwidth_efficiency" in undetermined(fit)  # 0.88, from 0.80 to 0.98
+    factors = replace(fit.factors, bandwidth_efficiency=fit.factors.bandwidth_efficiency.scaled(0.5))
+    assert "bandwidth_efficiency" not in undetermined(replace(fit, factors=factors))
