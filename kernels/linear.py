@@ -56,9 +56,9 @@ def to_nvfp4(values: Tensor) -> Operand:
     return Operand(codes[:, 0::2] + 16 * codes[:, 1::2], _tiled(scales).to(torch.float8_e4m3fn))
 
 
-def to_fp8(values: Tensor, gain: float = FP8_GAIN) -> Tensor:
+def to_fp8(values: Tensor) -> Tensor:
     """Quantise to fp8. Values are clamped first, as torch 2.11 casts an overflow to NaN."""
-    return (values * gain).clamp(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn)
+    return (values * FP8_GAIN).clamp(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn)
 
 
 def fp8_scale(device: torch.device, std: float = 1.0) -> Tensor:

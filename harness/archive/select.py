@@ -8,13 +8,13 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import get_args
 
-from roofcal.harness.archive.verify import Verification, read_stored, recovered, verify
+from roofcal.harness.archive.verify import Verification, read_stored, verify
 from roofcal.harness.flags.archive import Filters, VerifyOptions
 from roofcal.results.errors import InputError, did_you_mean
 from roofcal.results.frames import Tabular
 from roofcal.results.readers.quantities import parse_seconds
 from roofcal.results.schema.record import Kind
-from roofcal.results.store.archive import Stored, find_folder, open_record, write_atomically
+from roofcal.results.store.archive import Stored, find_folder, write_atomically
 from roofcal.results.store.catalog import Entry, list_records, read_entry, record_folders
 from roofcal.results.store.manifest import MANIFEST
 
@@ -55,7 +55,7 @@ def read_selected(filters: Filters, names: Sequence[str] = ()) -> tuple[list[Sto
     records, problems = [], []
     for entry in select(filters):
         try:
-            records.append(recovered(open_record(Path(entry.path).absolute(), filters.archive)))
+            records.append(read_stored(Path(entry.path).absolute(), filters.archive))
         except InputError as error:
             problems.append(str(error))
     return records, problems
