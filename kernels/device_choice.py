@@ -17,7 +17,7 @@ _OWN_BYTES = 3 * 2**30  # the most that the driver's reserve and our own context
 
 def choose_device(wanted: str, count: int | None, *, allow_busy: bool) -> tuple[DeviceInfo, tuple[int, ...]]:
     """The device for `auto`, `cpu`, `cuda` or `cuda:N`, and the GPUs to load at once, where there are several."""
-    gpus = [] if wanted == "cpu" else nvml.local_cards()
+    gpus = [] if wanted == "cpu" else nvml.local_gpus()
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES", "all").strip() in ("", "-1")
     if wanted == "cpu" or (wanted == "auto" and (hidden or not (gpus or _has_cuda_driver()))):
         return _cpu(count)
@@ -53,7 +53,7 @@ def _has_cuda_driver() -> bool:
     return True
 
 
-def _describe_use(gpu: nvml.LocalCard) -> str:
+def _describe_use(gpu: nvml.LocalGpu) -> str:
     holder = f"process {', '.join(map(str, gpu.pids[:3]))}" if gpu.pids else "another process"
     return holder + (f" holds {gpu.used_bytes / 1e9:.1f} GB" if gpu.used_bytes else " is running on it")
 

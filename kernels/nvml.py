@@ -37,7 +37,7 @@ _REFUSALS = (pynvml.NVMLError, AttributeError)
 Query = Callable[[Any], Any]
 
 
-class LocalCard(Struct, frozen=True):
+class LocalGpu(Struct, frozen=True):
     """A GPU of this machine. `pids` is empty, and the sizes are None, where NVML does not report them."""
 
     name: str
@@ -81,7 +81,7 @@ def _pids(handle: Any) -> tuple[int, ...]:
     return tuple(process.pid for process in pynvml.nvmlDeviceGetComputeRunningProcesses(handle))
 
 
-def local_cards() -> list[LocalCard]:
+def local_gpus() -> list[LocalGpu]:
     """List every GPU that the driver shows, without making a CUDA context."""
     count = 0 if _start() else _value(None, lambda _: pynvml.nvmlDeviceGetCount()) or 0
     gpus = []
@@ -92,7 +92,7 @@ def local_cards() -> list[LocalCard]:
             handle, lambda h: pynvml.nvmlDeviceGetMemoryInfo(h, pynvml.nvmlMemory_v2), pynvml.nvmlDeviceGetMemoryInfo
         )
         name, uuid = (_value(handle, query) or "" for query in (pynvml.nvmlDeviceGetName, pynvml.nvmlDeviceGetUUID))
-        gpus.append(LocalCard(name, uuid, _value(handle, _pids) or (), memory and memory.used, memory and memory.total))
+        gpus.append(LocalGpu(name, uuid, _value(handle, _pids) or (), memory and memory.used, memory and memory.total))
     return gpus
 
 

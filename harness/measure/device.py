@@ -20,14 +20,11 @@ from roofcal.harness.resolve import model_facts
 from roofcal.harness.terminal import Progress
 from roofcal.kernels.device_choice import choose_device
 from roofcal.kernels.device_run import run_cases
-from roofcal.kernels.nvml import LocalCard, local_cards
 from roofcal.results.errors import InputError, RoofcalError
 from roofcal.results.schema.conditions import Condition, Conditions, declared, detected
 from roofcal.results.schema.device import DEVICE_METHODS, SAMPLES_FILE, SETUP_FILE, CaseSamples
 from roofcal.results.schema.findings import Notice
 from roofcal.results.store.archive import Writer
-
-__all__ = ["DevicePlan", "LocalCard", "local_cards", "measure_device", "plan_device"]
 
 DEFAULT_MODELS = {"cuda": "llama-3.1-8b", "cpu": "smollm2-135m"}
 

@@ -13,13 +13,7 @@ from roofcal.calibration.specs.engines import ENGINES
 from roofcal.calibration.specs.facts import Facts
 from roofcal.harness.answer.hits import cached_share
 from roofcal.harness.flags.measure import CalibrateOptions
-from roofcal.harness.measure.device import (
-    LocalCard,
-    local_cards,
-    measure_device,
-    plan_device,
-    why_not_timed,
-)
+from roofcal.harness.measure.device import measure_device, plan_device, why_not_timed
 from roofcal.harness.measure.kept_kernels import check_kernels, copy_kernels, open_kernels
 from roofcal.harness.measure.launch import check_launch, launched, words_of
 from roofcal.harness.measure.live_bench import LiveBench
@@ -30,6 +24,7 @@ from roofcal.harness.measure.server_subject import CPU, Subject, identify
 from roofcal.harness.measure.validation import plan_traffic
 from roofcal.harness.terminal import Progress, heartbeat
 from roofcal.harness.workload import TRACE_FILE
+from roofcal.kernels.nvml import LocalGpu, local_gpus
 from roofcal.loadgen.server.command import command_facts
 from roofcal.loadgen.server.handshake import check_long_replies, hidden_prompt_limit, probe
 from roofcal.loadgen.server.info import ServerInfo, server_conditions
@@ -46,7 +41,7 @@ from roofcal.results.store.redact import redact_line
 
 
 class ServerJob:
-    """Making one checks all that can be checked without the server."""
+    """One calibration of a server. The constructor checks all the input that it can without the server."""
 
     def __init__(self, options: CalibrateOptions, given: Facts, earlier: Stored | None) -> None:
         self.options, self.given = options, given
@@ -70,21 +65,21 @@ class ServerJob:
 
     def run(self, writer: Writer, progress: Progress) -> None:
         record, launch = writer.record, self.options.launch
-        cards = local_cards() if self.is_local else []
+        gpus = local_gpus() if self.is_local else []
         with ExitStack() as stack:
             pool = stack.enter_context(worker_pool(self.options))
             if launch is not None:
                 record.conditions["server.launch"] = declared(redact_line(launch))
-                if cards or self.options.device or self.kernels or self.given["gpu"] == CPU:
-                    subject = identify(self.given, None, self.command, [card.name for card in cards])
+                if gpus or self.options.device or self.kernels or self.given["gpu"] == CPU:
+                    subject = identify(self.given, None, self.command, [gpu.name for gpu in gpus])
                     self._check(subject)
-                    self._device(subject, _of_kind(cards, subject.facts.gpu), writer, progress)
+                    self._device(subject, _of_kind(gpus, subject.facts.gpu), writer, progress)
                 stack.enter_context(launched(launch, self.endpoint, self.options.launch_timeout, progress))
             with heartbeat(progress, f"probing {self.endpoint.url}", self.endpoint.timeout_s):
                 server = self._handshake()
             process = local_server(self.endpoint)
-            own = [card for card in (local_cards() if cards else []) if process.pids & set(card.pids)]
-            names = [card.name for card in own or (cards if launch is not None else [])]
+            own = [gpu for gpu in (local_gpus() if gpus else []) if process.pids & set(gpu.pids)]
+            names = [gpu.name for gpu in own or (gpus if launch is not None else [])]
             subject = identify(self.given, server, self.command | process.facts, names, len(own))
             self._describe(record, server, subject)
             self._check(subject)
@@ -117,10 +112,10 @@ class ServerJob:
                 seed=self.options.seed,
                 stated=self.command | process.facts | server.tuning,
             )
-            target, card = Target(self.endpoint, server, pool), own[0].uuid if own else None
+            target, uuid = Target(self.endpoint, server, pool), own[0].uuid if own else None
             # A listener that is not an engine may be a proxy, whose engine would count as other work.
             pids = process.pids if is_engine or launch is not None else frozenset()
-            bench = LiveBench(target, writer, progress, card, pids)
+            bench = LiveBench(target, writer, progress, uuid, pids)
             calibrate_server(plan, bench, record, progress)
 
     def _handshake(self) -> ServerInfo:
@@ -169,22 +164,22 @@ class ServerJob:
             record.warnings.append(Notice("other_traffic", message))
 
     def _other_requests(self, server: ServerInfo) -> float:
-        """Asked twice, as a gauge may still count our own probe."""
+        """Count the requests that the server is running. It is asked twice, as a gauge may still count our probe."""
         reading = scrape(self.endpoint, server)
         if reading and reading.running:
             time.sleep(1.5)
             reading = scrape(self.endpoint, server)
         return (reading and reading.running) or 0
 
-    def _device(self, subject: Subject, cards: Sequence[LocalCard], writer: Writer, progress: Progress) -> None:
-        """Measure the kernels if the server's device is here and may be loaded. `cards` are those that it runs on."""
+    def _device(self, subject: Subject, gpus: Sequence[LocalGpu], writer: Writer, progress: Progress) -> None:
+        """Measure the kernels if the server's device is here and may be loaded. `gpus` are those that it runs on."""
         options, record = self.options, writer.record
         record.conditions |= subject.conditions
         if self.kernels:
             copy_kernels(self.kernels, subject.facts, writer)
             return
         if subject.facts.gpu and not options.device:
-            if not cards:
+            if not gpus:
                 return
             if reason := subject.facts.shape and why_not_timed(subject.facts.shape):
                 record.conditions["device.name"] = unknown(reason)
@@ -210,9 +205,9 @@ def _launch_url(command: dict[str, str]) -> str:
     return f"http://{f'[{host}]' if ':' in host else host}:{command['port']}"
 
 
-def _of_kind(cards: Sequence[LocalCard], gpu: Gpu | None) -> list[LocalCard]:
-    """A data sheet of the user's own that names no device is taken for this machine's."""
-    return [card for card in cards if gpu and (card.name in gpu.device_names or not gpu.device_names)]
+def _of_kind(gpus: Sequence[LocalGpu], sheet: Gpu | None) -> list[LocalGpu]:
+    """Keep the GPUs that a data sheet describes. A user's own sheet that names no device describes them all."""
+    return [gpu for gpu in gpus if sheet and (gpu.name in sheet.device_names or not sheet.device_names)]
 
 
 def _ceilings(device: DeviceReport | None) -> Gpu:

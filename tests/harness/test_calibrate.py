@@ -16,8 +16,8 @@ from aiohttp.test_utils import TestServer
 
 from roofcal.calibration.model.step import step_timer
 from roofcal.harness.measure import server_job
-from roofcal.harness.measure.device import LocalCard
 from roofcal.harness.simserver.server import SimulatedServer
+from roofcal.kernels.nvml import LocalGpu
 from roofcal.loadgen.server.process import LocalServer
 from roofcal.results.errors import RoofcalError
 from tests.fake_server import fake_server
@@ -154,7 +154,7 @@ def test_the_local_card_is_measured_only_if_it_is_the_servers_and_may_be_loaded(
         raise RoofcalError("enough")
 
     monkeypatch.setattr(
-        server_job, "local_cards", lambda: [LocalCard("NVIDIA H100 80GB HBM3", "GPU-1", (41,), 7 * 10**10, None)]
+        server_job, "local_gpus", lambda: [LocalGpu("NVIDIA H100 80GB HBM3", "GPU-1", (41,), 7 * 10**10, None)]
     )
     monkeypatch.setattr(server_job, "local_server", lambda _: LocalServer(frozenset(server_pids)))
     monkeypatch.setattr(server_job, "plan_device", lambda *asked: plans.append(asked))

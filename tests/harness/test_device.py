@@ -11,11 +11,12 @@ from roofcal.calibration.device.summary import summarise
 from roofcal.harness import terminal
 from roofcal.harness.flags.measure import CalibrateOptions
 from roofcal.harness.measure import device
-from roofcal.harness.measure.device import LocalCard, measure_device, plan_device
+from roofcal.harness.measure.device import measure_device, plan_device
 from roofcal.harness.resolve import declared_facts
 from roofcal.harness.views.device import show_device
 from roofcal.kernels import device_choice
 from roofcal.kernels.device_run import DeviceRun
+from roofcal.kernels.nvml import LocalGpu
 from roofcal.kernels.protocol import Response, Survey
 from roofcal.results.errors import InputError, RoofcalError
 from roofcal.results.schema.device import SAMPLES_FILE, CaseSamples
@@ -31,7 +32,7 @@ def machine(monkeypatch):
 
     def build(*cards, busy=(), torch_sees=True):
         cards = [replace(card, index=index, uuid=f"GPU-{index}") for index, card in enumerate(cards)]
-        seen = [LocalCard(card.name, card.uuid, (77,) * (card.index in busy), 0, card.memory_bytes) for card in cards]
+        seen = [LocalGpu(card.name, card.uuid, (77,) * (card.index in busy), 0, card.memory_bytes) for card in cards]
         untouched = []
 
         def survey(index, uuids):
@@ -39,7 +40,7 @@ def machine(monkeypatch):
             return Survey(cards if torch_sees else [], "torch 2.13.0+cpu was built without CUDA")
 
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-        monkeypatch.setattr(device_choice.nvml, "local_cards", lambda: seen)
+        monkeypatch.setattr(device_choice.nvml, "local_gpus", lambda: seen)
         monkeypatch.setattr(device_choice.processes, "survey", survey)
         return untouched
 
