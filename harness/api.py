@@ -86,10 +86,14 @@ class Record(schema.Record, kw_only=True, dict=True):
         return to_frame(stored, table or default_table(stored))
 
 
-def _record(record: schema.Record, folder: Path) -> Record:
-    public = Record(**msgspec.structs.asdict(record))
-    vars(public)["folder"] = folder.absolute()
-    return public
+def _public(stored: Stored) -> Record:
+    record = Record(**msgspec.structs.asdict(stored.record))
+    vars(record)["folder"] = stored.folder.absolute()
+    return record
+
+
+def _archived(record: schema.Record, archive: Path) -> Record:
+    return _public(Stored(record, archive / record.id))
 
 
 @with_keywords
@@ -97,8 +101,7 @@ def calibrate(options: measure.CalibrateOptions, *, progress: Progress | None = 
     """Measure this machine's GPU, or the server at `url`. The record has its `factors` and `gaps`."""
     from roofcal.harness.measure.calibrate import run_calibration
 
-    record = run_calibration(options, progress or silent)
-    return _record(record, options.archive / record.id)
+    return _archived(run_calibration(options, progress or silent), options.archive)
 
 
 @with_keywords
@@ -109,8 +112,7 @@ def load(url: str | None = None, *, options: measure.LoadOptions, progress: Prog
     """
     from roofcal.harness.measure.load import run_load
 
-    made = run_load(options, progress or silent)
-    record = _record(made, options.archive / made.id)
+    record = _archived(run_load(options, progress or silent), options.archive)
     if options.gate:
         enforce_objectives(record)
     return record
@@ -121,8 +123,7 @@ def watch(options: WatchOptions, *, progress: Progress | None = None) -> Record:
     """Calibrate a server from its metrics, live or past, sending it no request. The findings are in `watch`."""
     from roofcal.harness.measure.watch import run_watch
 
-    record = run_watch(options, progress or silent)
-    return _record(record, options.archive / record.id)
+    return _archived(run_watch(options, progress or silent), options.archive)
 
 
 @with_keywords
@@ -130,8 +131,7 @@ def fit(options: answer.FitOptions) -> Record:
     """Fit each series of a table of measurements. The factors are in the record's `fits`, and predictions in `out`."""
     from roofcal.harness.answer.fit import run_fit
 
-    record = run_fit(options)
-    return _record(record, options.archive / record.id)
+    return _archived(run_fit(options), options.archive)
 
 
 @with_keywords
@@ -195,14 +195,13 @@ def list_records(options: archive.Filters) -> select.ResultsListOutput:
 
 def read_record(name: _Path = "latest", *, archive: _Path = "records") -> Record:
     """Read the record that an id, a unique prefix, a path or `latest` names."""
-    stored = read_stored(os.fspath(name), Path(archive))
-    return _record(stored.record, stored.folder)
+    return _public(read_stored(os.fspath(name), Path(archive)))
 
 
 @with_keywords
 def read_records(options: archive.Filters) -> list[Record]:
     """Read the records that pass the filters. A damaged one is left out, with a warning."""
-    return [_record(stored.record, stored.folder) for stored in _selected(options)]
+    return [_public(stored) for stored in _selected(options)]
 
 
 @with_keywords
@@ -243,7 +242,7 @@ def import_results(options: archive.ImportOptions) -> list[Record]:
     """Store roofcal's records from elsewhere, or other tools' result files. Keywords add what those leave out."""
     from roofcal.harness.archive.importing import import_files
 
-    return [_record(stored.record, stored.folder) for stored in import_files(options)]
+    return [_public(stored) for stored in import_files(options)]
 
 
 @with_keywords

@@ -20,6 +20,7 @@ from roofcal.harness.commands.predict import predict
 from roofcal.harness.commands.rerun import rerun
 from roofcal.harness.commands.serve import serve
 from roofcal.harness.commands.watch import watch
+from roofcal.harness.terminal import tell
 from roofcal.results.errors import RoofcalError
 
 # Plain help: drawing it with rich would double the start-up time.
@@ -72,7 +73,5 @@ def main() -> None:
     try:
         app(prog_name="roofcal")
     except (RoofcalError, OSError) as error:
-        from roofcal.harness.terminal import tell
-
         tell(f"error: {error}")
         sys.exit(getattr(error, "exit_status", RoofcalError.exit_status))

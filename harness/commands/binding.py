@@ -1,14 +1,19 @@
-"""Give a command the flags of its options class."""
+"""What the commands share: their flags, and running and printing work that makes a record."""
 
 import inspect
 import sys
 from collections.abc import Callable
-from typing import Annotated, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
+from roofcal.harness import terminal
 from roofcal.harness.flags.config import CONFIG, with_config
 from roofcal.harness.flags.options import Flag, Options
+
+if TYPE_CHECKING:
+    from roofcal.results.schema.record import Record
 
 _STRICT = "Exit with 3 on a significant gap, an invalid run or a regression."
 
@@ -18,6 +23,37 @@ Strict = Annotated[bool, Option("--strict/--no-strict", help=_STRICT, show_defau
 
 def command_line() -> list[str]:
     return ["roofcal", *sys.argv[1:]]
+
+
+def measure(run: Callable[[terminal.Progress], "Record"]) -> "Record":
+    """Run a measurement under a progress line. After Ctrl-C, return the record of what was measured until then."""
+    from roofcal.harness.measure.load import Interrupted
+
+    try:
+        with terminal.progress() as progress:
+            return run(progress)
+    except Interrupted as interruption:
+        return interruption.record
+
+
+def finish(
+    record: "Record",
+    archive: Path,
+    json: bool,
+    as_json: Callable[["Record", Path], object],
+    view: Callable[["Record"], None],
+    caption: str,
+) -> None:
+    """Print a new record as JSON, or else with its warnings and its folder. Exit with 130 if it was interrupted."""
+    folder = archive / record.id
+    if json:
+        terminal.show_json(as_json(record, folder))
+    else:
+        view(record)
+        terminal.show_warnings(record.warnings)
+        terminal.say(f"{caption}: {folder}")
+    if record.status == "interrupted":
+        raise Exit(130)
 
 
 def _parameter(flag: Flag) -> inspect.Parameter:

@@ -2,7 +2,7 @@
 
 from typer import Exit
 
-from roofcal.harness.commands.binding import Json, Strict, command_line
+from roofcal.harness.commands.binding import Json, Strict, command_line, finish, measure
 from roofcal.harness.flags.measure import CalibrateOptions
 
 
@@ -14,28 +14,12 @@ def calibrate(options: CalibrateOptions, strict: Strict = False, json: Json = Fa
 
     Example: roofcal calibrate --url localhost:8000 --gpu h100 --model llama-3.1-8b --dtype bf16
     """
-    from roofcal.harness import terminal
     from roofcal.harness.measure.calibrate import run_calibration
-    from roofcal.harness.measure.load import Interrupted
     from roofcal.harness.measure.outputs import calibrate_output
     from roofcal.harness.views.calibrate import show_calibration
 
-    try:
-        with terminal.progress() as progress:
-            record = run_calibration(options, progress, command_line())
-    except Interrupted as interruption:
-        record = interruption.record
-    folder = options.archive / record.id
-    if json:
-        terminal.show_json(calibrate_output(record, folder))
-    else:
-        show_calibration(record)
-        terminal.show_warnings(record.warnings)
-        state = (
-            "Interrupted; kept" if record.status == "interrupted" else "Record" if record.valid else "Invalid record"
-        )
-        terminal.say(f"{state}: {folder}")
-    if record.status == "interrupted":
-        raise Exit(130)
+    record = measure(lambda progress: run_calibration(options, progress, command_line()))
+    caption = "Interrupted; kept" if record.status == "interrupted" else "Record" if record.valid else "Invalid record"
+    finish(record, options.archive, json, calibrate_output, show_calibration, caption)
     if strict and (not record.valid or any(gap.conclusive for gap in record.gaps)):
         raise Exit(3)

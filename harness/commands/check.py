@@ -2,6 +2,7 @@
 
 from roofcal.harness.commands.binding import Json
 from roofcal.harness.flags.answer import CheckOptions
+from roofcal.harness.terminal import show_json
 
 
 def check(options: CheckOptions, json: Json = False) -> None:
@@ -14,7 +15,6 @@ def check(options: CheckOptions, json: Json = False) -> None:
     Example: roofcal check --tok-s 125 --gpu h100 --model llama-3.1-70b --dtype fp8 --concurrency 1
     """
     from roofcal.harness.answer.check import run_check
-    from roofcal.harness.terminal import show_json
     from roofcal.harness.views.check import show_check
 
     (show_json if json else show_check)(run_check(options))

@@ -2,6 +2,7 @@
 
 from typer import Exit
 
+from roofcal.harness import terminal
 from roofcal.harness.commands.binding import Json, Strict, command_line
 from roofcal.harness.flags.answer import FitOptions
 
@@ -15,7 +16,6 @@ def fit(options: FitOptions, strict: Strict = False, json: Json = False) -> None
 
     Example: roofcal fit runs.csv --out predicted.csv
     """
-    from roofcal.harness import terminal
     from roofcal.harness.answer.fit import fit_output, run_fit
     from roofcal.harness.views.fit import show_fit
 

@@ -4,7 +4,8 @@ import os
 
 from typer import Exit
 
-from roofcal.harness.commands.binding import Json, Strict, command_line
+from roofcal.harness import terminal
+from roofcal.harness.commands.binding import Json, Strict, command_line, finish, measure
 from roofcal.harness.flags.measure import LoadOptions
 from roofcal.results.errors import RoofcalError
 
@@ -19,27 +20,14 @@ def load(options: LoadOptions, strict: Strict = False, json: Json = False) -> No
     """
     # OpenBLAS starts a thread for each core, and they spin beside the first requests.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    from roofcal.harness import terminal
     from roofcal.harness.archive.gate import enforce_objectives, gate_passed_text
-    from roofcal.harness.measure.load import Interrupted, run_load
+    from roofcal.harness.measure.load import run_load
     from roofcal.harness.measure.outputs import load_output
     from roofcal.harness.views.load import show_runs
     from roofcal.results.compare.measures import is_sound
 
-    try:
-        with terminal.progress() as progress:
-            record = run_load(options, progress, command_line())
-    except Interrupted as interruption:
-        record = interruption.record
-    folder = options.archive / record.id
-    if json:
-        terminal.show_json(load_output(record, folder))
-    else:
-        show_runs(record)
-        terminal.show_warnings(record.warnings)
-        terminal.say(f"\nRecord: {folder}")
-    if record.status == "interrupted":
-        raise Exit(130)
+    record = measure(lambda progress: run_load(options, progress, command_line()))
+    finish(record, options.archive, json, load_output, show_runs, "\nRecord")
     if not any(run.requests.ok for run in record.runs):
         errors = [f"{error.kind}: {error.message.rstrip('.')}" for run in record.runs for error in run.errors]
         raise RoofcalError(f"no request succeeded ({', '.join(errors[:1])}). See the server's log.")

@@ -1,5 +1,6 @@
 """`roofcal plan`."""
 
+from roofcal.harness import terminal
 from roofcal.harness.commands.binding import Json
 from roofcal.harness.flags.answer import PlanOptions
 
@@ -11,7 +12,6 @@ def plan(options: PlanOptions, json: Json = False) -> None:
 
     Example: roofcal plan --model llama-3.1-70b --rate 20 --prompt-tokens 2k --slo ttft.p99=1s --user-tok-s 30
     """
-    from roofcal.harness import terminal
     from roofcal.harness.answer.plan import run_plan
     from roofcal.harness.views.plan import show_plan
 

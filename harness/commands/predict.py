@@ -2,6 +2,7 @@
 
 from roofcal.harness.commands.binding import Json
 from roofcal.harness.flags.answer import PredictOptions
+from roofcal.harness.terminal import show_json, tell
 
 
 def predict(options: PredictOptions, json: Json = False) -> None:
@@ -12,7 +13,6 @@ def predict(options: PredictOptions, json: Json = False) -> None:
     Example: roofcal predict --gpu h100 --model llama-3.1-8b --prompt-tokens 2k --rate 5,10 --price 2.50
     """
     from roofcal.harness.answer.predict import run_predict
-    from roofcal.harness.terminal import show_json, tell
     from roofcal.harness.views.predict import show_prediction
 
     answer = run_predict(options)

@@ -2,6 +2,7 @@
 
 from typer import Exit
 
+from roofcal.harness import terminal
 from roofcal.harness.commands.binding import Json, Strict, command_line
 from roofcal.harness.flags.measure import RerunOptions
 from roofcal.results.errors import RoofcalError
@@ -9,7 +10,6 @@ from roofcal.results.errors import RoofcalError
 
 def rerun(options: RerunOptions, strict: Strict = False, json: Json = False) -> None:
     """Repeat a run from its record, and compare the two."""
-    from roofcal.harness import terminal
     from roofcal.harness.archive.gate import enforce_comparison
     from roofcal.harness.archive.rerun import run_rerun
     from roofcal.harness.views.compare import show_comparison

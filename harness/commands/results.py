@@ -2,6 +2,7 @@
 
 from typer import Exit
 
+from roofcal.harness import terminal
 from roofcal.harness.commands.binding import Json, Strict, command_line
 from roofcal.harness.flags.archive import (
     CompareOptions,
@@ -14,11 +15,11 @@ from roofcal.harness.flags.archive import (
     VerifyOptions,
 )
 from roofcal.results.errors import InputError
+from roofcal.results.text import counted
 
 
 def list_(options: Filters, json: Json = False) -> None:
     """List the records, oldest first."""
-    from roofcal.harness import terminal
     from roofcal.harness.archive.select import ResultsListOutput, select
     from roofcal.harness.views.results import show_list
 
@@ -33,7 +34,6 @@ def list_(options: Filters, json: Json = False) -> None:
 
 def show(options: ShowOptions, json: Json = False) -> None:
     """Show one record."""
-    from roofcal.harness import terminal
     from roofcal.harness.archive.verify import read_stored
     from roofcal.harness.views.results import show_record
 
@@ -49,7 +49,6 @@ def compare(options: CompareOptions, strict: Strict = False, json: Json = False)
 
     Example: roofcal results compare v1 v2 --gate ttft.p99=10%,tpot.mean=5% --out comment.md
     """
-    from roofcal.harness import terminal
     from roofcal.harness.archive.compare import run_compare
     from roofcal.harness.archive.gate import enforce_comparison
     from roofcal.harness.views.compare import show_comparison
@@ -72,22 +71,17 @@ def trend(options: TrendOptions, json: Json = False) -> None:
 
     Example: roofcal results trend --metric ttft.p99,output_tok_s --since 30d --out trend.html
     """
-    from roofcal.harness import terminal
     from roofcal.harness.archive.trend import run_trend
     from roofcal.harness.views.trend import show_trend
 
     found = run_trend(options, terminal.tell)
-    if json:
-        terminal.show_json(found)
-    else:
-        show_trend(found)
-        if options.out:
-            terminal.say(f"Report: {options.out}")
+    (terminal.show_json if json else show_trend)(found)
+    if options.out and not json:
+        terminal.say(f"Report: {options.out}")
 
 
 def export(options: ExportOptions, json: Json = False) -> None:
     """Write a table with the conditions on every row, or a record's config. `roofcal fit` reads the CSV of runs."""
-    from roofcal.harness import terminal
     from roofcal.harness.archive.exporting import run_export
 
     if json and options.out is None:
@@ -98,7 +92,7 @@ def export(options: ExportOptions, json: Json = False) -> None:
     elif options.out and output.format == "toml":
         terminal.say(f"{options.out}: the flags of {output.records[0]}")
     elif options.out:
-        terminal.say(f"{options.out}: {output.rows:,} row{'s' * (output.rows != 1)} of {output.table}")
+        terminal.say(f"{options.out}: {counted(output.rows, 'row')} of {output.table}")
 
 
 def import_(options: ImportOptions, json: Json = False) -> None:
@@ -107,7 +101,6 @@ def import_(options: ImportOptions, json: Json = False) -> None:
     Records come as a folder, a record.json, or a zip or tar file. Results come from vllm bench serve, SGLang, GuideLLM,
     AIPerf, inference-perf or MLPerf, and flags add the conditions that they leave out.
     """
-    from roofcal.harness import terminal
     from roofcal.harness.archive.importing import import_files, import_output
     from roofcal.harness.views.results import show_imported
 
@@ -120,22 +113,17 @@ def import_(options: ImportOptions, json: Json = False) -> None:
 
 def verify(options: VerifyOptions, json: Json = False) -> None:
     """Check the checksums, and derive the summaries from the samples again. Exits with 1 if a record is damaged."""
-    from roofcal.harness import terminal
     from roofcal.harness.archive.select import run_verify
     from roofcal.harness.views.results import show_verifications
 
     output = run_verify(options)
-    if json:
-        terminal.show_json(output)
-    else:
-        show_verifications(output.records)
+    (terminal.show_json if json else show_verifications)(output)
     if not output.ok:
         raise Exit(1)
 
 
 def report(options: ReportOptions, json: Json = False) -> None:
     """Write the HTML report of a record, or of a comparison of two."""
-    from roofcal.harness import terminal
     from roofcal.harness.archive.exporting import run_report
 
     output = run_report(options)

@@ -1,6 +1,7 @@
 """`roofcal serve`."""
 
 from roofcal.harness.flags.measure import ServeOptions
+from roofcal.harness.terminal import say
 
 
 def serve(options: ServeOptions) -> None:
@@ -9,6 +10,5 @@ def serve(options: ServeOptions) -> None:
     By default it acts as vLLM with llama-3.1-8b on an H100, running at most 256 requests at once.
     """
     from roofcal.harness.simserver.serve import run_server
-    from roofcal.harness.terminal import say
 
     run_server(options, say)

@@ -1,12 +1,12 @@
 """`roofcal gpus` and `roofcal models`."""
 
 from roofcal.harness.commands.binding import Json
+from roofcal.harness.terminal import show_json
 
 
 def gpus(json: Json = False) -> None:
     """List the GPUs that --gpu knows, with their data-sheet peaks."""
     from roofcal.harness.answer.specs import known_gpus
-    from roofcal.harness.terminal import show_json
     from roofcal.harness.views.specs import show_gpus
 
     (show_json if json else show_gpus)(known_gpus())
@@ -15,7 +15,6 @@ def gpus(json: Json = False) -> None:
 def models(json: Json = False) -> None:
     """List the models that --model knows by name, with their sizes."""
     from roofcal.harness.answer.specs import known_models
-    from roofcal.harness.terminal import show_json
     from roofcal.harness.views.specs import show_models
 
     (show_json if json else show_models)(known_models())

@@ -2,11 +2,13 @@
 
 import os
 import sys
+from functools import partial
 from typing import TYPE_CHECKING
 
 from typer import Exit
 
-from roofcal.harness.commands.binding import Json, Strict, command_line
+from roofcal.harness import terminal
+from roofcal.harness.commands.binding import Json, Strict, command_line, finish, measure
 from roofcal.harness.flags.watch import WatchOptions
 
 if TYPE_CHECKING:
@@ -23,31 +25,17 @@ def watch(options: WatchOptions, strict: Strict = False, json: Json = False) -> 
     """
     # OpenBLAS starts a thread for each core, and they spin after every small fit.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    from roofcal.harness import terminal
-    from roofcal.harness.measure.load import Interrupted
     from roofcal.harness.measure.watch import run_watch
     from roofcal.harness.measure.watch_output import watch_output
     from roofcal.harness.views.watch import show_watch, tell_so_far
 
-    def on_refit(record: "Record") -> None:
+    def on_refit(progress: terminal.Progress, record: "Record") -> None:
         progress("so far:")
         terminal.write("\n" * sys.stderr.isatty(), sys.stderr)
         tell_so_far(record)
 
-    try:
-        with terminal.progress() as progress:
-            record = run_watch(options, progress, command_line(), on_refit)
-    except Interrupted as interruption:
-        record = interruption.record
-    folder = options.archive / record.id
-    if json:
-        terminal.show_json(watch_output(record, folder))
-    else:
-        show_watch(record)
-        terminal.show_warnings(record.warnings)
-        terminal.say(f"{'Record' if record.valid else 'Invalid record'}: {folder}")
-    if record.status == "interrupted":
-        raise Exit(130)
+    record = measure(lambda progress: run_watch(options, progress, command_line(), partial(on_refit, progress)))
+    finish(record, options.archive, json, watch_output, show_watch, "Record" if record.valid else "Invalid record")
     slowed = any(warning.code == "server_slowed" for warning in record.warnings)
     if strict and (slowed or not record.valid or any(gap.conclusive for gap in record.gaps)):
         raise Exit(3)

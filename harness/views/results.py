@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Sequence
 
-from roofcal.harness.archive.verify import Verification
+from roofcal.harness.archive.select import ResultsVerifyOutput
 from roofcal.harness.terminal import heading, plain, say, show_warnings, table, write
 from roofcal.results.labels import condition_text, condition_value, subject
 from roofcal.results.schema.conditions import IDENTITY
@@ -11,7 +11,7 @@ from roofcal.results.schema.record import Record
 from roofcal.results.store.archive import Stored
 from roofcal.results.store.catalog import Entry
 from roofcal.results.store.manifest import REPORT
-from roofcal.results.text import figure
+from roofcal.results.text import counted, figure
 
 
 def _list_row(entry: Entry) -> list[str]:
@@ -85,21 +85,17 @@ def show_imported(records: Sequence[Stored]) -> None:
         if record.kind != "import":
             say(f"{stored.folder}: {subject(record)}".replace("\n", " "))
             continue
-        say(
-            f"{condition_value(record, 'source.file')} ({condition_value(record, 'source.tool')}): {subject(record)}",
-            "bold",
-        )
+        file, tool = (condition_value(record, f"source.{key}") for key in ("file", "tool"))
+        say(f"{file} ({tool}): {subject(record)}", "bold")
         show_findings(record)
         say(f"Record: {stored.folder}\n")
 
 
-def show_verifications(results: Sequence[Verification]) -> None:
-    for result in results:
+def show_verifications(output: ResultsVerifyOutput) -> None:
+    for result in output.records:
         if result.ok:
-            checked = f"{result.files} checksum{'s' * (result.files != 1)}"
-            say(
-                f"{result.id}: ok ({checked}, {result.summaries} {'summary' if result.summaries == 1 else 'summaries'})"
-            )
+            summaries = f"{result.summaries} {'summary' if result.summaries == 1 else 'summaries'}"
+            say(f"{result.id}: ok ({counted(result.files, 'checksum')}, {summaries})")
         else:
             say(f"{result.id}: damaged", "red")
         for line in (*result.problems, *result.notes):
