@@ -141,7 +141,7 @@ def predict(options: answer.PredictOptions) -> PredictOutput:
 
     found = run_predict(options)
     if options.report:
-        from roofcal.harness.answer.pictures import write_prediction
+        from roofcal.harness.answer.pages import write_prediction
 
         write_prediction(options.report, options, found)
     return found

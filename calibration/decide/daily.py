@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from roofcal.calibration.decide.fleet_run import OutOfWork
+from roofcal.calibration.decide.fleet import OutOfWork
 from roofcal.calibration.decide.planning import SLACK, Fleet, Goal, Trials
 from roofcal.calibration.decide.pool_planning import with_workers, workers_of
 from roofcal.calibration.model.bisection import fewest

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 from msgspec import structs
 
-from roofcal.calibration.decide.fleet_run import FleetRun, OutOfWork, run_trial
+from roofcal.calibration.decide.fleet import FleetRun, OutOfWork, run_trial
 from roofcal.calibration.decide.traffic import Traffic
 from roofcal.calibration.model import memory, objectives
 from roofcal.calibration.model.bisection import fewest

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import groupby, product
 
-from roofcal.calibration.decide.fleet_run import OutOfWork
+from roofcal.calibration.decide.fleet import OutOfWork
 from roofcal.calibration.decide.planning import (
     SLACK,
     Candidate,

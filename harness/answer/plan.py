@@ -102,7 +102,7 @@ def run_plan(options: PlanOptions, progress: Progress = silent) -> PlanOutput:
         add_commands(answer, best.deployment, stored, model, goal.traffic.longest)
         answer.api = api_prices and _against_api(best, goal, utilization, *api_prices)
     if options.report:
-        from roofcal.harness.answer.pictures import write_plan
+        from roofcal.harness.answer.pages import write_plan
 
         runnable = [it.layout for it in outcome.rejections if it.cause not in ("precision", "tp", "memory")]
         write_plan(options.report, answer, [*(fleet.layout for fleet in outcome.fleets), *runnable], best)

@@ -17,7 +17,7 @@ def predict(options: PredictOptions, json: Json = False) -> None:
 
     answer = run_predict(options)
     if options.report:
-        from roofcal.harness.answer.pictures import write_prediction
+        from roofcal.harness.answer.pages import write_prediction
 
         write_prediction(options.report, options, answer)
     (show_json if json else show_prediction)(answer)
