@@ -4,9 +4,8 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from roofcal.calibration.decide.fleet import OutOfWork
-from roofcal.calibration.decide.planning import SLACK, Fleet, Goal, Trials
-from roofcal.calibration.decide.pool_planning import with_workers, workers_of
+from roofcal.calibration.decide.fleet import Fleet, Goal, OutOfWork, Trials
+from roofcal.calibration.decide.planning import SLACK
 from roofcal.calibration.model.bisection import fewest
 
 HOURS_A_DAY = 24
@@ -30,14 +29,10 @@ def autoscale(peak: Fleet, goal: Goal, shares: set[float], most_work: float) -> 
     simulated, the middle one first. Once the work is spent, a share gets its part of the next larger fleet.
     The second value tells whether that happened.
     """
-    pooled = bool(peak.layout.replica.deployment.prefill_workers)
-    prefill, decode = workers_of(peak)
-    top = max(prefill, decode) if pooled else peak.blocks
+    top = max(peak.pool_sizes)
 
     def sized(size: int) -> Fleet:
-        if pooled:
-            return with_workers(peak, math.ceil(prefill * size / top), math.ceil(decode * size / top))
-        return peak.sized(size)
+        return peak.sized(*(math.ceil(at_peak * size / top) for at_peak in peak.pool_sizes))
 
     sizes, estimated = {0.0: 1, 1.0: top}, False
     pending = [[0.0, *sorted(shares - set(sizes)), 1.0]]

@@ -1,115 +1,37 @@
-"""The cheapest fleets that carry some traffic: screen every layout in closed form, then simulate the finalists."""
+"""The cheapest fleets that carry some traffic: screen every layout in closed form, then simulate the best."""
 
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
-from msgspec import structs
 
-from roofcal.calibration.decide.fleet import FleetRun, OutOfWork, run_trial
+from roofcal.calibration.decide.fleet import Fleet, Goal, Layout, OutOfWork, Trials
 from roofcal.calibration.decide.traffic import Traffic
 from roofcal.calibration.model import memory, objectives
 from roofcal.calibration.model.bisection import fewest
 from roofcal.calibration.model.limits import limits
-from roofcal.calibration.model.scenario import Scenario
 from roofcal.calibration.model.step import step_timer
-from roofcal.calibration.specs.deployment import Deployment
 from roofcal.calibration.specs.dtypes import bytes_per_weight, supports
-from roofcal.results.metrics.slo import Slo
 from roofcal.results.text import figure
 
 # From the furthest from passing to the closest.
 Cause = Literal["precision", "tp", "memory", "latency", "cost", "untried"]
 
 SLACK = 0.02  # a large fleet is sized to within this share
-_LONELY_MARGIN = 4
+_IDLE_MARGIN = 4  # times the fleet in which requests seldom overlap
 _SCREEN_PRECISION = 0.02
-_SCREEN_DOUBT = 1.2  # a replica may take this many times the rate that the closed form allows it
-
-Kind = tuple[str, str, str]  # a GPU, and the precisions of the weights and the KV cache
+_OPTIMISM = 1.2  # a replica may take this many times the rate that the closed form allows it
 
 
 @dataclass(frozen=True)
 class SearchBudget:
-    """In units of `FleetRun.work`: when to begin no more layouts for the lead or a lesser rank, and when to stop."""
+    """The simulated work after which to begin no layout for first place, none for a lower rank, and to stop."""
 
     winner: float
     others: float
     most: float
-
-
-@dataclass(frozen=True)
-class Goal:
-    traffic: Traffic
-    slo: Slo
-    max_load: float  # the largest share of a replica's capacity to plan on
-    node_gpus: int = 1
-
-
-@dataclass(frozen=True)
-class Layout:
-    """One replica, and the price of each of its GPUs."""
-
-    replica: Scenario
-    price: float
-
-    @property
-    def kind(self) -> Kind:
-        deployment = self.replica.deployment
-        return deployment.gpu.id, deployment.dtype, deployment.kv_dtype
-
-    def covers(self, other: "Layout") -> bool:
-        """Whether it leaves the other no reason to cost as much: the same GPU and weights, and a KV cache as wide."""
-        return self.kind[:2] == other.kind[:2] and bytes_per_weight(self.kind[2]) >= bytes_per_weight(other.kind[2])
-
-    def changed(self, **fields: Any) -> "Layout":
-        deployment = structs.replace(self.replica.deployment, **fields)
-        return replace(self, replica=replace(self.replica, deployment=deployment))
-
-
-@dataclass(frozen=True)
-class Fleet:
-    """Copies of a layout, in blocks: the smallest rental that holds a replica, filled with as many as fit.
-
-    With separate pools a block is one replica, and the workers of all share the nodes.
-    """
-
-    layout: Layout
-    node_gpus: int
-    blocks: int
-    trial: FleetRun | None = None
-
-    @property
-    def deployment(self) -> Deployment:
-        return structs.replace(self.layout.replica.deployment, replicas=self.replicas)
-
-    @property
-    def replicas(self) -> int:
-        one = self.layout.replica.deployment
-        return self.blocks * (1 if one.prefill_workers else max(1, self.node_gpus // one.gpus))
-
-    @property
-    def gpus(self) -> int:
-        one = self.layout.replica.deployment
-        if one.prefill_workers:
-            return math.ceil(self.blocks * one.gpus / self.node_gpus) * self.node_gpus
-        return self.blocks * math.ceil(one.gpus / self.node_gpus) * self.node_gpus
-
-    @property
-    def usd_per_hour(self) -> float:
-        return round(self.gpus * self.layout.price, 9)
-
-    def sized(self, blocks: int) -> "Fleet":
-        return replace(self, blocks=blocks, trial=None)
-
-    def load(self, rate: float) -> float:
-        """The share of its capacity in use, with the cache hits that its trial had."""
-        replica = self.layout.replica
-        if self.trial and replica.cached_share:
-            replica = replace(replica, cached_share=self.trial.run.cached_share or 0.0)
-        return rate / self.replicas / objectives.capacity_req_s(replica)
 
 
 @dataclass(frozen=True)
@@ -122,15 +44,15 @@ class Rejection:
 
 @dataclass(frozen=True, eq=False)
 class Candidate:
-    """The likely fleet, the fewest blocks that could do, and the fewest that it is worth hoping for."""
+    """A layout that has yet to pass in simulation."""
 
-    fleet: Fleet
-    least: int
-    hoped: int
+    fleet: Fleet  # at its likely size
+    min_blocks: int  # fewer cannot pass
+    optimistic_blocks: int  # if the closed form underrates it
 
     @property
-    def hoped_usd(self) -> float:
-        return self.fleet.sized(self.hoped).usd_per_hour
+    def optimistic_usd(self) -> float:
+        return self.fleet.sized(self.optimistic_blocks).usd_per_hour
 
 
 @dataclass(frozen=True)
@@ -140,35 +62,12 @@ class Ranking:
     fleets: list[Fleet]
     rejections: list[Rejection]
 
+    @property
+    def cut_short(self) -> bool:
+        return any(rejection.cause == "untried" for rejection in self.rejections)
+
 
 Result = Fleet | Candidate | Rejection
-
-
-class Trials:
-    """Simulates sizes of one layout, each once. Raises OutOfWork when they would take more than `most_work` in all."""
-
-    def __init__(self, goal: Goal, most_work: float) -> None:
-        self.goal, self.spent, self._most_work = goal, 0.0, most_work
-        self._runs: dict[tuple[int | None, ...], FleetRun] = {}
-
-    def tried(self, fleet: Fleet) -> Fleet:
-        replica, goal = fleet.layout.replica, self.goal
-        size = fleet.blocks, replica.deployment.prefill_workers, replica.deployment.decode_workers
-        if size not in self._runs:
-            self._runs[size] = run_trial(replica, fleet.replicas, goal.traffic, goal.slo, self._most_work - self.spent)
-            self.spent += self._runs[size].work
-        return replace(fleet, trial=self._runs[size])
-
-    def passes(self, fleet: Fleet) -> bool:
-        def has_room(fleet: Fleet) -> bool:
-            return round(fleet.load(self.goal.traffic.rate), 9) <= self.goal.max_load
-
-        if not has_room(fleet):
-            return False
-        tried = self.tried(fleet)  # which may have had fewer cache hits
-        return bool(tried.trial and tried.trial.passed) and has_room(tried)
-
-
 Confirm = Callable[[Candidate, Trials, float], Result]
 
 
@@ -187,24 +86,28 @@ def search(
     passed: list[Fleet] = []
     work = 0.0
     while turn := _next(pending, passed, work, budget, to_beat_usd):
-        (finalist, rival_usd), trials = turn, Trials(goal, budget.most - work)
-        progress(finalist.fleet)
+        (candidate, rival_usd), trials = turn, Trials(goal, budget.most - work)
+        progress(candidate.fleet)
         try:
-            result = confirm(finalist, trials, rival_usd)
+            result = confirm(candidate, trials, rival_usd)
         except OutOfWork:
             break
         work += trials.spent
-        place = pending.index(finalist)
-        pending[place : place + 1] = [result] if isinstance(result, Candidate) else []
-        passed += [result] if isinstance(result, Fleet) else []
-        rejections += [result] if isinstance(result, Rejection) else []
+        if isinstance(result, Candidate):
+            pending[pending.index(candidate)] = result
+            continue
+        pending.remove(candidate)
+        if isinstance(result, Fleet):
+            passed.append(result)
+        else:
+            rejections.append(result)
     cheapest_usd = min(to_beat_usd, _cheapest_usd(passed))
     leaders, others = _leaders(sorted(passed, key=lambda fleet: _rank(fleet, goal)), pending)
     return Ranking(leaders, [*rejections, *others, *(_left_over(it.fleet, cheapest_usd) for it in pending)])
 
 
 def _leaders(passed: list[Fleet], pending: list[Candidate]) -> tuple[list[Fleet], list[Rejection]]:
-    """A fleet stands for its GPU and precisions only if no layout that covers it costs less, or is likely to."""
+    """Rank the fleets that passed, and reject each that a cheaper layout covers, or is likely to."""
     leaders: list[Fleet] = []
     others = []
     for fleet in passed:
@@ -223,9 +126,9 @@ def _left_over(fleet: Fleet, cheapest_usd: float) -> Rejection:
 
 
 def _rank(fleet: Fleet, goal: Goal) -> tuple[float, ...]:
-    """At one price: the wider weights and KV cache, then fewer stages, and then the fleet with more to spare."""
+    """Order by price, then by the wider weights and KV cache, fewer pipeline stages, and more spare capacity."""
     widths = (-bytes_per_weight(dtype) for dtype in fleet.layout.kind[1:])
-    return fleet.usd_per_hour, *widths, fleet.layout.replica.deployment.pp, fleet.load(goal.traffic.rate)
+    return fleet.usd_per_hour, *widths, fleet.layout.deployment.pp, fleet.load(goal.traffic.rate)
 
 
 def _cheapest_usd(fleets: Iterable[Fleet]) -> float:
@@ -235,20 +138,20 @@ def _cheapest_usd(fleets: Iterable[Fleet]) -> float:
 def _next(
     pending: list[Candidate], passed: list[Fleet], work: float, budget: SearchBudget, to_beat_usd: float
 ) -> tuple[Candidate, float] | None:
-    """A layout and the cost that it must beat: first for the lead, then within its own GPU and precisions."""
+    """Pick the next candidate and the cost to beat: first the cheapest fleet's, then that of its own kind."""
     lead_usd = min(to_beat_usd, _cheapest_usd(passed))
-    if work < budget.winner and (leading := [it for it in pending if it.hoped_usd < lead_usd]):
+    if work < budget.winner and (leading := [it for it in pending if it.optimistic_usd < lead_usd]):
         return min(leading, key=lambda it: it.fleet.usd_per_hour), lead_usd
     if work >= budget.others:
         return None
     rivals = ((it, _cheapest_usd(fleet for fleet in passed if fleet.layout.covers(it.fleet.layout))) for it in pending)
 
     def order(turn: tuple[Candidate, float]) -> tuple[bool, float, bool]:
-        """Likely gains before hoped ones and wide caches before narrow ones, and one kind settled before the next."""
+        """Likely gains first, then wide caches before narrow ones, and one kind settled before the next."""
         fleet, rival_usd = turn[0].fleet, turn[1]
         return fleet.usd_per_hour >= rival_usd, -bytes_per_weight(fleet.layout.kind[2]), math.isinf(rival_usd)
 
-    return min(((it, usd) for it, usd in rivals if it.hoped_usd < usd), key=order, default=None)
+    return min(((it, usd) for it, usd in rivals if it.optimistic_usd < usd), key=order, default=None)
 
 
 def screen(layout: Layout, goal: Goal) -> Candidate | Rejection:
@@ -259,8 +162,8 @@ def screen(layout: Layout, goal: Goal) -> Candidate | Rejection:
     rate = objectives.highest_rate(layout.replica, goal.slo, _SCREEN_PRECISION) or math.inf
     rate = min(rate, _rate_with_rare_stalls(layout, goal))
     least = _blocks(layout, goal, goal.max_load * objectives.capacity_req_s(layout.replica))
-    likely, hoped = (max(least, _blocks(layout, goal, rate * doubt)) for doubt in (1, _SCREEN_DOUBT))
-    return Candidate(Fleet(layout, goal.node_gpus, likely), least, hoped)
+    likely, optimistic = (max(least, _blocks(layout, goal, rate * ratio)) for ratio in (1, _OPTIMISM))
+    return Candidate(Fleet(layout, goal.node_gpus, likely), least, optimistic)
 
 
 def _rate_with_rare_stalls(layout: Layout, goal: Goal) -> float:
@@ -287,7 +190,7 @@ def _blocks(layout: Layout, goal: Goal, replica_rate: float) -> int:
 
 
 def cannot_run(layout: Layout, traffic: Traffic) -> Rejection | None:
-    deployment = layout.replica.deployment
+    deployment = layout.deployment
     if not supports(deployment.gpu, deployment.dtype):
         return Rejection(layout, "precision", f"the GPU has no {deployment.dtype} arithmetic")
     if not memory.splits(deployment.model, deployment.attention_tp):
@@ -305,7 +208,7 @@ def cannot_run(layout: Layout, traffic: Traffic) -> Rejection | None:
 
 
 def too_slow_alone(layout: Layout, goal: Goal) -> Rejection | None:
-    """Each bound is tried on a lone request with the prompt that stands at its percentile."""
+    """Reject a layout that misses a bound at batch 1, on a request whose length is at that bound's percentile."""
     for bound in goal.slo:
         alone = layout.replica
         if bound.metric == "ttft" and bound.statistic != "mean":
@@ -321,23 +224,22 @@ def too_slow_alone(layout: Layout, goal: Goal) -> Rejection | None:
     return None
 
 
-def confirm(finalist: Candidate, trials: Trials, rival_usd: float) -> Result:
-    """The fewest replicas that pass in simulation.
+def confirm(candidate: Candidate, trials: Trials, rival_usd: float) -> Result:
+    """Find the fewest replicas that pass in simulation.
 
-    One trial tells whether the layout can cost less than its rival. If not, it stays a finalist, known to be larger.
+    One trial shows whether the layout can cost under `rival_usd`. If not, it stays a candidate, known to be larger.
     """
-    fleet, rate = finalist.fleet, trials.goal.traffic.rate
-    lonely = math.ceil(rate / objectives.lone_req_s(fleet.layout.replica) / fleet.sized(1).replicas)
-    most = max(_LONELY_MARGIN * lonely, fleet.blocks)  # more replicas than this would change nothing
-    too_dear = fewest(lambda blocks: fleet.sized(blocks).usd_per_hour >= rival_usd, fleet.blocks, 1, most)
-    cheaper = most if too_dear is None else too_dear - 1
-    if too_dear and not trials.passes(fleet.sized(cheaper)):
-        return Candidate(fleet.sized(max(fleet.blocks, too_dear)), too_dear, too_dear)
+    fleet, rate = candidate.fleet, trials.goal.traffic.rate
+    idle_blocks = math.ceil(rate / objectives.lone_req_s(fleet.layout.replica) / fleet.sized(1).replicas)
+    most = max(_IDLE_MARGIN * idle_blocks, fleet.blocks)  # more replicas than this would change nothing
+    too_costly = fewest(lambda blocks: fleet.sized(blocks).usd_per_hour >= rival_usd, fleet.blocks, 1, most)
+    cheaper = most if too_costly is None else too_costly - 1
+    if too_costly and not trials.passes(fleet.sized(cheaper)):
+        return Candidate(fleet.sized(max(fleet.blocks, too_costly)), too_costly, too_costly)
     if blocks := fewest(
-        lambda blocks: trials.passes(fleet.sized(blocks)), fleet.blocks, finalist.least, cheaper, SLACK
+        lambda blocks: trials.passes(fleet.sized(blocks)), fleet.blocks, candidate.min_blocks, cheaper, SLACK
     ):
-        return trials.tried(fleet.sized(blocks))
-    largest = trials.tried(fleet.sized(most))
-    missed = largest.trial.missed if largest.trial else []
-    misses = (f"{bound.metric}.{bound.statistic} is {figure(bound.value_ms)} ms" for bound in missed)
+        return trials.simulated(fleet.sized(blocks))
+    largest = fleet.sized(most)
+    misses = (f"{bound.metric}.{bound.statistic} is {figure(bound.value_ms)} ms" for bound in trials.missed(largest))
     return Rejection(fleet.layout, "latency", f"{next(misses, 'the queue grows')} even on {largest.gpus:,} GPUs")

@@ -169,6 +169,8 @@ def as_calibrated(asked: Facts, record: Record, calibrated: Sequence[Calibrated]
 
 def with_settings(asked: Facts, calibrated: Sequence[Calibrated]) -> Facts:
     """Add the measured server's settings, which hold only for the very deployment that was measured."""
+    if not calibrated:
+        return asked
     complete = _UNSPLIT | asked.with_defaults()
     on = closest(calibrated, complete).on
     if on.unlike(complete, _MATCHED):

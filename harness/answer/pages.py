@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from roofcal.calibration.decide.planning import Fleet, Layout
+from roofcal.calibration.decide.fleet import Fleet, Layout
 from roofcal.calibration.factors.choice import FactorsUsed
 from roofcal.calibration.model.scenario import Scenario
 from roofcal.harness.answer.plan_output import PlannedFleet, PlanOutput
@@ -150,7 +150,7 @@ def _concurrencies(scenario: Scenario) -> list[int]:
 
 
 def _layout_choices(layout: Layout, utilization: float) -> Iterator[CostPoint]:
-    scenario, deployment = layout.replica, layout.replica.deployment
+    scenario, deployment = layout.replica, layout.deployment
     name, usd_per_hour = _named(setup_of(deployment)), layout.price * deployment.gpus
     for clients in _concurrencies(scenario):
         if (point := scenario.at(concurrency=clients)).tpot_s:

@@ -6,7 +6,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from roofcal.calibration.decide.daily import HOURS_A_DAY, DemandPeriod, autoscale, mean_share
-from roofcal.calibration.decide.planning import Fleet, Goal
+from roofcal.calibration.decide.fleet import Fleet, Goal
 from roofcal.harness.answer.plan_output import DailyCost, DayBill, DayPeriod
 from roofcal.harness.flags.answer import PlanOptions
 from roofcal.harness.flags.parsers import listed, number
@@ -30,7 +30,7 @@ def read_day(options: PlanOptions) -> tuple[PlanOptions, list[DemandPeriod] | No
     if flag := options.first_given(["utilization", "trace", "ramp"]):
         raise InputError(f"{_FLAG} and {flag} both say how the traffic varies. Leave one out.")
     is_list = re.fullmatch(r"[-+\d\s.,%kKeE]*", text) and not os.path.isfile(text)
-    starts, cells = _of_list(text) if is_list else _of_table(Path(text))
+    starts, cells = (None, listed(_level)(text, _FLAG)) if is_list else _of_table(Path(text))
     levels, percentages = [level for level, _ in cells], {is_share for level, is_share in cells if level}
     if len(levels) < 2 or not any(levels):
         raise InputError(f"{_FLAG} needs two or more periods, and traffic in some, such as 20%,60%,100%,50%.")
@@ -38,6 +38,7 @@ def read_day(options: PlanOptions) -> tuple[PlanOptions, list[DemandPeriod] | No
         raise InputError(f"{_FLAG} mixes percentages and rates. Give all as one or the other.")
     if not options.rate and percentages == {True}:
         raise InputError(f"{_FLAG} is in percentages. Give the peak requests per second with --rate.")
+    starts = starts or [HOURS_A_DAY * place / len(levels) for place in range(len(levels))]
     spans = pairwise([*starts, starts[0] + HOURS_A_DAY])
     day = [
         DemandPeriod(start, end - start, level / max(levels)) for (start, end), level in zip(spans, levels, strict=True)
@@ -50,22 +51,13 @@ def _level(text: str, name: str) -> tuple[float, bool]:
     return _LEVEL(text.strip().removesuffix("%"), name), text.strip().endswith("%")
 
 
-def _evenly(count: int) -> list[float]:
-    return [HOURS_A_DAY * place / count for place in range(count)]
-
-
-def _of_list(text: str) -> tuple[list[float], list[tuple[float, bool]]]:
-    cells = list(listed(_level)(text, _FLAG))
-    return _evenly(len(cells)), cells
-
-
-def _of_table(path: Path) -> tuple[list[float], list[tuple[float, bool]]]:
-    """A row lasts until the next hour in the table. Without hours, the rows divide the day evenly."""
+def _of_table(path: Path) -> tuple[list[float] | None, list[tuple[float, bool]]]:
+    """Read the hours at which the periods start, where the table has them, and the periods' levels."""
     rows = list(table := Table(path, _COLUMNS, required=["rate"], max_rows=_MOST_PERIODS))
     if "hour" not in table:
         if others := table.unused():
             raise InputError(f"{path} has no column named hour (found: {others[0][:40]}). Rename or remove that one.")
-        return _evenly(len(rows)), [_row_level(row) for row in rows]
+        return None, [_row_level(row) for row in rows]
     by_hour: dict[float, tuple[float, bool]] = {}
     for row in rows:
         if (hour := _hour(row)) in by_hour:

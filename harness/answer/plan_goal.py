@@ -2,10 +2,10 @@
 
 import math
 import shlex
-from collections.abc import Iterator
 
-from roofcal.calibration.decide.planning import Fleet, Goal
+from roofcal.calibration.decide.fleet import Fleet, Goal
 from roofcal.calibration.decide.traffic import Traffic
+from roofcal.calibration.specs.facts import flag_of
 from roofcal.calibration.specs.pools import PREFILL_SIZES, WORKERS
 from roofcal.harness.answer.hits import cached_share
 from roofcal.harness.answer.question import DEFAULT_OUTPUT_TOKENS, DEFAULT_PROMPT_TOKENS
@@ -13,7 +13,6 @@ from roofcal.harness.flags.answer import PlanOptions
 from roofcal.harness.flags.groups import WorkloadFlags
 from roofcal.harness.flags.measure import LoadOptions
 from roofcal.harness.workload import read_workload
-from roofcal.loadgen.workload.description import WorkloadSpec
 from roofcal.results.errors import InputError
 from roofcal.results.metrics.slo import Bound, Slo, slo_text
 from roofcal.results.schema.findings import Notice
@@ -37,7 +36,7 @@ def read_goal(options: PlanOptions) -> tuple[Goal, list[Notice]]:
 
 
 def _objectives(options: PlanOptions) -> Slo:
-    """A speed for each user is a bound on TPOT, at the 99th percentile as in --slo."""
+    """Add --user-tok-s to --slo, as a bound on p99 TPOT."""
     slo, speed = options.slo, options.user_tok_s
     if speed is None:
         return slo
@@ -59,44 +58,38 @@ def _traffic(options: PlanOptions) -> tuple[Traffic, list[Notice]]:
         raise InputError(f"the requests of {options.trace} all arrive at once, so it has no rate. Use --rate.")
     stated = cached_share(options.cached_share, options.archive)
     traffic = Traffic(rate * len(sample) / sample.arrivals, sample, bool(workload.trace), workload.seed, stated)
-    return traffic, [*workload.notices, *_assumptions(workload)]
+    notices = list(workload.notices)
+    if workload.own:
+        estimate = f"Prompt lengths were estimated at {1 / workload.own.tokens_a_byte:g} bytes per token"
+        message = f"{estimate}, which suits English. roofcal load gives the server's own counts."
+        notices.append(Notice("lengths_estimated", message))
+    return traffic, notices
 
 
 def _load_flags(options: PlanOptions) -> dict[str, str]:
     return {key: text for key, text in options.typed.items() if key in (*WorkloadFlags.flags, "rate")}
 
 
-def _assumptions(workload: WorkloadSpec) -> Iterator[Notice]:
-    if workload.own:
-        message = (
-            f"Prompt lengths were estimated at {1 / workload.own.tokens_a_byte:g} bytes per token, which suits English."
-        )
-        yield Notice("lengths_estimated", f"{message} roofcal load gives the server's own counts.")
-
-
 def verify_command(fleet: Fleet, gpu: str, model: str, goal: Goal, options: PlanOptions) -> str:
-    """The plan's own traffic and objectives, with the winner's conditions for the record."""
+    """Write a load test of the plan's traffic and objectives, with the winner's conditions for its record."""
     deployment = fleet.deployment
     flags: dict[str, object] = {"url": "http://localhost:8000"}
-    flags |= {key.replace("_", "-"): text for key, text in _load_flags(options).items() if key != "ramp"}
+    flags |= {key: text for key, text in _load_flags(options).items() if key != "ramp"}
     if not (traffic := goal.traffic).is_trace:
-        e2e = fleet.trial and fleet.trial.run.e2e_ms
+        e2e = fleet.run and fleet.run.e2e_ms
         warmup_s = math.ceil(2 * (traffic.mean_turns * ((e2e and e2e.mean) or 0) / 1e3 + traffic.thinking_s))
         measured_s = max(60, 3 * warmup_s, min(_VERIFY_REQUESTS / traffic.rate, _VERIFY_MOST_S))
         flags["rate"] = f"{traffic.rate / traffic.mean_turns:.10g}"
         if not options.prompts:
-            flags["prompt-tokens"] = options.prompt_tokens or options.prefix_tokens + DEFAULT_PROMPT_TOKENS
-            flags["output-tokens"] = options.output_tokens or DEFAULT_OUTPUT_TOKENS
+            flags["prompt_tokens"] = options.prompt_tokens or options.prefix_tokens + DEFAULT_PROMPT_TOKENS
+            flags["output_tokens"] = options.output_tokens or DEFAULT_OUTPUT_TOKENS
         if traffic.cached_share and not traffic.requests.shares_prefixes:
-            flags["shared-prefix"] = f"{traffic.cached_share:.3g}"
+            flags["shared_prefix"] = f"{traffic.cached_share:.3g}"
         flags |= {"duration": math.ceil((warmup_s + measured_s) / 10) * 10, "warmup": warmup_s}
     flags |= {"slo": slo_text(goal.slo), "gpu": gpu, "model": model, "dtype": deployment.dtype}
-    flags |= {"kv-dtype": deployment.kv_dtype, "tp": deployment.tp, "replicas": deployment.replicas}
-    sizes = {name: getattr(deployment, name) for name in ("ep", "attention_dp", "pp")}
-    sizes = {name: size for name, size in sizes.items() if size > 1}
-    sizes |= {name: getattr(deployment, name) for name in (*WORKERS, *PREFILL_SIZES)}
-    flags |= {name.replace("_", "-"): size for name, size in sizes.items()}
-    flags |= {"price": f"{fleet.usd_per_hour / deployment.gpus:.6g}"}
-    return shlex.join(
-        ["roofcal", "load", *(part for name, value in flags.items() if value for part in (f"--{name}", str(value)))]
-    )
+    flags |= {name: getattr(deployment, name) for name in ("kv_dtype", "tp", "replicas")}
+    flags |= {name: size for name in ("ep", "attention_dp", "pp") if (size := getattr(deployment, name)) > 1}
+    flags |= {name: getattr(deployment, name) for name in (*WORKERS, *PREFILL_SIZES)}
+    flags["price"] = f"{fleet.usd_per_hour / deployment.gpus:.6g}"
+    words = (word for name, value in flags.items() if value for word in (flag_of(name), str(value)))
+    return shlex.join(["roofcal", "load", *words])

@@ -6,8 +6,8 @@ from itertools import product
 
 from msgspec import structs
 
+from roofcal.calibration.decide.fleet import Layout
 from roofcal.calibration.decide.layouts import worker_sizes
-from roofcal.calibration.decide.planning import Layout
 from roofcal.calibration.decide.traffic import Traffic
 from roofcal.calibration.factors.choice import FactorSource
 from roofcal.calibration.factors.recorded import from_record, with_settings
@@ -28,7 +28,7 @@ _POOL_FLAGS = (*WORKERS, *PREFILL_SIZES, *DECODE_SIZES)
 
 
 @dataclass(frozen=True)
-class Space:
+class SearchSpace:
     """What a plan may choose among. `asked` holds what all its layouts have in common."""
 
     options: PlanOptions
@@ -37,7 +37,7 @@ class Space:
     offered: list[Offer]
 
     @classmethod
-    def read(cls, options: PlanOptions, offered: list[Offer]) -> "Space":
+    def read(cls, options: PlanOptions, offered: list[Offer]) -> "SearchSpace":
         if options.pools is False and (flag := options.first_given(_POOL_FLAGS)):
             raise InputError(f"{flag} describes separate pools, which --no-pools rules out. Leave one out.")
         if bool(options.prefill_workers) != bool(options.decode_workers):
@@ -91,9 +91,7 @@ class Space:
             base = on_gpu.deployment(dtype=dtype)
             for kv_dtype, sizes in product(self._kv_dtypes(base), worker_sizes(base, fixed)):
                 facts = on_gpu | Facts.declared(dtype=dtype, kv_dtype=kv_dtype, **sizes)
-                deployment = (
-                    with_settings(facts, self.source.calibrated) if self.source.record else facts
-                ).deployment()
+                deployment = with_settings(facts, self.source.calibrated).deployment()
                 # The user's own size is refused, where one of ours is ruled out.
                 if "tp" in fixed or splits(deployment.model, deployment.attention_tp):
                     check_layout(deployment, name)
@@ -121,12 +119,13 @@ class Space:
 
     def left_out(self, layouts: Sequence[Layout]) -> Iterator[str]:
         """Name what might be cheaper still, and the flag that tries it."""
-        options, tried = self.options, [layout.replica.deployment for layout in layouts]
+        options, tried = self.options, [layout.deployment for layout in layouts]
         if not options.dtypes and min(bytes_per_weight(one.dtype) for one in tried) >= 1:
             yield "4-bit weights (--dtype)"
         if not options.tp_sizes:
             yield f"TP above {max(one.tp for one in tried)} (--tp)"
-        if not options.pp and (most := max(one.pp for one in tried)):
+        if not options.pp:
+            most = max(one.pp for one in tried)
             yield "pipeline stages (--pp)" if most == 1 else f"over {most} pipeline stages (--pp)"
         if tried[0].model.experts and not (options.ep and options.attention_dp):
             yield "EP or DP attention over part of a replica (--ep, --attention-dp)"
@@ -147,6 +146,5 @@ def _with_room_for(deployment: Deployment, longest_prompt: int) -> Deployment:
         return deployment
     if deployment.chunked_prefill is None:
         return structs.replace(deployment, chunked_prefill=True)
-    return structs.replace(
-        deployment, max_step_tokens=deployment.max_step_tokens or longest_prompt * deployment.attention_dp
-    )
+    step_tokens = deployment.max_step_tokens or longest_prompt * deployment.attention_dp
+    return structs.replace(deployment, max_step_tokens=step_tokens)

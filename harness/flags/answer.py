@@ -80,6 +80,10 @@ class PlanOptions(
     api_price: float | None = flag("USD", "A hosted API's price in $/M output tokens, to compare with.", number(1e4))
     api_prompt_price: float | None = flag("USD", "Its price in $/M prompt tokens.", number(1e4, least=0))
 
+    def __post_init__(self) -> None:
+        if self.api_prompt_price is not None and self.api_price is None:
+            raise InputError("--api-prompt-price needs the price of output tokens too. Add --api-price.")
+
 
 def _span(text: str, name: str) -> tuple[float, ...]:
     """`125`, or the two ends of `100..150`."""
