@@ -1,7 +1,7 @@
 """Fit one series of a table: bounded least squares on log measurements, with a robust loss and priors.
 
-A few rows cannot fix every factor, so two accounts of the series compete, and the likelier wins. One is an engine
-like the published ones, with the built-in factors as its prior. The other is any roofline at all.
+A few rows cannot fix every factor, so two priors compete, and the one with more evidence wins. One is the built-in
+factors, for an engine like the published ones. The other is wide, for any roofline at all.
 """
 
 import math
@@ -15,7 +15,7 @@ from scipy.optimize import least_squares
 
 from roofcal.calibration.factors.builtin import Z_95, Builtins, effects_of
 from roofcal.calibration.table.observations import Floats, Observation, RowModel, log_measured
-from roofcal.calibration.table.parameters import FITTED_FACTORS, NAMES, WIDE_PRIORS, to_coordinate, to_value
+from roofcal.calibration.table.parameters import FITTED_FACTORS, NAMES, PARAMETERS, WIDE_PRIORS, to_value
 from roofcal.results.schema.factors import EngineFactors
 from roofcal.results.schema.findings import Estimate
 
@@ -32,7 +32,7 @@ _BOUND_SIGMAS = 12.0
 # Every decode step reads the same weights, so only the cache's slope shows the bandwidth. In NVIDIA's published
 # kernel timings the two efficiencies are within 5% of each other. Twice that is allowed.
 _TIE = 0.1
-# Hardly any published series is better told by the second account.
+# The wide prior suits hardly any published series better.
 _ANY_ROOFLINE_ODDS = 1 / 50
 
 
@@ -46,7 +46,7 @@ class Belief:
 
 
 def table_effects(rows: Sequence[Observation]) -> dict[str, float]:
-    """Published static batches come from scripts around engines of 2023 and 2024, whose steps cost more."""
+    """Weigh the rows' effects. Static batches have their own: the published ones ran on slower, older engines."""
     static = {"static": 1.0} if all(row.workload.load == "static" for row in rows) else {}
     each = [effects_of(row.deployment) for row in rows]
     # Layouts can differ from row to row, and each effect counts for the share of the rows that have it.
@@ -64,7 +64,7 @@ def builtin_belief(rows: Sequence[Observation], table: Builtins) -> Belief:
 
 def independent_belief(priors: dict[str, tuple[float, float]]) -> Belief:
     """From each parameter's value and the spread of its coordinate."""
-    centre = np.array([to_coordinate(name, priors[name][0]) for name in NAMES])
+    centre = np.array([PARAMETERS[name].coordinate(priors[name][0]) for name in NAMES])
     return Belief(centre, np.diag([priors[name][1] ** 2 for name in NAMES]), SCATTER)
 
 
@@ -98,7 +98,7 @@ class Problem:
         return self._last[1]
 
     def errors(self, x: Floats) -> Floats:
-        """In scales."""
+        """The log errors, in units of each metric's scatter."""
         errors: Floats = (self._predicted(x)[self.known] - self.measured) / self.scales
         return errors
 
@@ -181,7 +181,7 @@ class Problem:
 
 
 def fit_series(measured: Sequence[Observation], prior: Belief) -> Belief:
-    """Needs at least one row that is `informative`."""
+    """Fit under both priors, and return the likelier posterior. At least one row must be `informative`."""
     problem = Problem(measured)
     evidence, usual = problem.posterior(prior)
     other_evidence, other = problem.posterior(_any_roofline())

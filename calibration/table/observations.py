@@ -21,7 +21,7 @@ from roofcal.results.schema.factors import features
 Floats = NDArray[np.float64]
 
 METRICS = ("ttft_s", "tpot_s", "output_tok_s")
-# Where the weights fill the cards, the engine was given nearly all their memory: half of the usual reserve is cache.
+# Where the weights fill the GPUs, the engine was given nearly all their memory: half of the usual reserve is cache.
 _LEAST_CACHE_SHARE = 0.05
 _NO_LIMIT_TOKENS = 10**12
 # An overloaded queue has no steady state, so its TTFT is taken at this share of capacity.
@@ -61,7 +61,7 @@ def log_measured(rows: Sequence[Observation]) -> Floats:
 
 
 def assumed_kv_tokens(deployment: Deployment) -> float:
-    """The cache of a deployment that someone ran, or means to. It did so whatever our estimate of its memory says."""
+    """Estimate a row's KV cache, which is never empty: the row did run, whatever our memory model says."""
     if deployment.gpu_memory_utilization is None and engine_of(deployment.engine).memory(deployment).of == "static":
         deployment = replace(deployment, max_step_tokens=None)  # whoever raises that also sets the share by hand
     used = memory(deployment)
@@ -92,10 +92,11 @@ def relevant(rows: Sequence[Observation]) -> NDArray[np.bool_]:
     present = {
         feature
         for one in deployments
-        for feature in features(tp=one.tp, experts=one.model.experts, draft=one.draft_method)
+        for feature in features(
+            tp=one.tp, experts=one.model.experts, draft=one.draft_method, attention_dp=one.attention_dp
+        )
     }
     only_if = {
-        "prefill_balance": any(one.attention_dp > 1 for one in deployments),
         "acceptance_rate": any(one.draft_method and not one.acceptance_length for one in deployments),
         "wait_steps": bool(loads & {"open", "closed"}),
         "kv_room": any(row.deployment.kv_tokens is None for row in rows),

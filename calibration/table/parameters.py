@@ -16,10 +16,6 @@ USUAL_PRIORS = {name: factor.usual for name, factor in PARAMETERS.items() if fac
 WIDE_PRIORS = {name: factor.wide or USUAL_PRIORS[name] for name, factor in PARAMETERS.items()}
 
 
-def to_coordinate(name: str, value: float) -> float:
-    return PARAMETERS[name].coordinate(value)
-
-
 def to_value(name: str, coordinate: float) -> float:
     return PARAMETERS[name].value(coordinate)
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -10,7 +11,7 @@ from msgspec.structs import replace
 from roofcal.calibration.factors.builtin import builtins
 from roofcal.calibration.model.step import central
 from roofcal.calibration.specs.deployment import Workload
-from roofcal.calibration.specs.facts import Facts
+from roofcal.calibration.specs.facts import FIELDS, Facts
 from roofcal.calibration.specs.models import shape_values
 from roofcal.calibration.table import fit as fitting
 from roofcal.calibration.table.observations import Observation, RowModel, informative, plain_ratios
@@ -83,28 +84,19 @@ def fit_rows(name: str, entries: list[TableRow], seed: int) -> FittedSeries:
     mbu, mfu = plain_ratios(first, central(factors))
     predictions = fitting.predict_rows(rows, belief) if measured else fitting.predict_unfitted(rows, builtins())
     predictors = RowModel(rows).predictors(belief.centre)
-    deployment = first.deployment
     fitted_kv_tokens = predictors[rows.index(first)].caps.kv_tokens if fitting.shows_cache(belief) else None
+    facts = Facts.declared(kv_tokens=fitted_kv_tokens) | Facts.of(first.deployment)
+    own_fields = [name for name in FIELDS if name in SeriesFit.__struct_fields__]
+    named: dict[str, Any] = {name: facts.shown(name) for name in own_fields}
+    cached_share = sum(row.workload.cached_tokens / row.workload.prompt_tokens / len(measured) for row in measured)
     fit = SeriesFit(
+        **named,
         series=name,
-        gpu=deployment.gpu.id,
-        model=deployment.model.name,
-        dtype=deployment.dtype,
-        kv_dtype=deployment.kv_dtype,
-        tp=deployment.tp,
-        engine=deployment.engine,
         measured_rows=len(measured),
         factors=replace(factors, plain_mbu=mbu, plain_mfu=mfu),
-        replicas=deployment.replicas,
-        shape=shape_values(deployment.model),
-        max_batch=deployment.max_batch,
-        kv_tokens=deployment.kv_tokens or fitted_kv_tokens,
-        chunked_prefill=deployment.chunked_prefill,
-        cached_share=sum(row.workload.cached_tokens / row.workload.prompt_tokens / len(measured) for row in measured)
-        or None,
-        settings={
-            name: fact.shown for name, fact in Facts.of(deployment).without(*SeriesFit.__struct_fields__).known.items()
-        },
+        shape=shape_values(first.deployment.model),
+        cached_share=cached_share or None,
+        settings={name: fact.shown for name, fact in facts.without(*own_fields).known.items()},
         values=[
             value
             for entry, predicted in zip(entries, predictions, strict=True)

@@ -17,12 +17,7 @@ from roofcal.calibration.table.notices import row_notices, series_notices
 from roofcal.calibration.table.observations import Observation, RowModel
 from roofcal.calibration.table.parameters import NAMES, factors_at
 from roofcal.calibration.table.series import MEASURED, TableRow, fit_rows
-from roofcal.harness.answer.fit_table import (
-    Measurements,
-    Subjects,
-    read_measurements,
-    with_predictions,
-)
+from roofcal.harness.answer.fit_table import Measurements, Subjects, read_measurements, with_predictions
 from roofcal.harness.flags.answer import FitOptions
 from roofcal.harness.host import host_conditions
 from roofcal.harness.terminal import Progress, silent
@@ -53,7 +48,7 @@ class FitOutput(Struct, kw_only=True):
 
 
 class _State(Struct):
-    """With the table, all that it takes to predict it again."""
+    """What a record keeps beside its table, so that its predictions can be derived again."""
 
     subjects: Subjects
     points: dict[str, dict[str, float]]
@@ -103,7 +98,7 @@ def _write_out(out: Path, data: bytes, kept: Path) -> None:
 
 
 def _predictions(table: Measurements, fits: Sequence[SeriesFit]) -> list[list[float]]:
-    """In the table's order. Several rows of a JSON array may share a line, so rows are counted."""
+    """List each row's predictions, in the table's order."""
     values = {fit.series: iter(fit.values) for fit in fits}
     return [[next(values[entry.series]).predicted.value for _ in MEASURED] for entry in table.entries]
 
@@ -166,7 +161,7 @@ def _stored_table(stored: Stored) -> tuple[Measurements, _State]:
 
 
 def rerun_fit(stored: Stored, archive: Path, progress: Progress, command: Sequence[str] = ()) -> Record:
-    """From the record alone: neither the table nor the files that it names need still exist."""
+    """Fit a record's table again. Neither the original nor the files that it names need still exist."""
     options = FitOptions.from_record(stored.record.options, table=stored.folder / _TABLE, archive=archive)
     return _fit_table(_stored_table(stored)[0], options, progress, command)
 
@@ -176,8 +171,8 @@ def _agrees(fit: SeriesFit, rows: list[Observation], point: dict[str, float]) ->
         return False
     predicted = np.exp(RowModel(rows).log_predicted(np.array([point[name] for name in NAMES])))
     stored = np.reshape([value.predicted.value for value in fit.values], predicted.shape) * list(MEASURED.values())
-    told, found = (msgspec.structs.astuple(one) for one in (central(fit.factors), factors_at(point)))
-    return bool(np.allclose(predicted, stored, rtol=1e-4, atol=0) and np.allclose(told, found, rtol=1e-6, atol=0))
+    reported, found = (msgspec.structs.astuple(one) for one in (central(fit.factors), factors_at(point)))
+    return bool(np.allclose(predicted, stored, rtol=1e-4, atol=0) and np.allclose(reported, found, rtol=1e-6, atol=0))
 
 
 def _centred(estimate: Estimate) -> bool:

@@ -4,7 +4,8 @@ import csv
 import io
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,7 +15,7 @@ from roofcal.calibration.specs.deployment import Deployment, Gpu, ModelShape, Wo
 from roofcal.calibration.specs.engines import parse_engine
 from roofcal.calibration.specs.facts import CHECKPOINT, UNKNOWN, Facts
 from roofcal.calibration.specs.pools import merge_sizes
-from roofcal.calibration.table.observations import Observation
+from roofcal.calibration.table.observations import METRICS, Observation
 from roofcal.calibration.table.series import MEASURED, TableRow
 from roofcal.harness.flags.groups import DeploymentFlags
 from roofcal.harness.flags.options import Parser, truth
@@ -32,9 +33,12 @@ MOST_ROWS = 20_000
 PREDICTED = [f"predicted_{name}" for name in MEASURED]
 
 _REQUIRED = ("gpu", "model", "prompt_tokens", "output_tokens")
+_NUMERIC = [name for name, flag in DeploymentFlags.flags.items() if isinstance(flag.parse, Numeric)]
+_NUMERIC += ["concurrency", "request_rate", "requests", "gpus", "cached_share", "prefix_tokens"]
+_NUMERIC += ["prompt_tokens", "output_tokens", *MEASURED]
+# Each column, with the other names that it may have.
 _COLUMNS: dict[str, list[str]] = {
-    **{name: [] for name in (*DeploymentFlags.flags, "series", "load", "concurrency", "arrivals")},
-    **{name: [] for name in ("valid", "simulated", *MEASURED)},
+    **{name: [] for name in (*DeploymentFlags.flags, *_NUMERIC, "series", "load", "arrivals", "valid", "simulated")},
     **{f"{name}_ms": [f"mean_{name}_ms", f"{name}_mean_ms", f"avg_{name}_ms"] for name in ("ttft", "tpot")},
     "output_tok_s": ["output_throughput"],
     "dtype": ["weight_dtype", "precision", "quantization"],
@@ -45,8 +49,6 @@ _COLUMNS: dict[str, list[str]] = {
     "max_batch": ["max_num_seqs"],
     "max_step_tokens": ["max_num_batched_tokens"],
     "prefix_caching": ["prefix_cache", "enable_prefix_caching"],
-    "cached_share": [],
-    "prefix_tokens": [],
     "request_rate": ["rate"],
     "requests": ["num_prompts"],
     "gpus": ["num_gpus"],
@@ -55,17 +57,6 @@ _COLUMNS: dict[str, list[str]] = {
 }
 _LOADS: dict[str, Any] = {name: name for name in ("open", "closed", "static", "offline")}
 _LOADS |= {"openloop": "open", "closedloop": "closed", "trace": "open"}
-_NUMERIC = [name for name, flag in DeploymentFlags.flags.items() if isinstance(flag.parse, Numeric)]
-_NUMERIC += [
-    "concurrency",
-    "request_rate",
-    "requests",
-    "gpus",
-    "cached_share",
-    "prefix_tokens",
-    *_REQUIRED[2:],
-    *MEASURED,
-]
 _PLAIN_NUMBER = re.compile(r"[0-9]+(\.[0-9]*)?([eE][+-]?[0-9]+)?")
 _EXPORTED = re.compile(r"\w+\.[\w.]+|\w+_(p\d\d|max)_ms")  # an export's conditions and percentiles
 _LEAST = 1e-6
@@ -111,10 +102,11 @@ class Measurements:
         return groups
 
 
-def _at(row: Row, work: Callable[[], Value]) -> Value:
-    """Adds the file and the line to a refusal."""
+@contextmanager
+def _at(row: Row) -> Iterator[None]:
+    """Add the file and the line to an InputError."""
     try:
-        return work()
+        yield
     except InputError as error:
         raise row.error(str(error)) from None
 
@@ -136,10 +128,12 @@ def _number(row: Row, name: str, least: float = _LEAST, most: float = 1e9) -> fl
 
 def _cell(row: Row, name: str, parse: Parser) -> Any:
     """Read a cell as the flag of the same name would be, once the table has settled its decimal mark."""
-    text = row.text(name)
-    if text is not None and isinstance(parse, Numeric) and not text.endswith("%"):
+    if (text := row.text(name)) is None:
+        return None
+    if isinstance(parse, Numeric) and not text.endswith("%"):
         text = f"{row.number(name, parse.read is parse_count):.15g}"
-    return None if text is None else _at(row, lambda: parse(text, row.table.title(name)))
+    with _at(row):
+        return parse(text, row.table.title(name))
 
 
 def _known_engine(text: str, name: str) -> str | None:
@@ -152,13 +146,12 @@ def _known_engine(text: str, name: str) -> str | None:
 def _deployment(row: Row, subjects: Subjects) -> Deployment:
     parsers = {name: flag.parse for name, flag in DeploymentFlags.flags.items()} | {"engine": _known_engine}
     values = {name: _cell(row, name, parse) for name, parse in parsers.items()}
-    values = _at(row, lambda: merge_sizes(values, str))
     gpu_text, model_text = (_needed(row, name, values[name]) for name in ("gpu", "model"))
-    gpu = _at(row, lambda: subjects.gpu(gpu_text))
-    shape, stored = _at(row, lambda: subjects.model(model_text))
-    facts = Facts.declared(**values | {"gpu": gpu, "model": shape, CHECKPOINT: stored or UNKNOWN})
-    deployment = _at(row, facts.deployment)
-    _at(row, lambda: check_layout(deployment, str))
+    with _at(row):
+        facts, gpu = Facts.declared(**merge_sizes(values, str)), subjects.gpu(gpu_text)
+        shape, stored = subjects.model(model_text)
+        deployment = facts.deployment(gpu=gpu, model=shape, **{CHECKPOINT: stored or UNKNOWN})
+        check_layout(deployment, str)
     return deployment
 
 
@@ -191,7 +184,7 @@ def _workload(row: Row) -> Workload:
 
 
 def _cells(row: Row) -> list[str]:
-    """As the file had them, but for numbers such as `1.234,5`, which would not match the predictions beside them."""
+    """Copy a row's cells as text. Numbers such as `1.234,5` are rewritten to match the predictions beside them."""
     cells = [
         "" if cell is None else cell if isinstance(cell, str) else json.dumps(cell, default=str) for cell in row.cells
     ]
@@ -205,9 +198,12 @@ def _cells(row: Row) -> list[str]:
 
 def _entry(row: Row, subjects: Subjects) -> TableRow:
     deployment, workload = _deployment(row, subjects), _workload(row)
-    # Tools print a TPOT of 0 for replies of one token.
-    names = [name for name in MEASURED if name != "tpot_ms" or workload.output_tokens >= 2]
-    values = {name: value * MEASURED[name] for name in names if (value := _number(row, name, most=1e12))}
+    measured = {
+        metric: value * MEASURED[name]
+        for metric, name in zip(METRICS, MEASURED, strict=True)
+        # Tools print a TPOT of 0 for replies of one token.
+        if (name != "tpot_ms" or workload.output_tokens >= 2) and (value := _number(row, name, most=1e12))
+    }
     version, engine = deployment.engine_version, deployment.engine or row.text("engine")
     parts = (deployment.gpu.id, deployment.model.name, engine, version, deployment.dtype, f"kv-{deployment.kv_dtype}")
     layout = [f"{name}{size}" for name in ("ep", "attention_dp", "pp") if (size := getattr(deployment, name)) > 1]
@@ -215,13 +211,7 @@ def _entry(row: Row, subjects: Subjects) -> TableRow:
         line=row.line,
         cells=_cells(row),
         series=row.text("series") or "_".join(filter(None, (*parts, f"tp{deployment.tp}", *layout))),
-        observation=Observation(
-            deployment=deployment,
-            workload=workload,
-            ttft_s=values.get("ttft_ms"),
-            tpot_s=values.get("tpot_ms"),
-            output_tok_s=values.get("output_tok_s"),
-        ),
+        observation=Observation(deployment=deployment, workload=workload, **measured),
         valid=_cell(row, "valid", truth) is not False,
         simulated=_cell(row, "simulated", truth) is True,
         other_engine=None if deployment.engine else engine,
