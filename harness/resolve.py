@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -117,15 +116,16 @@ def declared_facts(options: DeploymentFlags, resolved: Facts | None = None, *, n
     """
     resolved = resolved or Facts()
     facts = Facts.declared(**merge_sizes({name: getattr(options, name) for name in DeploymentFlags.flags}, flag_of))
-    look_ups: dict[str, tuple[str | None, Callable[[str], Facts]]] = {
-        "gpu": (options.gpu, lambda text: Facts.declared(gpu=resolve_gpu(text))),
-        "model": (options.model, lambda text: model_facts(text, download=not names_suffice)),
-    }
-    for name, (text, look_up) in look_ups.items():
+    for name, text in (("gpu", options.gpu), ("model", options.model)):
+        if text is None or name in resolved:
+            continue
         try:
-            facts |= Facts() if text is None or name in resolved else look_up(text)
+            if name == "gpu":
+                facts |= Facts.declared(gpu=resolve_gpu(text))
+            else:
+                facts |= model_facts(text, download=not names_suffice)
         except InputError:
-            if not names_suffice or str(text).lower().endswith(".json"):
+            if not names_suffice or text.lower().endswith(".json"):
                 raise
     return facts | resolved
 

@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
+from roofcal.calibration.decide.layouts import LayoutSizes
 from roofcal.calibration.decide.verdict import CheckOutput, Claim
 from roofcal.calibration.model.ceiling import IMPLAUSIBLE_SHARE, Ceiling, Setting, Verdict, ceiling, missing, verdict
 from roofcal.calibration.model.memory import check_layout
@@ -10,38 +12,18 @@ from roofcal.calibration.model.notices import hardware_notices
 from roofcal.calibration.model.scenario import Scenario
 from roofcal.calibration.specs.deployment import Gpu, ModelShape
 from roofcal.calibration.specs.facts import Facts
-from roofcal.calibration.specs.pools import PREFILL_SIZES, WORKERS
 from roofcal.results.text import figure, gigabytes
 
-# Drafters seldom get more tokens a step accepted.
+# Drafters seldom get more tokens per step accepted.
 _USUAL_SPECULATION = 5
 _NOTABLE = 1.2  # times the prediction; any less is within its error
 
 
-def claim_of(
-    tok_s: float,
-    facts: Facts,
-    *,
-    concurrency: float | None,
-    prompt_tokens: float | None,
-    output_tokens: float | None,
-    speculative: float | None,
-    cached_share: float = 0.0,
-) -> Claim:
-    return Claim(
-        tok_s=tok_s,
-        gpu=facts.gpu.id if facts.gpu else None,
-        model=facts.shape.name if facts.shape else None,
-        dtype=facts["dtype"],
-        kv_dtype=facts["kv_dtype"],
-        **{name: facts[name] or 1 for name in ("tp", "replicas", "ep", "attention_dp", "pp")},
-        **{name: facts[name] for name in (*WORKERS, *PREFILL_SIZES)},
-        concurrency=concurrency,
-        prompt_tokens=prompt_tokens,
-        output_tokens=output_tokens,
-        speculative=speculative,
-        cached_share=cached_share,
-    )
+def claim_of(facts: Facts, **figure_and_load: Any) -> Claim:
+    """Build a claim from what is known of its deployment, and the other fields of Claim."""
+    names = {name: facts.shown(name) for name in ("gpu", "model", "dtype", "kv_dtype")}
+    sizes = {name: facts[name] for name in ("tp", "replicas", *LayoutSizes.__struct_fields__) if name in facts}
+    return Claim(**{"tp": 1, "replicas": 1} | sizes | names | figure_and_load)
 
 
 def setting_of(claim: Claim, gpu: Gpu, model: ModelShape, *, any_concurrency: bool = False) -> Setting:
@@ -132,14 +114,15 @@ def _assumptions(setting: Setting, limit: Ceiling) -> Iterator[str]:
 
 
 def _explanations(tok_s: float, setting: Setting, limit: Ceiling) -> Iterator[str]:
-    """The usual ways in which a figure comes to be higher than its conditions allow."""
+    """Suggest why a figure is higher than its conditions allow."""
     if not limit.tok_s:
         needed = math.ceil((limit.weight_bytes + limit.sequence_bytes) / setting.gpu.memory_bytes)
         yield f"It takes at least {needed} of these GPUs (--tp), or a lower precision."
         return
     steps = setting.tokens_per_step * tok_s / limit.bandwidth_tok_s
     if 1 < steps <= _USUAL_SPECULATION and setting.tokens_per_step == 1 and tok_s < limit.compute_tok_s:
-        yield f"It may use speculative decoding, with over {math.floor(steps * 10) / 10} tokens a step (--speculative)."
+        needed_tokens = math.floor(steps * 10) / 10
+        yield f"It may use speculative decoding, with over {needed_tokens} tokens per step (--speculative)."
     reachable_tok_s = IMPLAUSIBLE_SHARE * limit.tok_s
     if setting.prompt_tokens and setting.output_tokens:
         output_tok_s = tok_s * setting.output_tokens / (setting.prompt_tokens + setting.output_tokens)

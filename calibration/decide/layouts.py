@@ -1,7 +1,9 @@
-"""The ways of splitting a model among GPUs that a plan searches."""
+"""How a model is split among GPUs: the sizes that an answer shows, and those that a plan searches."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
+
+from msgspec import Struct, structs
 
 from roofcal.calibration.model import counts
 from roofcal.calibration.model.network import nvlink_gpus
@@ -16,6 +18,23 @@ _MOST_GPUS = 64
 # Stages and further nodes cost latency and buy memory, so they are tried only while the weights would take over
 # this share of the memory of half as many GPUs.
 _CROWDED = 0.25
+
+
+class LayoutSizes(Struct, frozen=True, kw_only=True):
+    """The sizes beside `tp` and `replicas`. With separate pools, `tp`, `ep` and `attention_dp` are for decode."""
+
+    ep: int = 1
+    attention_dp: int = 1
+    pp: int = 1
+    prefill_workers: int | None = None
+    decode_workers: int | None = None
+    prefill_tp: int | None = None
+    prefill_ep: int | None = None
+    prefill_attention_dp: int | None = None
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {name: value for name, value in structs.asdict(self).items() if isinstance(value, int)}
 
 
 def worker_sizes(base: Deployment, fixed: Mapping[str, Sequence[int]]) -> Iterator[dict[str, int]]:

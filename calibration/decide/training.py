@@ -31,7 +31,7 @@ class Training(Struct, frozen=True, kw_only=True):
     usd: float | None
 
 
-def token_flops(shape: ModelShape, sequence_tokens: int | None) -> float:
+def _token_flops(shape: ModelShape, sequence_tokens: int | None) -> float:
     """6N, or with a sequence length the layers, the output head and causal attention."""
     if sequence_tokens is None:
         return 6 * counts.active_params(shape)
@@ -44,12 +44,12 @@ def train(
     *,
     mfu: float,
     gpus: int,
-    goodput: float = 1.0,
-    sequence_tokens: int | None = None,
-    tokens: int | None = None,
-    price: float | None = None,
+    goodput: float,
+    sequence_tokens: int | None,
+    tokens: int | None,
+    price: float | None,
 ) -> Training:
-    flops = token_flops(deployment.model, sequence_tokens)
+    flops = _token_flops(deployment.model, sequence_tokens)
     per_gpu = peak_flops_per_s(deployment.gpu, deployment.dtype) * mfu / flops
     gpu_hours = None if tokens is None else tokens / (per_gpu * goodput) / 3600
     state_bytes = _STATE_BYTES_PER_PARAM * counts.params(deployment.model)

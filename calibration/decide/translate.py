@@ -3,19 +3,19 @@
 Each discount is a ratio of two predictions, so the model's error largely cancels and the result sets the level.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from msgspec import Struct, structs
 
+from roofcal.calibration.decide.layouts import TP_SIZES
+from roofcal.calibration.factors.choice import FactorSource
 from roofcal.calibration.model.memory import splits
 from roofcal.calibration.model.objectives import highest_rate
 from roofcal.calibration.model.scenario import Scenario
-from roofcal.calibration.model.step import Factors
 from roofcal.calibration.specs.deployment import Deployment
 from roofcal.results.metrics.slo import Slo
 
-_TP_SIZES = (1, 2, 4, 8)
 _UNCAPPED_BATCH = 100_000
 
 
@@ -39,18 +39,19 @@ class Discount(Struct, frozen=True, kw_only=True):
     tp: int | None
 
 
-def best_throughput(benchmark: Benchmark, factors_for: Callable[[Deployment], Factors]) -> tuple[float, int | None]:
-    """Output tokens a second, and the TP size that gives them."""
+def best_throughput(benchmark: Benchmark, source: FactorSource) -> tuple[float, int | None]:
+    """Find the highest output tok/s within the SLO, and the TP size that gives it."""
     given = benchmark.deployment
     gpus = given.gpus
     best: tuple[float, int | None] = (0.0, None)
-    for tp in sorted({*_TP_SIZES, given.tp}):
+    for tp in sorted({*TP_SIZES, given.tp}):
         if tp > gpus or not splits(given.model, tp):
             continue
         deployment = structs.replace(
             given, tp=tp, ep=1, attention_dp=1, pp=1, replicas=gpus // tp, max_batch=_UNCAPPED_BATCH
         )
-        scenario = Scenario(deployment, factors_for(deployment), benchmark.prompt_tokens, benchmark.output_tokens)
+        factors = source.choose(deployment).factors
+        scenario = Scenario(deployment, factors, benchmark.prompt_tokens, benchmark.output_tokens)
         rate = highest_rate(scenario, benchmark.slo) if scenario.max_batch else None
         if rate and rate * benchmark.output_tokens > best[0]:
             best = (rate * benchmark.output_tokens, tp)
@@ -58,18 +59,15 @@ def best_throughput(benchmark: Benchmark, factors_for: Callable[[Deployment], Fa
 
 
 def discounts(
-    tok_s: float,
-    published: Benchmark,
-    changes: Iterable[tuple[str, str, Benchmark]],
-    factors_for: Callable[[Deployment], Factors],
+    tok_s: float, published: Benchmark, changes: Iterable[tuple[str, str, Benchmark]], source: FactorSource
 ) -> list[Discount]:
     """Each change is a name, a description and the benchmark after it. The list ends where nothing is left."""
-    before, _ = best_throughput(published, factors_for)
+    before, _ = best_throughput(published, source)
     steps = []
     for change, to, benchmark in changes:
         if not before:
             break
-        after, tp = best_throughput(benchmark, factors_for)
+        after, tp = best_throughput(benchmark, source)
         tok_s *= after / before
         steps.append(Discount(change=change, to=to, factor=after / before, output_tok_s=tok_s, tp=tp))
         before = after

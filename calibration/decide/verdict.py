@@ -2,8 +2,9 @@
 
 from typing import Literal
 
-from msgspec import Struct, structs
+from msgspec import Struct
 
+from roofcal.calibration.decide.layouts import LayoutSizes
 from roofcal.calibration.decide.translate import Discount
 from roofcal.calibration.factors.choice import FactorsUsed
 from roofcal.calibration.model.ceiling import Ceiling, Verdict
@@ -12,7 +13,7 @@ from roofcal.results.schema.conditions import total_gpus
 from roofcal.results.schema.findings import Notice
 
 
-class Claim(Struct, frozen=True, kw_only=True):
+class Claim(LayoutSizes, frozen=True):
     """A figure with its conditions. Null is one that it leaves out."""
 
     tok_s: float
@@ -26,19 +27,7 @@ class Claim(Struct, frozen=True, kw_only=True):
     prompt_tokens: float | None
     output_tokens: float | None
     speculative: float | None
-    ep: int = 1
-    attention_dp: int = 1
-    pp: int = 1
     cached_share: float = 0.0  # of the prompt tokens, a fixed prefix included
-    prefill_workers: int | None = None  # with separate pools, where `tp` and the like are a decode worker's
-    decode_workers: int | None = None
-    prefill_tp: int | None = None
-    prefill_ep: int | None = None
-    prefill_attention_dp: int | None = None
-
-    @property
-    def sizes(self) -> dict[str, int]:
-        return {name: value for name, value in structs.asdict(self).items() if isinstance(value, int)}
 
     @property
     def gpus(self) -> int:

@@ -1,4 +1,4 @@
-"""Where a curve changes its ceiling, and which changes to a deployment are worth weighing."""
+"""Which limit binds at each concurrency, and the changes to a deployment that `predict` compares."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -62,34 +62,36 @@ def better_factors(scenario: Scenario) -> Iterator[tuple[str, Scenario]]:
         yield "fixed_costs", scenario.scaled(fixed_costs, 1 - IMPROVEMENT)
 
 
+def doubling_batches(most: int) -> list[int]:
+    """List the powers of two well below `most`, and then `most`."""
+    return [*(2**power for power in range(most.bit_length()) if 2**power < 0.8 * most), most]
+
+
 def upgrades(scenario: Scenario) -> Iterator[tuple[str, Deployment]]:
     """8-bit weights, an 8-bit cache and the next GPU, where they are a change; more GPUs where nothing fits."""
     deployment = scenario.deployment
     eight_bits = "fp8" if supports(deployment.gpu, "fp8") else "int8"
-    changes: dict[str, dict[str, object]] = {}
     if bytes_per_weight(deployment.dtype) > 1:
-        changes["dtype"] = {"dtype": eight_bits}
+        yield "dtype", _changed(scenario, dtype=eight_bits)
     if bytes_per_weight(deployment.kv_dtype) > 1:
-        changes["kv_dtype"] = {"kv_dtype": "fp8"}
+        yield "kv_dtype", _changed(scenario, kv_dtype="fp8")
     newer = GPUS.get(_NEXT_GPU.get(deployment.gpu.id, ""))
     if newer and supports(newer, deployment.dtype):
-        changes["gpu"] = {"gpu": newer}
-    if not scenario.max_batch and (tp := smallest_tp(scenario)):
-        changes["tp"] = {"tp": tp}
-    for name, change in changes.items():
-        yield name, _changed(scenario, change)
+        yield "gpu", _changed(scenario, gpu=newer)
+    if not scenario.max_batch and (larger := _smallest_that_fits(scenario)):
+        yield "tp", larger
 
 
-def smallest_tp(scenario: Scenario) -> int | None:
-    """The fewest GPUs that hold the model and one request."""
+def _smallest_that_fits(scenario: Scenario) -> Deployment | None:
+    """Find the smallest TP size that holds the model and one request."""
     given = scenario.deployment
     whole = (tp for tp in _TP_SIZES if not tp % given.ep and not tp % given.attention_dp)
-    sizes = (tp for tp in whole if splits(given.model, tp // given.attention_dp))
-    return next((tp for tp in sizes if replace(scenario, deployment=_changed(scenario, {"tp": tp})).max_batch), None)
+    options = (_changed(scenario, tp=tp) for tp in whole if splits(given.model, tp // given.attention_dp))
+    return next((one for one in options if replace(scenario, deployment=one).max_batch), None)
 
 
-def _changed(scenario: Scenario, change: dict[str, object]) -> Deployment:
-    """A cache whose size was given grows by the memory that the change frees."""
+def _changed(scenario: Scenario, **change: object) -> Deployment:
+    """Change the deployment. A KV cache whose size was given grows by the memory that the change frees."""
     given = scenario.deployment
     if given.kv_tokens is None:
         return structs.replace(given, **change)

@@ -6,14 +6,8 @@ from typing import Literal
 
 from msgspec import Struct, structs
 
-from roofcal.calibration.factors.builtin import ModelError, builtin_estimates, builtins, extrapolation
-from roofcal.calibration.factors.recorded import (
-    Calibrated,
-    as_calibrated,
-    closest,
-    differences,
-    record_notices,
-)
+from roofcal.calibration.factors.builtin import Z_95, ModelError, builtin_estimates, builtins, extrapolation
+from roofcal.calibration.factors.recorded import Calibrated, as_calibrated, closest, differences, record_notices
 from roofcal.calibration.model import first_order
 from roofcal.calibration.model.memory import check_deployment
 from roofcal.calibration.model.step import FACTOR_NAMES, Factors, central, draws
@@ -24,8 +18,7 @@ from roofcal.results.schema.factors import EFFICIENCIES, FACTORS, EngineFactors
 from roofcal.results.schema.findings import Estimate, Notice, exact
 from roofcal.results.schema.record import Record
 
-MOST_DRAWS = 64
-_Z_95 = 1.96
+_MOST_DRAWS = 64
 _SHARES = (*EFFICIENCIES, "attention_mfu")
 
 
@@ -65,7 +58,7 @@ class FactorSource:
         return notices
 
     def deployment(self, asked: Facts) -> Deployment:
-        """One that an engine could start with. Whether it fits in memory is another question."""
+        """Build the deployment, filled in from the record. An engine could start it, though it may not fit."""
         deployment = (as_calibrated(asked, self.record, self.calibrated) if self.record else asked).deployment()
         check_deployment(deployment)
         return deployment
@@ -104,8 +97,8 @@ class FactorSource:
             if deployment.draft_method and not match.on["draft_method"]:
                 factors, spread = _with_builtin_draft(factors, spread, deployment)
         if match.on["gpu"] != deployment.gpu.id:
-            factors, *spread = map(_within_peaks, [factors, *spread[:MOST_DRAWS]])
-        return self._choice(factors, spread[:MOST_DRAWS], used)
+            factors, *spread = map(_within_peaks, [factors, *spread])
+        return self._choice(factors, spread[:_MOST_DRAWS], used)
 
     def _choice(self, factors: Factors, spread: list[Factors], used: FactorsUsed) -> Choice:
         changes = dict(self.overrides)
@@ -125,28 +118,26 @@ def _with_builtin_draft(
     factors: Factors, spread: list[Factors], deployment: Deployment
 ) -> tuple[Factors, list[Factors]]:
     """Fill in the factors of speculation, which a calibration without it cannot show, with their uncertainty."""
-    builtin, names = (
-        builtin_estimates(deployment),
-        [name for name, factor in FACTORS.items() if factor.needs == "draft"],
-    )
+    builtin = builtin_estimates(deployment)
+    names = [name for name, factor in FACTORS.items() if factor.needs == "draft"]
     pairs = zip([factors, *spread], [central(builtin), *_independent_draws(builtin)], strict=False)
     factors, *spread = (structs.replace(own, **{name: getattr(it, name) for name in names}) for own, it in pairs)
     return factors, spread
 
 
 def _within_peaks(factors: Factors) -> Factors:
-    """A share above 1 says that the measured device's peak was too low, and nothing about another GPU."""
+    """Cap the efficiencies at 1. More says that the measured device's peak was too low, not another GPU's."""
     return structs.replace(factors, **{name: min(1.0, getattr(factors, name)) for name in _SHARES})
 
 
 def _plain_ratios(fitted: EngineFactors | KernelFactors) -> Factors:
-    """The first order has no fixed costs, so it takes the ratios that still hold them."""
+    """Take the plain MBU and MFU, which include the overheads that the first-order model lacks."""
     efficiency = fitted.plain_mbu or fitted.bandwidth_efficiency.value
     return Factors(bandwidth_efficiency=efficiency, kv_efficiency=efficiency, mfu=fitted.plain_mfu or fitted.mfu.value)
 
 
 def _over_builtin(kernel: KernelFactors, deployment: Deployment) -> tuple[Factors, list[Factors]]:
-    """Kernels tell nothing of an engine's fixed costs, so those stay as uncertain as the built-in ones."""
+    """Put measured kernel efficiencies over the built-in factors, whose overheads keep their uncertainty."""
     kv_efficiency = None if kernel.attention_is_slow else kernel.kv_efficiency  # an engine has a better kernel
     fitted = structs.replace(
         builtin_estimates(deployment),
@@ -163,7 +154,7 @@ def _over_builtin(kernel: KernelFactors, deployment: Deployment) -> tuple[Factor
 
 def _draw(estimate: Estimate, rng: random.Random) -> float:
     """Draw from an interval: each side of its value is normal, and ends at its bound."""
-    share = max(-1.0, min(1.0, rng.gauss(0, 1 / _Z_95)))
+    share = max(-1.0, min(1.0, rng.gauss(0, 1 / Z_95)))
     drawn = estimate.value + abs(share) * ((estimate.high if share > 0 else estimate.low) - estimate.value)
     return float(drawn if drawn > 0 else estimate.value)
 
@@ -174,4 +165,4 @@ def _independent_draws(fitted: EngineFactors) -> list[Factors]:
     if all(estimate.low == estimate.high for estimate in estimates.values()):
         return []
     rng = random.Random(0)
-    return [Factors(**{name: _draw(it, rng) for name, it in estimates.items()}) for _ in range(MOST_DRAWS)]
+    return [Factors(**{name: _draw(it, rng) for name, it in estimates.items()}) for _ in range(_MOST_DRAWS)]

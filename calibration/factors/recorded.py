@@ -1,4 +1,4 @@
-"""What a record was calibrated on, and how far a question strays from that."""
+"""What a record was calibrated on, and how a deployment differs from that."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -29,6 +29,8 @@ CARD = "card"  # among the options of a calibration: the data sheet of a GPU tha
 # What factors depend on, in the order in which a difference matters.
 _LAYOUT = ("tp", "pp", "attention_dp", "ep")
 _MATCHED = ("gpu", "model", "engine", "dtype", *_LAYOUT, "kv_dtype")
+_LABELS = {"dtype": "{} weights", "kv_dtype": "{} KV cache"}
+_LABELS |= {"tp": "TP {}", "ep": "EP {}", "attention_dp": "attention DP {}", "pp": "PP {}"}
 _UNSPLIT = Facts.declared(**dict.fromkeys(_LAYOUT, 1))  # what a record or a question means by naming no layout
 
 
@@ -77,12 +79,12 @@ def calibrations(record: Record, series: str | None) -> list[Calibrated]:
 
 
 def _engine_factors(record: Record) -> EngineFactors | None:
-    """A watch keeps a whole set for predictions, even where its traffic measured only some of them."""
+    """Find a record's engine factors. A watch has a whole set, even where its traffic measured only some."""
     return record.watch.model if record.watch else record.factors.engine
 
 
 def _measured_on(record: Record) -> Facts:
-    """A server that did not tell its TP size or KV precision was fitted with the defaults."""
+    """Read the deployment that was measured. An unknown TP size or KV precision was fitted at its default."""
     facts = Facts.recorded(record.id, {name: condition.value for name, condition in record.conditions.items()})
     if not _engine_factors(record):
         facts = facts.without("engine", "engine_version", *SETTINGS)
@@ -131,16 +133,16 @@ def closest(calibrated: Sequence[Calibrated], asked: Facts) -> Calibrated:
     return min(calibrated, key=distance)
 
 
+def setting_label(name: str, value: object) -> str:
+    """Write one field of a deployment in words, such as `fp8 weights` or `TP 2`."""
+    return _LABELS.get(name, "{}").format(value)
+
+
 def differences(match: Calibrated, asked: Facts) -> str | None:
-    """Why the factors are an extrapolation, if they are."""
+    """Say why the factors are an extrapolation, or return None if they are not."""
     unlike = match.on.unlike(asked, _MATCHED)
-    labels = {"tp": "TP {}", "dtype": "{} weights", "kv_dtype": "{} KV cache"}
-    labels |= {"ep": "EP {}", "attention_dp": "attention DP {}", "pp": "PP {}"}
-
-    def named(side: Facts) -> str:
-        return ", ".join(labels.get(name, "{}").format(side.shown(name)) for name in unlike)
-
-    return f"calibrated on {named(match.on)} and extrapolated to {named(asked)}" if unlike else None
+    old, new = (", ".join(setting_label(name, facts.shown(name)) for name in unlike) for facts in (match.on, asked))
+    return f"calibrated on {old} and extrapolated to {new}" if unlike else None
 
 
 def from_record(asked: Facts, record: Record, calibrated: Sequence[Calibrated], names: Sequence[str]) -> Facts:
@@ -182,15 +184,15 @@ def with_settings(asked: Facts, calibrated: Sequence[Calibrated]) -> Facts:
 
 
 def recorded_model(record: Record, match: Calibrated) -> ModelShape:
-    told = {f"model.{name}": declared(value) for name, value in match.shape.items()}
-    shape = shape_from_conditions(told or record.conditions) or find_preset(match.on["model"] or "")
+    of_series = {f"model.{name}": declared(value) for name, value in match.shape.items()}
+    shape = shape_from_conditions(of_series or record.conditions) or find_preset(match.on["model"] or "")
     if shape is None:
         raise InputError(f"record {record.id} lacks the shape of {match.on['model'] or 'its model'}. Add --model.")
     return shape
 
 
 def recorded_gpu(record: Record, name: str | None) -> Gpu:
-    """A user's own GPU is kept in the record, and a device without a data sheet has its measured ceilings."""
+    """Find a record's GPU: the user's own data sheet, one of the table, or else the device's measured ceilings."""
     with suppress(msgspec.ValidationError):
         return msgspec.convert(record.options.get(CARD), Gpu)
     if name in GPUS:

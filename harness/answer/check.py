@@ -23,7 +23,7 @@ _CONDITIONS = ("gpu", "model", "dtype", "concurrency", "prompt_tokens", "output_
 
 
 def run_check(options: CheckOptions) -> CheckOutput:
-    """Every verdict is an answer. Only unusable input raises InputError."""
+    """Judge a quoted figure or an MLPerf result. Only bad input raises InputError, whatever the verdict."""
     if bool(options.tok_s) == bool(options.mlperf):
         raise InputError("check takes one figure. Give it with --tok-s, or give an MLPerf summary with --mlperf.")
     leaderboard = options.first_given(["mlperf_benchmark", "mlperf_scenario", "mlperf_slo", "mlperf_output_tokens"])
@@ -64,8 +64,8 @@ def _check_claim(options: CheckOptions, tok_s: float, asked: Facts, source: Fact
         raise InputError("--prefix-tokens is a part of the prompt. Give the whole with --prompt-tokens.")
     check_prefix(prefix, options.prompt_tokens or 1)
     claim = claim_of(
-        tok_s,
         asked,
+        tok_s=tok_s,
         concurrency=next(iter(options.concurrency), None),
         prompt_tokens=options.prompt_tokens,
         output_tokens=options.output_tokens,
@@ -86,10 +86,8 @@ def _check_claim(options: CheckOptions, tok_s: float, asked: Facts, source: Fact
         answer.factors = source.choose(scenario.deployment).used
         if error := answer.factors.error:
             expected = error.output_tok_s.about(answer.expected_tok_s)
-            answer.expected_range_tok_s = (
-                expected.low,
-                min(expected.high, max(expected.value, answer.ceiling_tok_s or 0)),
-            )
+            ceiling_tok_s = max(expected.value, answer.ceiling_tok_s or 0)
+            answer.expected_range_tok_s = expected.low, min(expected.high, ceiling_tok_s)
         if answer.verdict == "plausible":
             answer.explanations += above_prediction(claim, scenario, answer.expected_tok_s)
     return answer
@@ -107,7 +105,7 @@ def _tokens_per_step(options: CheckOptions, asked: Facts) -> float | None:
 
 
 def _typical_tok_s(scenario: Scenario, setting: Setting) -> float:
-    """The prediction of the built-in factors, as the user's own must not change a verdict.
+    """Predict with the built-in factors, since the user's own must not change a verdict.
 
     For a mixture of experts it is the top of that prediction's interval, since routing can be uneven.
     """

@@ -11,8 +11,7 @@ from roofcal.calibration.decide.verdict import CheckOutput, Claim, Translation
 from roofcal.calibration.factors.choice import FactorSource
 from roofcal.calibration.model.ceiling import Setting
 from roofcal.calibration.model.memory import check_deployment
-from roofcal.calibration.model.step import Factors
-from roofcal.calibration.specs.deployment import Deployment, Gpu, ModelShape
+from roofcal.calibration.specs.deployment import Gpu, ModelShape
 from roofcal.calibration.specs.dtypes import default_kv_dtype, supports
 from roofcal.calibration.specs.facts import Facts
 from roofcal.calibration.specs.models import PRESETS
@@ -25,7 +24,7 @@ from roofcal.results.schema.findings import Notice
 
 
 def check_mlperf(options: CheckOptions, asked: Facts, source: FactorSource) -> CheckOutput:
-    """`--gpu`, `--tp` and `--replicas` are the system that ran. The other conditions are the user's."""
+    """Judge a result that ran on `--gpu`, `--tp` and `--replicas`, and translate it to the other flags."""
     if options.concurrency or options.first_order:
         flag = "--first-order" if options.first_order else "--concurrency"
         raise InputError(f"{flag} does not apply to --mlperf, which finds the highest load within --slo. Leave it out.")
@@ -41,8 +40,8 @@ def check_mlperf(options: CheckOptions, asked: Facts, source: FactorSource) -> C
     dtype = options.mlperf_dtype or (_usual_dtype(gpu) if gpu else None)
     ran = asked.without("dtype", "kv_dtype") | Facts.declared(model=model, dtype=dtype)
     claim = claim_of(
-        summary.output_tok_s,
         ran,
+        tok_s=summary.output_tok_s,
         concurrency=None,
         prompt_tokens=options.mlperf_prompt_tokens or usual_prompt,
         output_tokens=round(summary.output_tok_s / summary.req_s),
@@ -109,7 +108,7 @@ def _leaderboard(options: CheckOptions) -> tuple[Summary, Task, list[str]]:
 
 
 def _usual_dtype(gpu: Gpu) -> str:
-    """Submitters quantise as far as the GPU has units for."""
+    """Pick the GPU's lowest precision, as submitters do."""
     return next((dtype for dtype in ("nvfp4", "fp8", "bf16") if supports(gpu, dtype)), "fp16")
 
 
@@ -171,16 +170,13 @@ def _translate(
     changes: list[tuple[str, str, Benchmark]],
     source: FactorSource,
 ) -> None:
-    def factors_for(deployment: Deployment) -> Factors:
-        return source.choose(deployment).factors
-
-    result.discounts = discounts(answer.claim.tok_s, published, changes, factors_for)
+    result.discounts = discounts(answer.claim.tok_s, published, changes, source)
     if changes and not result.discounts:
         message = "The model finds no way to meet this result's own conditions, and so cannot translate it."
         answer.warnings.append(Notice("mlperf_untranslated", f"{message} Check --gpu, --tp and --mlperf-dtype."))
         return
     result.output_tok_s = result.discounts[-1].output_tok_s if changes else answer.claim.tok_s
     final = changes[-1][2] if changes else published
-    tok_s, tp = best_throughput(final, factors_for)
+    tok_s, tp = best_throughput(final, source)
     answer.expected_tok_s = tok_s or None
     answer.factors = source.choose(structs.replace(final.deployment, tp=tp or 1)).used

@@ -5,13 +5,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from roofcal.calibration.decide.fleet import Fleet, Layout
-from roofcal.calibration.factors.choice import FactorsUsed
-from roofcal.calibration.model.scenario import Scenario
+from roofcal.calibration.decide.what_if import doubling_batches
+from roofcal.harness.answer.phrases import HOURS_A_MONTH, factor_notes
 from roofcal.harness.answer.plan_output import PlannedFleet, PlanOutput
 from roofcal.harness.answer.predict import run_predict
 from roofcal.harness.answer.predict_output import PredictedRow, PredictOutput
 from roofcal.harness.answer.prices import SAMPLE_PRICES, SAMPLE_PRICES_NOTED
-from roofcal.harness.answer.question import HOURS_A_MONTH, Setup, setup_of, source_name
+from roofcal.harness.answer.question import Setup, setup_of
 from roofcal.harness.flags.answer import PredictOptions
 from roofcal.results.errors import InputError
 from roofcal.results.figures import Shown
@@ -38,23 +38,12 @@ def _named(setup: Setup) -> str:
     return f"{setup.hardware} in {setup.dtype}" + f", {setup.kv_dtype} KV cache" * (setup.kv_dtype != setup.dtype)
 
 
-def _basis(used: FactorsUsed) -> Iterator[str]:
-    yield f"Predicted{' to first order' * used.first_order} with {source_name(used)}."
-    if error := used.error:
-        ratios = f"{error.output_tok_s.low:.2g} to {error.output_tok_s.high:.2g}"
-        yield f"Uncalibrated: in 95% of published runs, measured throughput is {ratios} times the prediction."
-    if used.extrapolation:
-        yield f"An extrapolation: {used.extrapolation.rstrip('.')}."
-
-
 def _price_note(gpu: str, usd: float, sample: bool) -> str:
     whose = f"a sample price of {SAMPLE_PRICES_NOTED}" if sample else "your price"
     return f"{gpu} costs {dollars(usd)} per GPU-hour: {whose}."
 
 
 def write_prediction(path: Path, options: PredictOptions, answer: PredictOutput) -> None:
-    if options.training:
-        raise InputError("--report charts serving, and does nothing with --training. Leave one of them out.")
     setup, lengths = answer.deployment, token_lengths(answer.prompt_tokens, answer.output_tokens)
     whole = options.changed(rate=None, concurrency=None)
     choices, notes = _across_gpus(whole, setup.gpu)
@@ -63,7 +52,7 @@ def write_prediction(path: Path, options: PredictOptions, answer: PredictOutput)
         subject=f"{setup.model} on {_named(setup)}, {lengths}",
         headline=Headline("bad", "The model does not fit", "These GPUs cannot hold the weights and one request."),
         choices=choices,
-        notes=[*_basis(answer.factors), *notes],
+        notes=[*factor_notes(answer.factors), *notes],
         warnings=answer.warnings,
     )
     if answer.fits:
@@ -75,41 +64,30 @@ def write_prediction(path: Path, options: PredictOptions, answer: PredictOutput)
 def _with_figures(page: Decision, answer: PredictOutput, curve: Sequence[PredictedRow]) -> Decision:
     """Describe the busiest load asked for. The winner is the cheapest choice that is as fast for each user."""
     row = max(answer.rows, key=lambda it: (not it.saturated, it.concurrency))
-    own = (
-        [CostPoint(answer.deployment.gpu, "this deployment", row.user_tok_s, row.usd_per_mtok)]
-        if row.usd_per_mtok
-        else []
-    )
+    gpu, usd = answer.deployment.gpu, row.usd_per_mtok
+    own = [CostPoint(gpu, "this deployment", row.user_tok_s, usd)] if usd else []
     as_fast = (it for it in (*own, *page.choices) if it.user_tok_s >= 0.999 * row.user_tok_s)
     winner = min(as_fast, key=lambda it: it.usd_per_mtok, default=None)
     load = f"{row.rate:g} req/s" if row.rate else f"concurrency {row.concurrency:,.0f}"
     detail = "The server is saturated at this load. " * row.saturated
     if winner:
-        cost = f"{dollars(winner.usd_per_mtok)} per M output tokens"
-        detail += (
-            f"The cheapest point charted with {figure(row.user_tok_s)} tok/s/user or more is {winner.name}: {cost}."
-        )
+        detail += f"The cheapest point charted with {figure(row.user_tok_s)} tok/s/user or more is {winner.name}: "
+        detail += f"{dollars(winner.usd_per_mtok)} per M output tokens."
     tiles = [
         Shown("Speed per user", figure(row.user_tok_s), "tok/s/user", f"at {load}"),
         Shown("Mean TTFT", figure(row.ttft_ms), "ms", f"at {load}"),
         Shown("Peak throughput", figure(answer.peak_tok_s), "output tok/s", f"max batch {answer.max_batch:,}"),
     ]
-    if row.usd_per_mtok:
-        tiles.append(Shown("Cost", dollars(row.usd_per_mtok), "per M output tokens", f"at {load}"))
+    if usd:
+        tiles.append(Shown("Cost", dollars(usd), "per M output tokens", f"at {load}"))
     table = [["Concurrency", "req/s", "Output tok/s", "tok/s/user", "TTFT, ms", "TPOT, ms", "$/M out", "Bound"]]
     for it in answer.rows:
         values = (it.req_s, it.output_tok_s, it.user_tok_s, it.ttft_ms, it.tpot_ms, it.usd_per_mtok)
         table.append([f"{it.concurrency:,.0f}", *map(figure, values), it.bound])
-    return replace(
-        page,
-        headline=Headline(
-            "warn" if row.saturated else "plain", f"{figure(row.output_tok_s)} output tok/s at {load}", detail
-        ),
-        tiles=tiles,
-        loads=[Load(it.concurrency, it.output_tok_s, it.ttft_ms, it.tpot_ms, it.bound) for it in curve],
-        winner=winner,
-        table=table,
-    )
+    title = f"{figure(row.output_tok_s)} output tok/s at {load}"
+    headline = Headline("warn" if row.saturated else "plain", title, detail)
+    loads = [Load(it.concurrency, it.output_tok_s, it.ttft_ms, it.tpot_ms, it.bound) for it in curve]
+    return replace(page, headline=headline, tiles=tiles, loads=loads, winner=winner, table=table)
 
 
 def _across_gpus(options: PredictOptions, own: str) -> tuple[list[CostPoint], list[str]]:
@@ -144,15 +122,10 @@ def _across_gpus(options: PredictOptions, own: str) -> tuple[list[CostPoint], li
     return choices, notes
 
 
-def _concurrencies(scenario: Scenario) -> list[int]:
-    most = scenario.max_concurrency
-    return [*(2**power for power in range(most.bit_length()) if 2**power < 0.8 * most), most]
-
-
 def _layout_choices(layout: Layout, utilization: float) -> Iterator[CostPoint]:
     scenario, deployment = layout.replica, layout.deployment
     name, usd_per_hour = _named(setup_of(deployment)), layout.price * deployment.gpus
-    for clients in _concurrencies(scenario):
+    for clients in doubling_batches(scenario.max_concurrency):
         if (point := scenario.at(concurrency=clients)).tpot_s:
             cost = usd_per_mtok(usd_per_hour, point.output_tok_s, utilization)
             yield CostPoint(deployment.gpu.id, f"{name}, concurrency {clients:,}", 1 / point.tpot_s, cost)
@@ -169,7 +142,7 @@ def write_plan(path: Path, answer: PlanOutput, layouts: Sequence[Layout], best: 
         subject=f"{answer.model} at {target}" + f", SLO {answer.slo}" * bool(answer.slo),
         headline=Headline("bad", "No layout meets the target", "Relax the SLO, or widen --gpu, --dtype or --tp."),
         choices=[choice for layout in layouts for choice in _layout_choices(layout, answer.utilization)],
-        notes=[*_basis(answer.factors), curves, *prices],
+        notes=[*factor_notes(answer.factors), curves, *prices],
         warnings=answer.warnings,
     )
     _write(path, _with_winner(page, answer, best) if best else page)
@@ -178,7 +151,7 @@ def write_plan(path: Path, answer: PlanOutput, layouts: Sequence[Layout], best: 
 def _with_winner(page: Decision, answer: PlanOutput, best: Fleet) -> Decision:
     plan, scenario = answer.plans[0], replace(best.layout.replica, deployment=best.deployment)
     name, tpot_ms = _named(plan.deployment), plan.tpot_ms and plan.tpot_ms.mean
-    points = [(clients, scenario.at(concurrency=clients)) for clients in _concurrencies(scenario)]
+    points = [(clients, scenario.at(concurrency=clients)) for clients in doubling_batches(scenario.max_concurrency)]
     detail = f"It meets the target in simulation, at {plan.load:.0%} of its capacity."
     detail += " Its precisions are narrower than the checkpoint's, which can cost accuracy." * bool(plan.quantized)
     if answer.pools and (pooled := answer.pools.plan):

@@ -43,7 +43,7 @@ Load = tuple[int | None, float | None]  # a concurrency or a rate
 
 
 def run_predict(options: PredictOptions) -> PredictOutput:
-    """A model that does not fit is an answer, with `fits` false. Anything unusable raises InputError."""
+    """Predict serving or training. A model that does not fit gives `fits` false; only bad input raises InputError."""
     _refuse_unused(options)
     asked, source = read_question(options)
     deployment = source.deployment(asked)
@@ -57,9 +57,8 @@ def run_predict(options: PredictOptions) -> PredictOutput:
 def _refuse_unused(options: PredictOptions) -> None:
     if options.training:
         serving = ["concurrency", "rate", "output_tokens", *SETTINGS, "kv_dtype", "engine", "engine_version"]
-        if flag := options.first_given(
-            [*serving, "cached_share", "prefix_tokens", "utilization", "bandwidth_efficiency"]
-        ):
+        serving += ["cached_share", "prefix_tokens", "utilization", "bandwidth_efficiency", "report"]
+        if flag := options.first_given(serving):
             raise InputError(f"{flag} is about serving, and does nothing with --training. Leave one of them out.")
     elif flag := options.first_given(["train_tokens", "goodput", "gpus"]):
         raise InputError(f"{flag} is about training. Add --training, or count serving GPUs with --tp and --replicas.")
@@ -115,14 +114,13 @@ def _kv_tokens(scenario: Scenario) -> int:
 
 def _default_loads(scenario: Scenario) -> list[Load]:
     """Powers of two up to the largest batch, thinned to fit a screen."""
-    most = scenario.max_batch
-    batches = [2**power for power in range(most.bit_length()) if 2**power < 0.8 * most]
+    *batches, most = what_if.doubling_batches(scenario.max_batch)
     batches = [batch for batch in batches if len(batches) < 7 or batch not in (2, 8, 32)]
     return [(batch * scenario.deployment.decoders, None) for batch in (*batches, most)]
 
 
 def _figures(point: Prediction, answer: PredictOutput) -> dict[str, float]:
-    """Those that get an interval."""
+    """List the figures that get an interval."""
     figures = {
         "req_s": point.req_s,
         "output_tok_s": point.output_tok_s,
@@ -168,9 +166,7 @@ def _row(scenario: Scenario, choice: Choice, load: Load, answer: PredictOutput) 
         bound=scenario.bound(point),
         saturated=point.saturated,
         speculation_speedup=plain.at(concurrency=clients, rate=rate).tpot_s / closed.tpot_s if plain else None,
-        intervals={
-            name: intervals[name] for name, value in figures.items() if name in intervals and math.isfinite(value)
-        },
+        intervals=intervals,
     )
 
 
@@ -188,6 +184,7 @@ def _error_intervals(
     return {
         name: Interval(value * ratios[name][0], None if may_saturate and name == "ttft_ms" else value * ratios[name][1])
         for name, value in figures.items()
+        if math.isfinite(value)
     }
 
 
@@ -198,7 +195,7 @@ def _interval(value: float, drawn: list[float]) -> Interval:
 
 
 def _add_figures(answer: PredictOutput, scenario: Scenario) -> None:
-    """What follows from the curve. Changes are weighed at its heaviest load that the server can take."""
+    """Add the figures beside the rows. What-ifs are compared at the highest load that does not saturate the server."""
     taken = [row.concurrency for row in answer.rows if not row.saturated] or [scenario.max_concurrency]
     focus = min(max(1, round(max(taken))), scenario.max_concurrency)
     capped = scenario.deployment.max_batch if scenario.first_order else limits(scenario.deployment).max_batch
@@ -262,7 +259,7 @@ def _notices(scenario: Scenario, source: FactorSource, rows: list[PredictedRow])
 
 
 def _training(options: PredictOptions, source: FactorSource, deployment: Deployment) -> PredictOutput:
-    """The built-in factors are those of serving engines, so training has a default of its own."""
+    """Predict training. It has its own default MFU, since the built-in factors are those of serving engines."""
     used = source.choose(deployment).used
     mfu = used.values["mfu"]
     if "mfu" in used.given or used.source == "builtin":

@@ -1,8 +1,9 @@
 """What `predict`, `plan` and `check` share: reading the question, and naming the deployment in the answer."""
 
-from msgspec import Struct, convert, structs
+from msgspec import convert
 
-from roofcal.calibration.factors.choice import FactorSource, FactorsUsed
+from roofcal.calibration.decide.layouts import LayoutSizes
+from roofcal.calibration.factors.choice import FactorSource
 from roofcal.calibration.factors.recorded import calibrations, recorded_gpu
 from roofcal.calibration.model.speculation import DRAFT_FIELDS
 from roofcal.calibration.specs.deployment import Deployment
@@ -14,7 +15,6 @@ from roofcal.results.labels import hardware_label
 from roofcal.results.schema.findings import Notice
 from roofcal.results.store.archive import open_record
 
-HOURS_A_MONTH = 730
 DEFAULT_PROMPT_TOKENS = 1000
 DEFAULT_OUTPUT_TOKENS = 250
 _NOT_IN_FIRST_ORDER: tuple[str, ...] = (
@@ -23,7 +23,7 @@ _NOT_IN_FIRST_ORDER: tuple[str, ...] = (
 )
 
 
-class Setup(Struct, frozen=True, kw_only=True):
+class Setup(LayoutSizes, frozen=True):
     """A deployment by name, as the JSON shows it."""
 
     gpu: str
@@ -33,19 +33,6 @@ class Setup(Struct, frozen=True, kw_only=True):
     tp: int
     replicas: int
     engine: str | None
-    ep: int = 1
-    attention_dp: int = 1
-    pp: int = 1
-    # With separate pools, `tp`, `ep` and `attention_dp` are those of a decode worker.
-    prefill_workers: int | None = None
-    decode_workers: int | None = None
-    prefill_tp: int | None = None
-    prefill_ep: int | None = None
-    prefill_attention_dp: int | None = None
-
-    @property
-    def sizes(self) -> dict[str, int]:
-        return {name: value for name, value in structs.asdict(self).items() if isinstance(value, int)}
 
     @property
     def hardware(self) -> str:
@@ -68,7 +55,7 @@ def unused_flags(question: Question) -> list[Notice]:
 
 
 def read_question(question: Question) -> tuple[Facts, FactorSource]:
-    """What the flags say of the deployment, and where its factors come from."""
+    """Read what the flags say of the deployment, and where its factors come from."""
     if question.first_order and (flag := question.first_given(["cached_share", "prefix_tokens", *DRAFT_FIELDS])):
         raise InputError(f"the first-order model has no cache hits or speculation. Leave out --first-order or {flag}.")
     if question.first_order and question.prefill_workers:
@@ -86,14 +73,3 @@ def read_question(question: Question) -> tuple[Facts, FactorSource]:
     own = names.get(question.gpu.lower()) if question.gpu else None
     asked = declared_facts(question, Facts.declared(gpu=own and recorded_gpu(record, own)))
     return asked, FactorSource(overrides, question.first_order, record, tuple(calibrated))
-
-
-def source_name(used: FactorsUsed) -> str:
-    record = f"record {used.record}{' (simulated)' if used.simulated else ''}"
-    return {
-        "builtin": "built-in factors",
-        "default": "default factors" if len(used.given) < len(used.values) else "your factors",
-        "engine": f"the server's factors in {record}",
-        "kernel": f"the kernel factors in {record}" + ("" if used.first_order else " and built-in overheads"),
-        "fit": f"series {used.series} of {record}",
-    }[used.source]

@@ -9,6 +9,8 @@ from roofcal.results.errors import InputError, did_you_mean
 
 Parser = Callable[[str, str], Any]  # of the text, and of the name to blame for it
 
+_YES, _NO = ("true", "yes", "y", "on", "1"), ("false", "no", "n", "off", "0")
+
 
 @dataclass(frozen=True)
 class Flag:
@@ -48,12 +50,9 @@ def _verbatim(text: str, name: str) -> str:
 
 
 def truth(text: str, name: str) -> bool:
-    answers = dict.fromkeys(("true", "yes", "y", "on", "1"), True) | dict.fromkeys(
-        ("false", "no", "n", "off", "0"), False
-    )
-    if text.lower() not in answers:
+    if text.lower() not in (*_YES, *_NO):
         raise InputError(f"{name} cannot be {text[:40]!r}. Give true or false.")
-    return answers[text.lower()]
+    return text.lower() in _YES
 
 
 def flag(metavar: str, help: str, parse: Parser = _verbatim, default: Any = None, **details: Any) -> Any:

@@ -3,7 +3,7 @@
 from roofcal.harness.terminal import say, table
 from roofcal.harness.views.advice import show_advice
 from roofcal.harness.views.device import show_device
-from roofcal.harness.views.layout import show_figures
+from roofcal.harness.views.layout import show_figures, show_gap_count
 from roofcal.results import figures, labels
 from roofcal.results.health import health
 from roofcal.results.schema.findings import Gap
@@ -86,7 +86,7 @@ def _show_gaps(record: Record, gaps: list[Gap]) -> None:
 def show_causes(gaps: list[Gap], threshold: float) -> None:
     """List the gaps above the threshold with their causes, and explain each cause once."""
     flagged = [gap for gap in gaps if gap.flagged]
-    say(f"{len(flagged) or 'None'} of {len(gaps)} gaps above {threshold:.0%}{':' if flagged else '.'}")
+    show_gap_count(gaps, threshold)
     explained: set[str] = set()
     for gap in sorted(flagged, key=lambda gap: (not gap.conclusive, -abs(gap.gap))):
         causes = [cause for cause in gap.causes if cause.share != 0][:_MOST_CAUSES]

@@ -1,12 +1,13 @@
-"""`roofcal check`: the verdict first, then its grounds."""
+"""`roofcal check`: the verdict first, then the evidence."""
 
 from collections.abc import Iterator
 
 from roofcal.calibration.decide.verdict import CheckOutput, Claim, Translation
 from roofcal.calibration.model.ceiling import Ceiling
+from roofcal.calibration.specs.facts import flag_of
 from roofcal.harness.terminal import say, show_warnings, table
 from roofcal.harness.views.layout import facts
-from roofcal.harness.views.phrases import show_factors
+from roofcal.harness.views.predict import show_factors
 from roofcal.results.labels import hardware_label
 from roofcal.results.text import counted, dollars, figure, gigabytes
 
@@ -28,7 +29,7 @@ def show_check(answer: CheckOutput) -> None:
         say(f"{low.verdict.capitalize()} at the low end: {low.reason}", _STYLES[low.verdict])
     say(f"{answer.verdict.capitalize()}{' at the high end' * bool(low)}: {answer.reason}", _STYLES[answer.verdict])
     say()
-    facts(_grounds(answer))
+    facts(_evidence(answer))
     if answer.explanations:
         say()
         for explanation in answer.explanations:
@@ -42,7 +43,7 @@ def show_check(answer: CheckOutput) -> None:
     show_warnings(answer.warnings)
 
 
-def _grounds(answer: CheckOutput) -> Iterator[tuple[str, str]]:
+def _evidence(answer: CheckOutput) -> Iterator[tuple[str, str]]:
     claim, limit = answer.claim, answer.ceiling
     if result := answer.mlperf:
         bounds = f"under the SLO {result.slo}" if result.slo else "with no SLO"
@@ -58,7 +59,7 @@ def _grounds(answer: CheckOutput) -> Iterator[tuple[str, str]]:
         else:
             yield "Implies", f"at least {figure(claim.tok_s / limit.tok_s * 100, 2)}% of the ceiling"
     if answer.missing:
-        yield "Not stated", ", ".join(f"{_MISSING[name]} (--{name.replace('_', '-')})" for name in answer.missing)
+        yield "Not stated", ", ".join(f"{_MISSING[name]} ({flag_of(name)})" for name in answer.missing)
     if answer.assumptions:
         yield "Assumed", ", ".join(answer.assumptions)
     if answer.mlperf and answer.mlperf.discounts:
@@ -103,16 +104,14 @@ def _cause(limit: Ceiling) -> str:
 
 
 def _show_translation(answer: CheckOutput, result: Translation) -> None:
-    gpus = answer.claim.gpus
-    rows = [["published", "", "", figure(answer.claim.tok_s), figure(answer.claim.tok_s / gpus), ""]]
-    for step in result.discounts:
-        left = step.output_tok_s
-        rows.append(
-            [step.change, step.to, f"x {step.factor:.2f}", figure(left), figure(left / gpus), str(step.tp or "-")]
-        )
     if not result.discounts:
         say("To translate it, add your --prompt-tokens, --output-tokens, --dtype or --slo.")
         return
+    gpus = answer.claim.gpus
+    rows = [["published", "", "", figure(answer.claim.tok_s), figure(answer.claim.tok_s / gpus), ""]]
+    for step in result.discounts:
+        speeds = figure(step.output_tok_s), figure(step.output_tok_s / gpus)
+        rows.append([step.change, step.to, f"x {step.factor:.2f}", *speeds, str(step.tp or "-")])
     table(["change", "to", "ratio", "output tok/s", "per GPU", "best TP"], rows, "ll")
     say()
     if not result.output_tok_s:

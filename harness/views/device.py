@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 
-from roofcal.harness import terminal
+from roofcal.harness.terminal import say, table
+from roofcal.harness.views.layout import columns, show_gap_count
 from roofcal.results.figures import scaled_fp8_ratios
 from roofcal.results.labels import factor_of, gap_status
 from roofcal.results.schema.device import DeviceReport, KernelFactors, KernelFit, PassSummary, value_of
-from roofcal.results.schema.findings import Estimate, Gap
+from roofcal.results.schema.findings import Estimate
 from roofcal.results.schema.record import Record
 from roofcal.results.text import figure, gibibytes, interval, percent
 
@@ -23,7 +24,7 @@ def _bandwidth(bytes_per_s: float | None) -> str:
     return "-" if bytes_per_s is None else f"{figure(bytes_per_s / 1e9)} GB/s"
 
 
-def _arithmetic(flops_per_s: float | None) -> str:
+def _flops(flops_per_s: float | None) -> str:
     if flops_per_s is None:
         return "-"
     return f"{figure(flops_per_s / 1e12)} TFLOP/s" if flops_per_s >= 1e12 else f"{figure(flops_per_s / 1e9)} GFLOP/s"
@@ -42,7 +43,7 @@ def _ceilings(report: DeviceReport) -> Iterator[str]:
     read, sustained = report.read_bytes_per_s, report.sustained_flops_per_s
     burst = report.burst_flops_per_s.get(report.dtype)
     if report.peaks_basis == "measured":
-        rates = f"read {_bandwidth(value_of(read))}, GEMM {_arithmetic(report.peak_flops_per_s)}"
+        rates = f"read {_bandwidth(value_of(read))}, GEMM {_flops(report.peak_flops_per_s)}"
         yield f"No data sheet applies, so the peaks are the measured ceilings: {rates}."
         return
 
@@ -50,18 +51,18 @@ def _ceilings(report: DeviceReport) -> Iterator[str]:
         return f" ({percent(rate.value / peak)})" if rate and peak else ""
 
     peak_bytes, peak_flops = report.peak_bytes_per_s, report.peak_flops_per_s
-    peaks = f"{_bandwidth(peak_bytes)}, {_arithmetic(peak_flops)} dense"
+    peaks = f"{_bandwidth(peak_bytes)}, {_flops(peak_flops)} dense"
     yield f"{report.peaks_basis.capitalize()} peaks of the {report.gpu}: {peaks}."
     yield (
         f"Measured ceilings: read {_bandwidth(value_of(read))}{beside(read, peak_bytes)},"
-        f" GEMM {_arithmetic(value_of(burst))} in bursts{beside(burst, peak_flops)}"
-        f" and {_arithmetic(value_of(sustained))} sustained{beside(sustained, peak_flops)}."
+        f" GEMM {_flops(value_of(burst))} in bursts{beside(burst, peak_flops)}"
+        f" and {_flops(value_of(sustained))} sustained{beside(sustained, peak_flops)}."
     )
 
 
 def _gpu_lines(report: DeviceReport) -> Iterator[str]:
     if others := {dtype: rate for dtype, rate in report.burst_flops_per_s.items() if dtype != report.dtype}:
-        yield f"Other precisions, in bursts: {', '.join(f'{d} {_arithmetic(r.value)}' for d, r in others.items())}."
+        yield f"Other precisions, in bursts: {', '.join(f'{d} {_flops(r.value)}' for d, r in others.items())}."
     if health := report.health:
         failed = [check.detail for check in health.checks if check.passed is False]
         unknown = [check.name.replace("_", " ") for check in health.checks if check.passed is None]
@@ -70,7 +71,7 @@ def _gpu_lines(report: DeviceReport) -> Iterator[str]:
     if report.cards:
         noun = "GPU" if report.kind == "cuda" else "rank"
         rates = sorted(report.cards, key=lambda gpu: gpu.sustained_flops_per_s or 0)
-        ends = (f"{_arithmetic(gpu.sustained_flops_per_s)} ({noun} {gpu.card})" for gpu in (rates[0], rates[-1]))
+        ends = (f"{_flops(gpu.sustained_flops_per_s)} ({noun} {gpu.card})" for gpu in (rates[0], rates[-1]))
         yield f"Sustained GEMM on {len(rates)} {noun}s at once: {' to '.join(ends)}."
     if reduce := report.all_reduce:
         latency, bus = figure(reduce.latency_s.value * 1e6), _bandwidth(reduce.bus_bytes_per_s)
@@ -88,7 +89,7 @@ def _fit(report: DeviceReport, suite: str, dtype: str | None = None) -> KernelFi
 def _other_kernels(report: DeviceReport) -> Iterator[str]:
     """The kernels that were timed and that no factor stands for."""
     if (decode := _fit(report, "decode_experts")) and (prefill := _fit(report, "prefill_experts")):
-        rates = f"{_bandwidth(decode.bytes_per_s.value)} in decode, {_arithmetic(value_of(prefill.flops_per_s))}"
+        rates = f"{_bandwidth(decode.bytes_per_s.value)} in decode, {_flops(value_of(prefill.flops_per_s))}"
         yield f"Grouped GEMMs for experts: {rates} in prefill."
     if report.kv_dtype != "fp8" and (fit := _fit(report, "decode_attention", "fp8")):
         yield f"Decode attention over an fp8 KV cache: {_bandwidth(fit.bytes_per_s.value)}."
@@ -105,7 +106,7 @@ def _factor_rows(report: DeviceReport, factors: KernelFactors) -> Iterator[list[
         if share is None or fit is None:
             continue
         if name.endswith("mfu") and fit.flops_per_s:
-            rate, peak = _arithmetic(fit.flops_per_s.value), _arithmetic(fit.flops_per_s.value / share.value)
+            rate, peak = _flops(fit.flops_per_s.value), _flops(fit.flops_per_s.value / share.value)
         else:
             rate, peak = _bandwidth(fit.bytes_per_s.value), _bandwidth(report.peak_bytes_per_s)
         backend = report.attention_backends.get(suite.removesuffix("_attention"))
@@ -121,51 +122,37 @@ def _factor_rows(report: DeviceReport, factors: KernelFactors) -> Iterator[list[
         ]
 
 
-def _pass_row(summary: PassSummary, gap: Gap | None, with_energy: bool) -> list[str]:
-    decode = summary.phase == "decode"
-    return [
-        summary.case,
-        figure(summary.predicted_s.value * 1e3 if summary.predicted_s else None),
-        figure(summary.measured_s.value * 1e3),
-        percent(gap.gap if gap else None, signed=True),
-        figure(summary.tok_s),
-        *([figure(summary.tok_s_without_allreduce_latency)] if summary.tok_s_without_allreduce_latency else []),
-        f"{percent(summary.plain_mbu)} MBU" if decode else f"{percent(summary.plain_mfu)} MFU",
-        *([figure(summary.joules_per_token)] if with_energy else []),
-        gap_status(gap) if gap else "",
-    ]
+def _of_peak(summary: PassSummary) -> str:
+    return f"{percent(summary.plain_mbu)} MBU" if summary.phase == "decode" else f"{percent(summary.plain_mfu)} MFU"
 
 
-def _show_passes(record: Record, report: DeviceReport) -> None:
-    gaps = {gap.case: gap for gap in record.gaps if gap.stage == "kernel"}
-    energy = any(summary.joules_per_token for summary in report.passes)
-    speed = "tok/s" if report.passes[0].tok_s_basis == "measured" else "tok/s, extrapolated"
-    header = [
-        "forward pass",
-        "predicted ms",
-        "measured ms",
-        "gap",
-        speed,
-        *(["without all-reduce latency"] if report.passes[0].tok_s_without_allreduce_latency else []),
-        "of peak",
-        *(["J/token"] if energy else []),
-        "",
-    ]
-    rows = [_pass_row(summary, gaps.get(summary.case), energy) for summary in report.passes]
-    terminal.say()
-    terminal.table(header, rows, "l" + "r" * (len(header) - 2) + "l")
-    flagged = sorted((gap for gap in gaps.values() if gap.flagged), key=lambda gap: -abs(gap.gap))
-    terminal.say()
-    if gaps:
-        terminal.say(
-            f"{len(flagged) or 'None'} of {len(gaps)} gaps above {record.threshold:.0%}{':' if flagged else '.'}"
-        )
+def _show_passes(record: Record, passes: list[PassSummary]) -> None:
+    by_case = {gap.case: gap for gap in record.gaps if gap.stage == "kernel"}
+    gaps = [by_case.get(one.case) for one in passes]
+    cells = {
+        "forward pass": [one.case for one in passes],
+        "predicted ms": [figure(one.predicted_s.value * 1e3 if one.predicted_s else None) for one in passes],
+        "measured ms": [figure(one.measured_s.value * 1e3) for one in passes],
+        "gap": [percent(gap.gap if gap else None, signed=True) for gap in gaps],
+        "tok/s" if passes[0].tok_s_basis == "measured" else "tok/s, extrapolated": [figure(it.tok_s) for it in passes],
+    }
+    if passes[0].tok_s_without_allreduce_latency:
+        cells["without all-reduce latency"] = [figure(one.tok_s_without_allreduce_latency) for one in passes]
+    cells["of peak"] = [_of_peak(one) for one in passes]
+    if any(one.joules_per_token for one in passes):
+        cells["J/token"] = [figure(one.joules_per_token) for one in passes]
+    cells[""] = [gap_status(gap) if gap else "" for gap in gaps]
+    columns(cells, "l" + "r" * (len(cells) - 2) + "l")
+    say()
+    if by_case:
+        show_gap_count(by_case.values(), record.threshold)
+    flagged = sorted((gap for gap in by_case.values() if gap.flagged), key=lambda gap: -abs(gap.gap))
     for gap in flagged[:_MOST_CAUSES]:
         for cause in gap.causes[:1]:
-            terminal.say(f"  {gap.case}: {cause.message}")
+            say(f"  {gap.case}: {cause.message}")
 
 
-def _meaning(report: DeviceReport) -> Iterator[str]:
+def _conclusions(report: DeviceReport) -> Iterator[str]:
     steps = [summary for summary in report.passes if summary.phase == "decode"]
     prefills = [summary for summary in report.passes if summary.phase == "prefill"]
     if steps and prefills:
@@ -186,18 +173,17 @@ def show_device(record: Record) -> None:
     report = record.device
     if report is None:
         return
-    terminal.say(_title(record, report), "bold")
+    say(_title(record, report), "bold")
     for line in (*_ceilings(report), *_gpu_lines(report)):
-        terminal.say(line)
+        say(line)
     if record.factors.kernel:
-        terminal.say()
+        say()
         header = ["factor", "fitted on", "value (95% interval)", "rate", "peak", "overhead", "fit error"]
-        terminal.table(header, _factor_rows(report, record.factors.kernel), "lll")
+        table(header, _factor_rows(report, record.factors.kernel), "lll")
     for line in _other_kernels(report):
-        terminal.say(line)
+        say(line)
+    say()
     if report.passes:
-        _show_passes(record, report)
-    else:
-        terminal.say()
-    for line in _meaning(report):
-        terminal.say(line)
+        _show_passes(record, report.passes)
+    for line in _conclusions(report):
+        say(line)

@@ -10,7 +10,7 @@ from roofcal.results import figures, labels
 from roofcal.results.run_tables import filled, median_and_tail, run_tables
 from roofcal.results.schema.record import Record
 from roofcal.results.schema.runs import MaxRate, Run
-from roofcal.results.text import dollars, figure, percent
+from roofcal.results.text import counted, dollars, figure, percent
 
 
 def show_runs(record: Record) -> None:
@@ -34,7 +34,7 @@ def _show_breakdowns(record: Record) -> None:
     for run in [run for run in record.runs if run.rate == found.rate][-1:] if found else record.runs:
         for title, cells in run_tables(run):
             heading(f"{title}, at {labels.load_label(run)}" if len(record.runs) > 1 else title)
-            columns(cells, "l" + "r" * (len(cells) - 1))
+            columns(cells)
 
 
 def _title(record: Record) -> str:
@@ -45,7 +45,7 @@ def _title(record: Record) -> str:
 
 
 def _show_one(run: Run) -> None:
-    sessions = f", in {run.sessions:,} session{'s' * (run.sessions > 1)}" if run.sessions else ""
+    sessions = f", in {counted(run.sessions, 'session')}" if run.sessions else ""
     say(
         f"{labels.load_label(run)}: {labels.counts_label(run.requests)}{sessions}. "
         f"The run is {'valid' if run.valid else 'INVALID'}."

@@ -7,11 +7,10 @@ from itertools import groupby
 from typing import get_args
 
 from roofcal.calibration.decide.planning import Cause
+from roofcal.harness.answer.phrases import HOURS_A_MONTH, engine_name, source_name
 from roofcal.harness.answer.plan_output import DailyCost, PlannedFleet, PlanOutput, RuledOut
-from roofcal.harness.answer.question import HOURS_A_MONTH, source_name
-from roofcal.harness.terminal import heading, say, show_warnings, table
+from roofcal.harness.terminal import heading, say, show_warnings
 from roofcal.harness.views.layout import columns, facts
-from roofcal.harness.views.phrases import engine_name
 from roofcal.results.labels import token_lengths, worker_layout
 from roofcal.results.schema.conditions import total_gpus
 from roofcal.results.text import dollars, figure
@@ -74,9 +73,8 @@ def _latencies(plan: PlannedFleet) -> dict[str, float | None]:
 def _described(plan: PlannedFleet) -> str:
     setup = plan.deployment
     article = "an" if setup.kv_dtype[0] in "fin" else "a"
-    return (
-        f"{setup.hardware} in {setup.dtype} with {article} {setup.kv_dtype} KV cache, {dollars(plan.usd_per_hour)}/hour"
-    )
+    cache = f"{article} {setup.kv_dtype} KV cache"
+    return f"{setup.hardware} in {setup.dtype} with {cache}, {dollars(plan.usd_per_hour)}/hour"
 
 
 def _show_ranking(answer: PlanOutput) -> None:
@@ -97,11 +95,9 @@ def _show_ranking(answer: PlanOutput) -> None:
     if best.deployment.prefill_workers:
         cells |= {pool: [_pool(setup.sizes, pool) for setup in setups] for pool in ("prefill", "decode")}
     else:
-        sizes = {"TP": "tp", "EP": "ep", "attn DP": "attention_dp", "PP": "pp"}
-        used = {
-            title: name for title, name in sizes.items() if name == "tp" or any(it.sizes[name] > 1 for it in setups)
-        }
-        cells |= {title: [str(setup.sizes[name]) for setup in setups] for title, name in used.items()}
+        for name, title in {"tp": "TP", "ep": "EP", "attention_dp": "attn DP", "pp": "PP"}.items():
+            if name == "tp" or any(setup.sizes[name] > 1 for setup in setups):
+                cells[title] = [str(setup.sizes[name]) for setup in setups]
     cells |= {
         "replicas": [f"{setup.replicas:,}" for setup in setups],
         "GPUs": [f"{plan.gpus:,}" for plan in plans],
@@ -136,20 +132,16 @@ def _pools_verdict(answer: PlanOutput) -> str | None:
 
 def _show_day(day: DailyCost) -> None:
     heading("A day of this traffic, in the cheapest layout")
-    bills, gpus = {"fixed": day.fixed, "autoscaled": day.autoscaled}, [period.gpus for period in day.periods]
-    sizes = {"fixed": f"{max(gpus):,}", "autoscaled": " to ".join(f"{it:,}" for it in sorted({min(gpus), max(gpus)}))}
-    rows = [
-        [
-            name,
-            sizes[name],
-            figure(bill.gpu_hours),
-            f"{bill.usd_per_day:,.2f}",
-            f"{bill.usd_per_day * HOURS_A_MONTH / 24:,.0f}",
-            figure(bill.usd_per_mtok),
-        ]
-        for name, bill in bills.items()
-    ]
-    table(["fleet", "GPUs", "GPU-hours", "$/day", "$/month", "$/M out"], rows, "l")
+    bills, gpus = (day.fixed, day.autoscaled), [period.gpus for period in day.periods]
+    cells = {
+        "fleet": ["fixed", "autoscaled"],
+        "GPUs": [f"{max(gpus):,}", " to ".join(f"{it:,}" for it in sorted({min(gpus), max(gpus)}))],
+        "GPU-hours": [figure(bill.gpu_hours) for bill in bills],
+        "$/day": [f"{bill.usd_per_day:,.2f}" for bill in bills],
+        "$/month": [f"{bill.usd_per_day * HOURS_A_MONTH / 24:,.0f}" for bill in bills],
+        "$/M out": [figure(bill.usd_per_mtok) for bill in bills],
+    }
+    columns(cells)
     changes = [next(periods) for _, periods in groupby(day.periods, lambda period: period.gpus)]
     if 1 < len(changes) <= _MOST_CHANGES:
         say("Autoscaled GPUs: " + ", ".join(f"{it.gpus:,} from {_clock(it.start_hour)}" for it in changes))
@@ -168,7 +160,7 @@ def _clock(hour: float) -> str:
 
 
 def _ruled_out(answer: PlanOutput) -> Iterator[tuple[str, str]]:
-    """A line for each GPU and precision. Each TP size that is not ranked goes by its variant that came closest."""
+    """Write a line for each GPU and precision. An unranked TP size is described by its variant that came closest."""
     ranked = {(it.gpu, it.dtype, it.tp, it.pp) for it in (plan.deployment for plan in answer.plans)}
     for (gpu, dtype), entries in groupby(answer.ruled_out, lambda it: (it.gpu, it.dtype)):
         causes: defaultdict[str, list[RuledOut]] = defaultdict(list)
@@ -211,22 +203,15 @@ def _basis(answer: PlanOutput) -> Iterator[tuple[str, str]]:
         terms.append(f"{answer.draft_method} with an acceptance length of {figure(answer.acceptance_length)}")
     if answer.plans and (share := answer.plans[0].cached_share):
         yield "Cache hits", f"{share:.0%} of prompt tokens, in the cheapest layout"
-    yield (
-        "Assumed",
-        ", ".join([*terms, f"load at most {answer.max_load * 100:.3g}% of capacity", f"{answer.routing} routing"]),
-    )
+    terms += [f"load at most {answer.max_load * 100:.3g}% of capacity", f"{answer.routing} routing"]
+    yield "Assumed", ", ".join(terms)
     if answer.left_out:
         yield "Left out", "; ".join(answer.left_out)
-    engine = engine_name(answer.engine)
-    yield (
-        "Latencies",
-        f"{'simulated' if answer.plans else 'predicted'} under {engine} with {source_name(answer.factors)}",
-    )
+    how = "simulated" if answer.plans else "predicted"
+    yield "Latencies", f"{how} under {engine_name(answer.engine)} with {source_name(answer.factors)}"
     if api := answer.api:
-        yield (
-            "API",
-            f"{dollars(api.usd_per_hour)}/hour, or {dollars(api.usd_per_mtok)}/M output tokens, input tokens included",
-        )
+        per_mtok = f"{dollars(api.usd_per_mtok)}/M output tokens, input tokens included"
+        yield "API", f"{dollars(api.usd_per_hour)}/hour, or {per_mtok}"
         yield "Break-even", _break_even(api.break_even_utilization, answer.rate)
 
 

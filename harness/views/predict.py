@@ -2,19 +2,19 @@
 
 from roofcal.calibration.decide.speculation_gain import Speculation
 from roofcal.calibration.decide.training import Training
+from roofcal.calibration.factors.choice import FactorsUsed
+from roofcal.calibration.factors.recorded import setting_label
 from roofcal.calibration.model.memory import Memory
 from roofcal.calibration.model.scenario import IMPROVEMENT
+from roofcal.harness.answer.phrases import HOURS_A_MONTH, engine_name, factor_notes
 from roofcal.harness.answer.predict_output import PredictedRow, PredictOutput, SingleStream, WhatIf
-from roofcal.harness.answer.question import HOURS_A_MONTH
 from roofcal.harness.terminal import say, show_warnings, table
 from roofcal.harness.views.layout import columns, facts
-from roofcal.harness.views.phrases import engine_name, show_factors
 from roofcal.results.labels import factor_of, token_lengths
 from roofcal.results.text import counted, dollars, figure, gibibytes
 
 _BOUNDS = {"bandwidth": "memory-bandwidth", "compute": "compute", "capacity": "capacity"}
-_WIDE_SPREAD = 0.5  # beyond this, one figure for both sides would mislead
-_CHANGES = {"dtype": "{} weights", "kv_dtype": "{} KV cache", "gpu": "{}", "tp": "TP {}"}
+_WIDE_SPREAD = 0.5  # beyond this, a single ± figure would mislead
 
 
 def show_prediction(answer: PredictOutput) -> None:
@@ -29,6 +29,13 @@ def show_prediction(answer: PredictOutput) -> None:
     if answer.warnings:
         say()
         show_warnings(answer.warnings)
+
+
+def show_factors(used: FactorsUsed) -> None:
+    *notes, last = factor_notes(used)
+    for note in notes:
+        say(note)
+    say(last, "yellow" if used.extrapolation else None)
 
 
 def _show_heading(answer: PredictOutput) -> None:
@@ -75,28 +82,22 @@ def _show_misfit(answer: PredictOutput, used: Memory) -> None:
     table(["fits with", "max batch", "batch-1 tok/s", "peak tok/s"], rows)
     say()
     show_factors(answer.factors)
-    _show_footnote(answer, fitting)
+    if names := [_named(row) for row in fitting if _extrapolates(answer, row)]:
+        say(f"An extrapolation with {' and '.join(names)}: these factors were not measured on that setup.")
 
 
 def _show_serving(answer: PredictOutput, used: Memory, stream: SingleStream) -> None:
     show_factors(answer.factors)
     say()
-    each = (
-        " per decode worker" if answer.deployment.prefill_workers else " per replica" * (answer.deployment.replicas > 1)
-    )
+    setup, digits = answer.deployment, 4 if answer.factors.first_order else 3
+    each = " per decode worker" if setup.prefill_workers else " per replica" * (setup.replicas > 1)
     limit = "the KV cache" if answer.max_batch_by == "memory" else "--max-num-seqs"
+    prefill_speed = f"TTFT {figure(stream.ttft_ms)} ms, prefill {figure(stream.prefill_tok_s)} tok/s"
     lines = [
-        ("Memory", f"fits in {_memory_line(used, answer.deployment.tp * answer.deployment.pp)}"),
-        (
-            "KV cache",
-            f"{answer.kv_tokens:,} tokens{each}, at {answer.kv_bytes_per_token:,.0f} bytes/token",
-        ),
+        ("Memory", f"fits in {_memory_line(used, setup.tp * setup.pp)}"),
+        ("KV cache", f"{answer.kv_tokens:,} tokens{each}, at {answer.kv_bytes_per_token:,.0f} bytes/token"),
         ("Max batch", f"{answer.max_batch:,}{each}, limited by {limit}"),
-        (
-            "Batch 1",
-            f"{figure(stream.tok_s, 4 if answer.factors.first_order else 3)} tok/s, TTFT {figure(stream.ttft_ms)} ms, "
-            f"prefill {figure(stream.prefill_tok_s)} tok/s",
-        ),
+        ("Batch 1", f"{figure(stream.tok_s, digits)} tok/s, {prefill_speed}"),
     ]
     if answer.pool_req_s:
         prefill, decode = map(figure, answer.pool_req_s)
@@ -111,7 +112,7 @@ def _show_serving(answer: PredictOutput, used: Memory, stream: SingleStream) -> 
         lines.append(("Cost", f"{dollars(hourly)}/hour, {dollars(hourly * HOURS_A_MONTH)}/month{busy}"))
     facts(lines)
     say()
-    _show_curve(answer)
+    _show_curve(answer, digits)
     say()
     _show_what_if(answer, stream)
 
@@ -145,8 +146,8 @@ def _cell(answer: PredictOutput, row: PredictedRow, name: str, digits: int) -> s
     return figure(value, digits) + (f" ±{spread * 100:.{0 if spread >= 0.0095 else 1}f}%" if spread >= 5e-4 else "")
 
 
-def _show_curve(answer: PredictOutput) -> None:
-    rows, digits = answer.rows, 4 if answer.factors.first_order else 3
+def _show_curve(answer: PredictOutput, digits: int) -> None:
+    rows = answer.rows
     if rows[0].rate is None:
         cells = {"concurrency": [f"{row.concurrency:,.0f}" for row in rows]}
     else:
@@ -198,7 +199,7 @@ def _lever(name: str) -> str:
 
 def _named(row: WhatIf) -> str:
     if row.value is not None:
-        return _CHANGES[row.change].format(row.value)
+        return setting_label(row.change, row.value)
     return f"{_lever(row.change)} {-IMPROVEMENT if row.change == 'fixed_costs' else IMPROVEMENT:+.0%}"
 
 
@@ -215,7 +216,7 @@ def _show_what_if(answer: PredictOutput, stream: SingleStream) -> None:
     focus = answer.focus_concurrency
     at_peak = focus == answer.max_batch * answer.deployment.replicas * (answer.deployment.decode_workers or 1)
     rows = answer.what_if
-    marks = ["*" if row.extrapolation not in (None, answer.factors.extrapolation) else "" for row in rows]
+    marks = ["*" if _extrapolates(answer, row) else "" for row in rows]
     cells = {
         "what if": [_named(row) + mark for row, mark in zip(rows, marks, strict=True)],
         "max batch": [f"{row.max_batch:,}" for row in rows],
@@ -235,9 +236,8 @@ def _show_what_if(answer: PredictOutput, stream: SingleStream) -> None:
         say("* An extrapolation: these factors were not measured on that setup.")
 
 
-def _show_footnote(answer: PredictOutput, rows: list[WhatIf]) -> None:
-    if names := [_named(row) for row in rows if row.extrapolation not in (None, answer.factors.extrapolation)]:
-        say(f"An extrapolation with {' and '.join(names)}: these factors were not measured on that setup.")
+def _extrapolates(answer: PredictOutput, row: WhatIf) -> bool:
+    return row.extrapolation not in (None, answer.factors.extrapolation)
 
 
 def _large(count: int) -> str:
@@ -253,17 +253,11 @@ def _show_training(answer: PredictOutput, run: Training) -> None:
     say()
     counting = "with attention" if answer.prompt_tokens else "6N, without attention"
     verdict = "fits" if answer.fits else "does not fit"
+    state = f"weights, gradients and Adam state take {gibibytes(run.state_bytes)} in all"
     lines = [
-        (
-            "Per GPU",
-            f"{figure(run.tok_s_per_gpu)} tok/s, at {figure(run.token_flops / 1e9)} GFLOP/token ({counting})",
-        ),
+        ("Per GPU", f"{figure(run.tok_s_per_gpu)} tok/s, at {figure(run.token_flops / 1e9)} GFLOP/token ({counting})"),
         ("All GPUs", f"{figure(run.tok_s)} tok/s at {run.goodput * 100:.3g}% goodput"),
-        (
-            "Memory",
-            f"{verdict}: weights, gradients and Adam state take {gibibytes(run.state_bytes)} in all, "
-            f"which needs {counted(run.min_gpus, 'GPU')} before activations",
-        ),
+        ("Memory", f"{verdict}: {state}, which needs {counted(run.min_gpus, 'GPU')} before activations"),
     ]
     if run.tokens:
         cost = f", {dollars(run.usd)}" if run.usd else ""
