@@ -25,8 +25,6 @@ _STEPS = 32
 
 
 def _write(path: Path, decision: Decision) -> None:
-    if path.suffix.lower() not in (".html", ".htm"):  # so that a slip overwrites no table or record
-        raise InputError(f"--report writes HTML, and {path} does not end in .html. Give another name.")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(decision_report(decision), encoding="utf-8", errors="replace")

@@ -39,6 +39,11 @@ class TrainingFlags(Options):
 class PageFlags(Options):
     report: Path | None = flag("FILE", "Also write the answer with its charts, as one offline HTML page.", path)
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.report and self.report.suffix.lower() not in (".html", ".htm"):  # a slip must overwrite no record
+            raise InputError(f"--report writes HTML, and {self.report} does not end in .html. Give another name.")
+
 
 class PredictOptions(Question, PageFlags, MeanLengthFlags, PrefixFlags, RateFlags, CostFlags, TrainingFlags):
     pass
@@ -81,6 +86,7 @@ class PlanOptions(
     api_prompt_price: float | None = flag("USD", "Its price in $/M prompt tokens.", number(1e4, least=0))
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.api_prompt_price is not None and self.api_price is None:
             raise InputError("--api-prompt-price needs the price of output tokens too. Add --api-price.")
 

@@ -78,6 +78,7 @@ class CostFlags(PriceFlags):
     utilization: float | None = flag("SHARE", "Share of the paid time that the GPUs are busy.", share())
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.utilization and not self.price:
             raise InputError("--utilization changes only the cost. Add --price, in USD per GPU-hour.")
 

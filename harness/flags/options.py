@@ -89,6 +89,9 @@ class Options(_Fields):
         inherited = [pair for base in cls.__bases__ if issubclass(base, Options) for pair in base.flags.items()]
         cls.flags = own | {name: one for name, one in inherited if name not in own and name not in without}
 
+    def __post_init__(self) -> None:
+        """A group refuses here what its parsers cannot, and calls the next group's check through `super()`."""
+
     @classmethod
     def parse(cls, **given: Any) -> Self:
         """Check and convert flags, given by key as text or as Python values. None is a flag that was not given."""

@@ -43,6 +43,7 @@ class WatchOptions(
     threshold: float = flag("SHARE", "Flag gaps above this.", share(), 0.2)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if sum(map(bool, (self.url, self.prometheus, self.scrapes))) != 1:
             raise InputError("give one source of metrics: --url, --prometheus or --scrapes.")
         if not self.prometheus and (stray := self.first_given(["selector", "end"])):

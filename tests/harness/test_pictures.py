@@ -28,6 +28,11 @@ def test_the_page_of_a_prediction_has_its_figures_and_three_gpus(cli, tmp_path):
     assert "does not end in .html" in refusal(cli, f"{PREDICT} --report {tmp_path}/record.json")
 
 
+def test_a_bad_report_name_is_refused_before_the_search(cli):
+    """A refusal has one line on standard error, so no layout was simulated."""
+    assert "does not end in .html" in refusal(cli, f"{PLAN} --report plan.pdf")
+
+
 @pytest.mark.browser
 def test_the_pages_in_a_browser(cli, tmp_path):
     best = ask(cli, f"{PLAN} --report {tmp_path}/plan.html")["plans"][0]
