@@ -21,9 +21,10 @@ _NOTABLE = 1.2  # times the prediction; any less is within its error
 
 def claim_of(facts: Facts, **figure_and_load: Any) -> Claim:
     """Build a claim from what is known of its deployment, and the other fields of Claim."""
-    names = {name: facts.shown(name) for name in ("gpu", "model", "dtype", "kv_dtype")}
-    sizes = {name: facts[name] for name in ("tp", "replicas", *LayoutSizes.__struct_fields__) if name in facts}
-    return Claim(**{"tp": 1, "replicas": 1} | sizes | names | figure_and_load)
+    fields: dict[str, Any] = {name: facts.shown(name) for name in ("gpu", "model", "dtype", "kv_dtype")}
+    fields |= {name: facts[name] or 1 for name in ("tp", "replicas")}
+    fields |= {name: facts[name] for name in LayoutSizes.__struct_fields__ if name in facts}
+    return Claim(**fields, **figure_and_load)
 
 
 def setting_of(claim: Claim, gpu: Gpu, model: ModelShape, *, any_concurrency: bool = False) -> Setting:
