@@ -12,14 +12,20 @@ from roofcal.calibration.model.scenario import Scenario
 from roofcal.calibration.model.speculation import DRAFT_FIELDS, check_draft, draft_steps
 from roofcal.calibration.model.step import central
 from roofcal.calibration.specs.facts import Facts, flag_of
+from roofcal.calibration.specs.gpus import GPUS
 from roofcal.harness.answer.hits import cached_share, check_prefix
 from roofcal.harness.answer.mlperf import check_mlperf
-from roofcal.harness.answer.question import read_question, unused_flags
+from roofcal.harness.answer.question import ignored, read_question, unused_flags
 from roofcal.harness.flags.answer import CheckOptions
 from roofcal.results.errors import InputError
 from roofcal.results.metrics.cost import usd_per_mtok
+from roofcal.results.schema.findings import Notice
 
 _CONDITIONS = ("gpu", "model", "dtype", "concurrency", "prompt_tokens", "output_tokens")
+_ONLY_FOR_PREDICTION = (
+    *("engine", "engine_version", "max_batch", "max_step_tokens", "gpu_memory_utilization", "kv_tokens"),
+    *("chunked_prefill", "routing", "series", "bandwidth_efficiency", "mfu", "first_order"),
+)
 
 
 def run_check(options: CheckOptions) -> CheckOutput:
@@ -49,8 +55,23 @@ def run_check(options: CheckOptions) -> CheckOutput:
     if price and tok_s:
         answer.usd_per_mtok = usd_per_mtok(price * answer.claim.gpus, tok_s, utilization)
     answer.warnings += source.warnings(answer.factors) if answer.factors else []
-    answer.warnings += unused_flags(options)
+    answer.warnings += _unused_flags(options, answer)
     return answer
+
+
+def _unused_flags(options: CheckOptions, answer: CheckOutput) -> list[Notice]:
+    """Name the flags that changed nothing. The ceiling holds for any engine, so only a prediction uses its settings."""
+    if answer.factors:
+        uncapped = ["max_batch"] if answer.mlperf else []
+        return unused_flags(options) + ignored(options, "The translation finds the best batch, and ignores", uncapped)
+    names = list(_ONLY_FOR_PREDICTION)
+    if not (options.cached_share or options.prefix_tokens):
+        names.append("prefix_caching")
+    if answer.claim.gpu is None or answer.claim.gpu in GPUS:  # any other GPU may be the record's
+        names.append("calibration")
+    missing = ", ".join(map(flag_of, answer.missing))
+    cause = f"There is no prediction without {missing}" if missing else "No prediction could be made"
+    return ignored(options, f"{cause}, and the ceiling ignores", names)
 
 
 def _check_claim(options: CheckOptions, tok_s: float, asked: Facts, source: FactorSource) -> CheckOutput:

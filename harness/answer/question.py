@@ -1,5 +1,7 @@
 """What `predict`, `plan` and `check` share: reading the question, and naming the deployment in the answer."""
 
+from collections.abc import Iterable
+
 from msgspec import convert
 
 from roofcal.calibration.decide.layouts import LayoutSizes
@@ -44,14 +46,17 @@ def setup_of(deployment: Deployment) -> Setup:
     return convert({name: facts.shown(name) for name in Setup.__struct_fields__}, Setup)
 
 
-def unused_flags(question: Question) -> list[Notice]:
-    """Name the flags that were given and cannot change the answer."""
-    if question.first_order:
-        names, cause = _NOT_IN_FIRST_ORDER, "The first-order model ignores"
-    else:
-        names, cause = ("gpu_memory_utilization",) if question.kv_tokens else (), "--kv-tokens overrides"
+def ignored(question: Question, cause: str, names: Iterable[str]) -> list[Notice]:
+    """Warn of those among these flags that were given. `cause` is the start of the sentence that lists them."""
     given = [flag for name in names if (flag := question.first_given([name]))]
     return [Notice("flag_ignored", f"{cause} {', '.join(given)}.")] if given else []
+
+
+def unused_flags(question: Question) -> list[Notice]:
+    """Name the flags that were given and cannot change a prediction."""
+    if question.first_order:
+        return ignored(question, "The first-order model ignores", _NOT_IN_FIRST_ORDER)
+    return ignored(question, "--kv-tokens overrides", ["gpu_memory_utilization"]) if question.kv_tokens else []
 
 
 def read_question(question: Question) -> tuple[Facts, FactorSource]:
