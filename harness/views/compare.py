@@ -49,6 +49,5 @@ def show_comparison(comparison: Comparison) -> None:
     say(f"verdict: {comparison.verdict}. {comparison.reason}", _COLOURS.get(comparison.verdict, "bold yellow"))
     if gate := comparison.gate:
         say(f"gate: {gate.status}. {gate.reason}", _COLOURS.get(gate.status, "bold yellow"))
-        for check in gate.checks:
-            if check.status == "inconclusive":
-                say(f"  {check_text(check)}")
+        for check in gate.inconclusive:
+            say(f"  {check_text(check)}")

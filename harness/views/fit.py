@@ -10,6 +10,7 @@ from roofcal.results.text import counted, figure, percent
 
 _COLUMNS = dict(zip(figures.FIT_METRICS, ("TTFT ms", "TPOT ms", "output tok/s"), strict=True))
 _MOST_ROWS_SHOWN = 12
+_UNDETERMINED = "not determined by the rows"  # in a factor's note
 
 
 def show_fit(record: Record) -> None:
@@ -48,6 +49,11 @@ def _show_rows(fit: SeriesFit) -> None:
         say(f"and {len(lines) - _MOST_ROWS_SHOWN:,} more rows")
 
 
+def _factor_cells(fit: SeriesFit, names: tuple[str, ...]) -> list[str]:
+    shown = figures.series_factors(fit)
+    return [shown[name].quantity + ("*" if _UNDETERMINED in shown[name].note else " ") for name in names]
+
+
 def _show_series(fits: list[SeriesFit]) -> None:
     names = (*EFFICIENCIES, "layer_overhead_s")
     factor_titles = ("\n".join(factor_of(name).label.rsplit(" ", 1)) for name in names)
@@ -56,9 +62,11 @@ def _show_series(fits: list[SeriesFit]) -> None:
         (
             fit.series,
             str(fit.measured_rows or "built in"),
-            *(figures.shown_factor(name, getattr(fit.factors, name)).quantity for name in names),
+            *_factor_cells(fit, names),
             *(percent(figures.median_fit_error([fit], metric)) for metric in _COLUMNS),
         )
         for fit in fits
     ]
     table(("series", "measured\nrows", *factor_titles, *error_titles), rows)
+    if any(cell.endswith("*") for row in rows for cell in row[2:]):
+        say(f"* This factor is {_UNDETERMINED}.")

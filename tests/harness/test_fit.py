@@ -273,3 +273,12 @@ def test_a_fit_of_nothing_is_no_calibration(cli, fit):
     assert any("latency. Nothing is fitted" in warning["message"] for warning in answer["warnings"])
     done = cli("predict", "--calibration", "latest")
     assert (done.returncode, "holds no fitted factors" in done.stderr) == (2, True)
+
+
+def test_a_table_of_series_marks_the_factors_that_rows_did_not_determine(cli, tmp_path):
+    """Batch-1 rows of one short length cannot show the cache's bandwidth."""
+    rows = [f"{gpu},llama-3.1-8b,1,128,128,20,{tpot_ms}" for gpu, tpot_ms in (("h100", 7), ("h200", 5))]
+    (tmp_path / "two.csv").write_text("\n".join([HEADER, *rows]))
+    printed = cli("fit", "two.csv").stdout
+    assert all("*" in line for line in printed.splitlines() if line.startswith(("h100", "h200")))
+    assert "* This factor is not determined by the rows." in printed
