@@ -30,7 +30,7 @@ jobs:
           "$RUNNER_TEMP/roofcal/bin/pip" install "$ROOFCAL_SOURCE"
           echo "$RUNNER_TEMP/roofcal/bin" >> "$GITHUB_PATH"
 
-      # Three repeats a side let the comparison measure this runner's noise rather than assume it.
+      # Three repeats of each let the comparison measure this runner's noise rather than assume it.
       - name: Calibrate
         run: |
           for _ in 1 2 3; do
