@@ -153,8 +153,8 @@ def _typed(value: str | None) -> str | float | bool:
 
 
 def _share(deployment: Deployment, stated: Stated) -> float | None:
-    told = _typed(stated.get("gpu_memory_utilization", ""))
-    return deployment.gpu_memory_utilization or (told if not isinstance(told, str) and 0 < told <= 1 else None)
+    share = _typed(stated.get("gpu_memory_utilization", ""))
+    return deployment.gpu_memory_utilization or (share if not isinstance(share, str) and 0 < share <= 1 else None)
 
 
 def _kv_limit(deployment: Deployment, stated: Stated) -> str | None:
@@ -215,6 +215,6 @@ def _assumed(deployment: Deployment, stated: Stated) -> Iterator[str]:
         yield f"The engine is not known, so the flags and defaults are {engine.title}'s. Name it with --engine."
     if deployment.max_step_tokens is None and "engine" not in stated and "max_step_tokens" in engine.command.flags:
         yield (
-            f"The server does not tell its {engine.command.flags['max_step_tokens'][0]}, so that was taken as "
+            f"The server does not report its {engine.command.flags['max_step_tokens'][0]}, so that was taken as "
             f"{step_limits(deployment)[1]:,}. If it is lower, give it with --max-step-tokens."
         )

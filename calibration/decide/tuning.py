@@ -14,6 +14,7 @@ from roofcal.calibration.factors.builtin import builtin_estimates
 from roofcal.calibration.model import objectives
 from roofcal.calibration.model.scenario import Scenario
 from roofcal.calibration.model.step import Factors
+from roofcal.calibration.server.fit import bounds_mfu_only
 from roofcal.calibration.server.forecast import Simulator, capacity_req_s
 from roofcal.calibration.server.slo_trial import SloTrial
 from roofcal.calibration.specs.deployment import Deployment
@@ -26,7 +27,6 @@ LEAST_GAIN = 0.1  # a smaller one is within the model's own error
 _NEARLY = 1.05  # a value that is further from the present one must gain this much more
 _MODEL_ERROR = 0.1  # of a gain in log, as the new setting was never timed
 _ACCEPTANCE_RATES = (0.5, 0.85)  # of a draft that has not been tried
-_OPEN_MFU = 2  # an interval that reaches so many times the value has no real upper end
 _DRAWS = 39
 _SLO_REPEATS, _STUDENT_T = 4, 2.78
 
@@ -61,12 +61,19 @@ class Tuner:
         return capacity_req_s(replace(self.simulator, deployment=deployment), self.sample)
 
     def with_typical_mfu(self) -> "Tuner | None":
-        """Assume the built-in MFU if no step was compute-bound, so that the fit only bounds it. Otherwise None."""
+        """Assume an MFU if no step was compute-bound, so that the fit only bounds it. Otherwise None.
+
+        It is taken to fall as far short of the built-in one as the bandwidth efficiency does.
+        """
         one, factors = self.simulator.deployment, self.simulator.factors
-        if spanning(factors.mfu, [draw.mfu for draw in self.draws]).high < _OPEN_MFU * factors.mfu:
+        if not bounds_mfu_only(spanning(factors.mfu, [draw.mfu for draw in self.draws])):
             return None
-        typical = max(factors.mfu, builtin_estimates(one).mfu.value)
-        values = np.random.default_rng(0).uniform(factors.mfu, 1.2 * typical, len(self.draws)).tolist()
+        builtin = builtin_estimates(one)
+        shortfall = min(1.0, factors.bandwidth_efficiency / builtin.bandwidth_efficiency.value)
+        typical = max(factors.mfu, shortfall * builtin.mfu.value)
+        values = (
+            np.random.default_rng(0).uniform(factors.mfu, max(typical, builtin.mfu.value), len(self.draws)).tolist()
+        )
         drawn = [structs.replace(draw, mfu=mfu) for draw, mfu in zip(self.draws, values, strict=True)]
         return replace(
             self, simulator=replace(self.simulator, factors=structs.replace(factors, mfu=typical)), draws=drawn
@@ -101,7 +108,10 @@ class Tuner:
         # The two models differ most where requests of one length move in waves, which real traffic may or may not do.
         apart = math.log(rough_ratio / ratio)
         down, up = math.hypot(spread.low, min(apart, 0)), math.hypot(spread.high, max(apart, 0))
-        return Gain(change, self.present_req_s, after, _with_interval(ratio, down, up))
+        estimate, nearer = _with_interval(ratio, down, up), values[: values.index(change)]
+        if estimate.low <= 1 and nearer:  # a smaller change rests less on what was never timed
+            return self._at_capacity(nearer)
+        return Gain(change, self.present_req_s, after, estimate)
 
     def _within_slo(self, values: list[Change]) -> Gain | None:
         """Percentiles need the simulation. A value that cannot beat the best so far takes one trial."""

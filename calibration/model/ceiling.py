@@ -104,7 +104,7 @@ def _fastest_flops_per_s(gpu: Gpu, dtype: str) -> float:
     """Weights may be widened to any arithmetic that holds them."""
     bits = 8 * nominal_bytes(dtype)
     peaks = [peak for name, peak in gpu.flops_per_s.items() if _ARITHMETIC_BITS[name] >= bits]
-    # Cards without fp8 units multiply 8-bit integers at twice their 16-bit rate, and tf32 runs at half of it.
+    # GPUs without fp8 units multiply 8-bit integers at twice their 16-bit rate, and tf32 runs at half of it.
     half = max(gpu.flops_per_s.get(name, 0.0) for name in ("bf16", "fp16"))
     return max([*peaks, half * 16 / max(bits, 8)]) or max(gpu.flops_per_s.values())
 

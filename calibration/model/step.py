@@ -136,7 +136,7 @@ class Steps:
         self._fixed_s = shape.layers * factors.layer_overhead_s + sent.fixed_s
         self._rank_token_s = ranks * activation_s + sent.rank_token_s
         self._decode_token_s, self._prefill_token_s = sent.decode_token_s, sent.prefill_token_s
-        self._sequence_s = factors.sequence_overhead_s
+        self._sequence_s, self._prefill_step_s = factors.sequence_overhead_s, factors.prefill_step_overhead_s
         self._launch_s = shape.layers * factors.layer_launch_s
         self._graphed_tokens = engine_of(deployment.engine).graphed_tokens(deployment)
 
@@ -200,6 +200,7 @@ class Steps:
         total_s = longer_s + self._exposed * shorter_s + self._fixed_s
         total_s += self._sequence_s * (rank_sequences + rank_prefill.prompts) + self._rank_token_s * rank_tokens
         total_s += self._decode_token_s * decoded + self._prefill_token_s * prefill.tokens
+        total_s += self._prefill_step_s if prefill.prompts else 0.0
         # The share of such steps that outgrow the largest CUDA graph.
         eager = 0.5 + (rank_tokens - self._graphed_tokens - 0.5) / (1 + scatter)
         if prefill.prompts and eager > 0 and self._launch_s:

@@ -10,6 +10,7 @@ from roofcal.calibration.server.forecast import Simulator, capacity_req_s
 from roofcal.calibration.specs.deployment import Deployment, Workload
 from roofcal.results.metrics.cost import usd_per_mtok
 from roofcal.results.schema.device import KernelFactors, value_of
+from roofcal.results.schema.factors import ROOFLINE
 from roofcal.results.schema.record import CurvePoint, Rung
 from roofcal.results.schema.requests import Schedule
 from roofcal.results.schema.runs import Run
@@ -17,7 +18,7 @@ from roofcal.results.schema.runs import Run
 _CURVE_POINTS = 24
 
 
-def ladder(
+def breakdown(
     simulator: Simulator,
     kernels: KernelFactors | None,
     schedule: Schedule,
@@ -37,37 +38,31 @@ def ladder(
         req_s = capacity_req_s(replace(simulator, deployment=deployment, factors=factors), schedule)
         return req_s * float(schedule.output_tokens.mean())
 
-    def rung(name: str, factors: Factors, note: str) -> Rung:
+    def level(name: str, factors: Factors, note: str) -> Rung:
         return Rung(name=name, output_tok_s=capacity_tok_s(best, factors), basis="predicted", note=note)
 
     own_tok_s = capacity_tok_s(simulator.deployment, simulator.factors)
     lifted_tok_s = own_tok_s if well_set == simulator.deployment else capacity_tok_s(well_set, simulator.factors)
     best = well_set if lifted_tok_s > own_tok_s else simulator.deployment
-    ideal = Factors(bandwidth_efficiency=1, kv_efficiency=1, mfu=1)
-    rungs = [rung("data sheet" if data_sheet else "ceilings", ideal, "peak bandwidth and FLOP/s, no overheads")]
+    levels = [level("data sheet" if data_sheet else "ceilings", ROOFLINE, "peak bandwidth and FLOP/s, no overheads")]
     if kernels:
         efficiency, mfu = kernels.bandwidth_efficiency, kernels.mfu.value
         kv = (kernels.kv_efficiency or efficiency).value
         attention = value_of(kernels.attention_mfu) or 0.0
         factors = Factors(bandwidth_efficiency=efficiency.value, kv_efficiency=kv, mfu=mfu, attention_mfu=attention)
-        rungs.append(rung("kernels", factors, "measured kernel efficiencies, no overheads"))
-    for name, level_tok_s, note in (
-        (
-            "engine",
-            max(lifted_tok_s, own_tok_s),
-            "the engine's efficiencies and overheads, with no limit below its default",
-        ),
-        ("settings", own_tok_s, "this server's batch cap, token budget, KV cache and prefix caching"),
-    ):
-        rungs.append(Rung(name=name, output_tok_s=level_tok_s, basis="predicted", note=note))
+        levels.append(level("kernels", factors, "measured kernel efficiencies, no overheads"))
+    note = "the engine's efficiencies and overheads, with no limit below its default"
+    levels.append(Rung(name="engine", output_tok_s=max(lifted_tok_s, own_tok_s), basis="predicted", note=note))
+    note = "this server's batch cap, token budget, KV cache and prefix caching"
+    levels.append(Rung(name="settings", output_tok_s=own_tok_s, basis="predicted", note=note))
     if tok_s := served.output_tok_s:
         note = f"the same {len(schedule):,} requests, as they arrived in the busiest run"
         note += "" if served.window and served.window.steady else ", with its ramp-up and drain"
         note += ", which was below capacity, so this is only the offered load" if echoes_rate else ""
-        rungs.append(
+        levels.append(
             Rung(name="mixed load", output_tok_s=tok_s, basis="simulated" if simulated else "measured", note=note)
         )
-    return rungs
+    return levels
 
 
 def curve(

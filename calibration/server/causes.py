@@ -15,7 +15,7 @@ from roofcal.calibration.model.simulation import Simulation
 from roofcal.calibration.model.speculation import acceptance_length, draft_steps
 from roofcal.calibration.model.step import front_end_s, step_timer
 from roofcal.calibration.server.draft_steps import in_steps, tokens_per_chunk
-from roofcal.calibration.server.forecast import Simulator, metrics_of
+from roofcal.calibration.server.forecast import METRICS, Simulator, metrics_of
 from roofcal.calibration.server.occupancy import client_delays_s, engine_steps, occupancy, served, step_ratio
 from roofcal.results.metrics.validity import TAIL_SHARE
 from roofcal.results.schema.findings import Cause, Gap
@@ -41,6 +41,14 @@ class Surroundings:
     @property
     def noisy(self) -> bool:
         return self.others_cpu_share > _NOISY_SHARE
+
+    @property
+    def noise(self) -> str:
+        return f"while other work took {self.others_cpu_share:.0%} of the host's CPU. Calibrate when it is quiet."
+
+    @property
+    def throttling(self) -> str:
+        return f"and the GPU throttled ({self.throttled}). Check cooling and power."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,7 +79,7 @@ class _Finding:
     code: str
     message: str
     simulator: Simulator | None = None
-    metrics: tuple[str, ...] = ("output_tok_s", "tpot_ms", "ttft_ms")
+    metrics: tuple[str, ...] = METRICS
 
 
 _Suspect = Callable[[ValidationRun, Simulator, Simulation], Iterator[_Finding]]
@@ -164,8 +172,8 @@ def _prefix_cache(trial: ValidationRun, simulator: Simulator, simulation: Simula
             f"{share:.0%} of prompt tokens came from the prefix cache, and the prediction had {predicted:.0%}. "
             f"Predict with the measured hits by adding --cached-share {share:.2f}."
         )
-        caching = structs.replace(simulator.deployment, prefix_caching=True)
-        yield _Finding("prefix_cache", message, replace(simulator, deployment=caching, cached_tokens=cached))
+        caching = simulator.with_settings(prefix_caching=True)
+        yield _Finding("prefix_cache", message, replace(caching, cached_tokens=cached))
 
 
 def _acceptance(trial: ValidationRun, simulator: Simulator, simulation: Simulation) -> Iterator[_Finding]:
@@ -180,8 +188,7 @@ def _acceptance(trial: ValidationRun, simulator: Simulator, simulation: Simulati
             f"A step gained {found:.2f} tokens, and the prediction had {predicted:.2f}. "
             f"Predict for this text by adding --acceptance-length {found:.2f}."
         )
-        accepting = structs.replace(deployment, acceptance_length=found)
-        yield _Finding("speculative_decoding", message, replace(simulator, deployment=accepting))
+        yield _Finding("speculative_decoding", message, simulator.with_settings(acceptance_length=found))
 
 
 def _limits(trial: ValidationRun, simulator: Simulator, simulation: Simulation) -> Iterator[_Finding]:
@@ -203,42 +210,33 @@ def _limits(trial: ValidationRun, simulator: Simulator, simulation: Simulation) 
     )
     if cache_full or full_ahead:
         longest = int((trial.schedule.prompt_tokens + trial.schedule.output_tokens).max())
-        size = max(trial.true_kv_tokens or 0, longest)
-        size = (
-            size
-            if full_ahead or tokens <= size < min(1.5 * tokens, caps.kv_tokens)
-            else max(int(1.03 * tokens), longest)
-        )
+        size = max(true_tokens, longest)
+        if not (full_ahead or tokens <= size < min(1.5 * tokens, caps.kv_tokens)):
+            size = max(int(1.03 * tokens), longest)
         seen = f", and {preemptions:,} requests were preempted" if preemptions else ", and requests queued for it"
         message = (
             f"The KV cache was full at about {size:,} tokens{seen}. "
             "Raise --gpu-memory-utilization, use an fp8 KV cache, or declare its size with --kv-tokens."
         )
-        smaller = replace(simulator, deployment=structs.replace(deployment, kv_tokens=size))
         code = "preemption" if preemptions else "kv_capacity"
         if size < 0.9 * simulation.peak_kv_tokens:
-            yield _Finding(code, message, smaller)
+            yield _Finding(code, message, simulator.with_settings(kv_tokens=size))
         elif preemptions > 2 * simulation.preemptions:
             yield _Finding(code, message)
     elif batch > 1.1 * caps.max_batch:
         message = (
             f"{batch:,} requests ran at once, but the prediction allowed {caps.max_batch:,}. Check --max-num-seqs."
         )
-        yield _Finding(
-            "batch_cap", message, replace(simulator, deployment=structs.replace(deployment, max_batch=batch))
-        )
+        yield _Finding("batch_cap", message, simulator.with_settings(max_batch=batch))
     elif tokens > 1.2 * caps.kv_tokens and not deployment.model.sliding_layers:
         message = f"The server held {tokens:,} tokens, but the prediction allowed {caps.kv_tokens:,}. Set --kv-tokens."
-        larger = structs.replace(deployment, kv_tokens=max(trial.true_kv_tokens or 0, 2 * tokens))
-        yield _Finding("kv_capacity", message, replace(simulator, deployment=larger))
+        yield _Finding("kv_capacity", message, simulator.with_settings(kv_tokens=max(true_tokens, 2 * tokens)))
     elif queued and batch < min(caps.max_batch, simulation.peak_batch) and _waited(trial):
         message = (
             f"No more than {batch:,} requests ran at once while others waited. "
             "Raise the server's --max-num-seqs, or give roofcal its value with --max-batch."
         )
-        yield _Finding(
-            "batch_cap", message, replace(simulator, deployment=structs.replace(deployment, max_batch=batch))
-        )
+        yield _Finding("batch_cap", message, simulator.with_settings(max_batch=batch))
 
 
 def _waited(trial: ValidationRun) -> bool:
@@ -255,12 +253,9 @@ def _drift(trial: ValidationRun, simulator: Simulator, simulation: Simulation) -
     slowdown = min(ratio, 1 + trial.drift) if trial.drift > 0 else max(ratio, 1 + trial.drift)
     seen = f"A probe repeated at the end was {abs(trial.drift):.0%} {'slower' if trial.drift > 0 else 'faster'}"
     if trial.around.throttled and trial.drift > 0:
-        code, message = (
-            "throttling",
-            f"{seen}, and the GPU throttled ({trial.around.throttled}). Check cooling and power.",
-        )
+        code, message = "throttling", f"{seen}, {trial.around.throttling}"
     elif trial.around.noisy:
-        code, message = _noisy_host(trial, seen)
+        code, message = "noisy_host", f"{seen}, {trial.around.noise}"
     else:
         code, message = "drift", f"{seen}, so the server's speed changed. Look for other traffic or throttling."
     yield _Finding(code, message, replace(simulator, slowdown=slowdown))
@@ -273,12 +268,9 @@ def _steps(trial: ValidationRun, simulator: Simulator, simulation: Simulation) -
     error = ratio / simulator.slowdown - 1
     seen = f"Steps were {abs(error):.0%} {'slower' if error > 0 else 'faster'} than predicted for the same batches"
     if trial.around.throttled and error > 0:
-        code, message = (
-            "throttling",
-            f"{seen}, and the GPU throttled ({trial.around.throttled}). Check cooling and power.",
-        )
+        code, message = "throttling", f"{seen}, {trial.around.throttling}"
     elif trial.around.noisy and error > 0:
-        code, message = _noisy_host(trial, seen)
+        code, message = "noisy_host", f"{seen}, {trial.around.noise}"
     elif trial.utilization >= _NEAR_CAPACITY and abs(error) < _SMALL_ERROR:
         code = "saturation"
         message = f"{seen}, and at {trial.utilization:.0%} of capacity queueing magnifies that. Keep more headroom."
@@ -329,13 +321,11 @@ def _front_end(trial: ValidationRun, simulator: Simulator, simulation: Simulatio
         delay_s = earlier_s.copy()
         delay_s[rows["index"]] += excess_s * outside_s / excess_s.mean()
         seen = f"Requests spent {figure(outside_s * 1e3)} ms longer outside the engine than in the probes"
-        code, message = _noisy_host(trial, seen) if trial.around.noisy else ("front_end", f"{seen}. {advice}")
+        around = trial.around
+        code, message = (
+            ("noisy_host", f"{seen}, {around.noise}") if around.noisy else ("front_end", f"{seen}. {advice}")
+        )
         yield _Finding(code, message, replace(simulator, delay_s=delay_s))
-
-
-def _noisy_host(trial: ValidationRun, seen: str) -> tuple[str, str]:
-    share = trial.around.others_cpu_share
-    return "noisy_host", f"{seen}, while other work took {share:.0%} of the host's CPU. Calibrate when it is quiet."
 
 
 _SPECULATION = "Speculative decoding varies the tokens per step. Name its --draft-method, so that it is modelled."

@@ -7,7 +7,7 @@ noise added to the probes and the priors.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 from msgspec.structs import replace
@@ -25,20 +25,45 @@ from roofcal.calibration.specs.pools import prefill_pool
 from roofcal.results.metrics.quantiles import spanning
 from roofcal.results.schema.device import KernelFactors
 from roofcal.results.schema.factors import EngineFactors
+from roofcal.results.schema.findings import Estimate
 from roofcal.results.schema.server import Probe
 
 DRAWS = 120
 # How far, in log, the weights' efficiency may stand from the cache's. NVIDIA's published kernel timings put them
 # within 5% on the H100, H200 and B200 in 16 bits. Twice that is allowed, and more where weights are unpacked or routed.
-TIE_SIGMA, LOOSE_TIE_SIGMA = 0.1, 0.25
+_TIE_SIGMA, _LOOSE_TIE_SIGMA = 0.1, 0.25
 # The scatter of probes about the model is estimated from the fit, starting from this much on this many probes.
 _SCATTER, _SCATTER_WEIGHT = 0.015, 2
 _OUTLIER_SIGMAS = 2.5
 _HOST_DOUBT = 0.25
 _LEAST_WEIGHTS_SHARE = 0.1
 _FREE_PARAMETERS = 6  # of those fitted, about two end on a bound
+_MOST_CHUNKS = 16  # of a prompt that are timed. Beyond that, each stands for its neighbours.
 
 _Floats = NDArray[np.float64]
+_Work = list[tuple[float, tuple[float, float, list[Chunk]]]]  # how many steps there are like each one
+
+
+def tie_sigma(deployment: Deployment) -> float:
+    is_plain = bytes_per_weight(deployment.dtype) >= 2 and not deployment.model.experts
+    return _TIE_SIGMA if is_plain else _LOOSE_TIE_SIGMA
+
+
+def with_fitted(start: Factors, values: Mapping[str, float], tp: int) -> Factors:
+    """Put fitted values in. A layer's two all-reduces are part of its fitted overhead, and at most the whole of it."""
+    factors = replace(start, **values)
+    if tp == 1:
+        return factors
+    latency_s = min(start.allreduce_latency_s, factors.layer_overhead_s / 2)
+    return replace(factors, allreduce_latency_s=latency_s, layer_overhead_s=factors.layer_overhead_s - 2 * latency_s)
+
+
+def with_intervals(best: Factors, drawn: Sequence[Factors]) -> EngineFactors:
+    """Give each factor the interval that the draws span, and keep the draws of those that vary."""
+    draws = {name: [getattr(factors, name) for factors in drawn] for name in FACTOR_NAMES}
+    estimates = {name: spanning(getattr(best, name), values) for name, values in draws.items()}
+    kept = {name: [float(f"{value:.5g}") for value in values] for name, values in draws.items() if len(set(values)) > 1}
+    return EngineFactors(**estimates, draws=kept)  # type: ignore[arg-type]
 
 
 def probe_timer(deployment: Deployment, probes: Sequence[Probe]) -> Callable[[Factors], _Floats]:
@@ -52,30 +77,35 @@ def probe_timer(deployment: Deployment, probes: Sequence[Probe]) -> Callable[[Fa
         timer = step_timer(deployment, factors)
         prefill_timer = step_timer(prefillers, factors) if deployment.prefill_workers else timer
 
-        def time_s(probe: Probe, work: list[tuple[float, float, list[Chunk]]]) -> float:
+        def time_s(probe: Probe, work: _Work) -> float:
             if probe.kind != "prefill":
-                return sum(timer(*step) for step in work)
+                return sum(count * timer(*step) for count, step in work)
             tokens, front_s = probe.prompt_tokens, front_end_s(factors, probe.prompt_tokens)
             # With separate pools, the first token comes from the decode worker.
             handover_s = (
                 kv_transfer_s(deployment, tokens) + front_s + timer(1, tokens, ()) if deployment.prefill_workers else 0
             )
-            return front_s + sum(prefill_timer(*step) for step in work) + handover_s
+            return front_s + sum(count * prefill_timer(*step) for count, step in work) + handover_s
 
         return np.array([time_s(probe, work) for probe, work in zip(probes, steps, strict=True)])
 
     return times_s
 
 
-def _steps(probe: Probe, step_tokens: float, replicas: int, mixes: bool) -> list[tuple[float, float, list[Chunk]]]:
+def _steps(probe: Probe, step_tokens: float, replicas: int, mixes: bool) -> _Work:
     tokens = probe.prompt_tokens
     if probe.kind == "prefill":
         size = int(min(step_tokens, max(tokens, 1)))
-        return [(0, 0, [(at, min(size, tokens - at), at + size >= tokens)]) for at in range(0, tokens, size)]
+        full = max(tokens - 1, 0) // size  # the chunks before the last
+        timed = min(full, _MOST_CHUNKS)
+        starts = [((number + 0.5) * full / timed - 0.5) * size for number in range(timed)]
+        earlier: _Work = [(full / timed, (0, 0, [(start, size, False)])) for start in starts]
+        return [*earlier, (1, (0, 0, [(full * size, tokens - full * size, True)]))]
     batch = max(1, probe.batch / replicas)
-    if probe.kind == "mixed" and not mixes:  # the streams wait out a step of prefill alone
-        return [(0, 0, [(0, tokens, True)]), (batch, batch * probe.context, [])]
-    return [(batch, batch * probe.context, [(0, tokens, True)] if probe.kind == "mixed" else [])]
+    prompt: list[Chunk] = [(0, tokens, True)] if probe.kind == "mixed" else []
+    if prompt and not mixes:  # the streams wait out a step of prefill alone
+        return [(1, (0, 0, prompt)), (1, (batch, batch * probe.context, []))]
+    return [(1, (batch, batch * probe.context, prompt))]
 
 
 def _work(deployment: Deployment, probe: Probe) -> tuple[float, float]:
@@ -120,7 +150,7 @@ class _Problem:
     ) -> None:
         # A server's timing cannot separate the small operations or the experts from the rest, so MFU holds them all.
         self.start = replace(start, activation_traffic=0.0, expert_efficiency=1.0, expert_mfu=1.0)
-        self.times_s, self.reduces = probe_timer(deployment, probes), deployment.tp > 1
+        self.times_s, self.tp = probe_timer(deployment, probes), deployment.tp
         self.log_times = np.log([probe.time_s.value for probe in probes])
         self.noise = np.array([_relative_error(probe) for probe in probes])
         self.batches = np.array([probe.batch / deployment.decoders for probe in probes])
@@ -143,6 +173,8 @@ class _Problem:
             "prompt_token_overhead_s": (token_s / 10, 0.05, 0.05),
             "layer_launch_s": (2 * layer_s, 0.5, 1),
         } | ({"routing_skew": (4, 0.05, 0.8)} if deployment.model.experts else {})
+        if not limits(deployment).mixed_steps and any(probe.kind == "mixed" for probe in probes):
+            linear["prefill_step_overhead_s"] = (step_s / 2, 0.05, 0.5)
         self.names = ("kv_efficiency", "mfu", *linear)
         self.units, first, second = np.array(list(linear.values())).T
         self.bounds = np.array([(-np.inf, np.inf)] * 2 + [(0, 2)] + [(0, np.inf)] * (len(linear) - 1)).T
@@ -159,12 +191,7 @@ class _Problem:
         # Even with no fixed cost at all, the weights are read in what one sequence leaves of the lightest step.
         least = self.plain_mbu / max(1 - values["sequence_overhead_s"] / self.step_s, _LEAST_WEIGHTS_SHARE)
         efficiency = max(max(values["kv_efficiency"] * self.ratio, least) * math.exp(untied), least)
-        # A layer's two all-reduces are part of its fixed cost, and can be no more than the whole of it.
-        latency_s = self.start.allreduce_latency_s
-        if self.reduces:
-            latency_s = min(latency_s, values["layer_overhead_s"] / 2)
-            values["layer_overhead_s"] -= 2 * latency_s
-        return replace(self.start, bandwidth_efficiency=efficiency, allreduce_latency_s=latency_s, **values)
+        return with_fitted(self.start, values | {"bandwidth_efficiency": efficiency}, self.tp)
 
     def errors(self, x: _Floats, untied: float = 0.0) -> _Floats:
         errors: _Floats = np.log(self.times_s(self.factors(x, untied))) - self.log_times
@@ -240,20 +267,21 @@ def fit_probes(
     x, freedom = _best(problem)
     best, misses = _with_wait(deployment, problem.factors(x), probes, 0), problem.errors(x)
     (mbu, mfu), lightest = plain_ratios(deployment, probes), probes.index(_lightest(probes))
-    plain = bytes_per_weight(deployment.dtype) >= 2 and not deployment.model.experts
     rng = np.random.default_rng(seed)
     drawn = []
-    for untied in rng.normal(0, TIE_SIGMA if plain else LOOSE_TIE_SIGMA, DRAWS).tolist():
+    for untied in rng.normal(0, tie_sigma(deployment), DRAWS).tolist():
         doubt = math.sqrt(freedom / rng.chisquare(freedom))  # the scatter is itself an estimate
         # The probes are drawn anew around the fit, so that a wild one does not pull every draw its way.
         noise = rng.normal(0, problem.sigmas * doubt)
         shifts, problem.plain_mbu = misses + noise, mbu * math.exp(-noise[lightest])
         found = problem.solve(x, shifts, rng.normal(size=len(x)), untied)[1]
         drawn.append(_with_wait(deployment, problem.factors(found, untied), probes, rng.normal()))
-    draws = {name: [getattr(factors, name) for factors in drawn] for name in FACTOR_NAMES}
-    estimates = {name: spanning(getattr(best, name), values) for name, values in draws.items()}
-    kept = {name: [float(f"{value:.5g}") for value in values] for name, values in draws.items() if len(set(values)) > 1}
-    return EngineFactors(**estimates, plain_mbu=mbu, plain_mfu=mfu, draws=kept)
+    return replace(with_intervals(best, drawn), plain_mbu=mbu, plain_mfu=mfu)
+
+
+def bounds_mfu_only(mfu: Estimate) -> bool:
+    """Whether the interval has no real upper end, as where every step was memory-bound."""
+    return mfu.high > 2 * mfu.value
 
 
 def sends_tokens_late(deployment: Deployment, probes: Sequence[Probe]) -> bool:

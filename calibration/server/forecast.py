@@ -54,6 +54,9 @@ class Simulator:
             timer=modelled if self.slowdown == 1 else slowed,
         )
 
+    def with_settings(self, **settings: object) -> "Simulator":
+        return replace(self, deployment=structs.replace(self.deployment, **settings))
+
     def hit_tokens(self, schedule: Schedule) -> NDArray[np.int32]:
         """Each request's cache hits if nothing is evicted."""
         if (stated := stated_hits(schedule, self.cached_share)) is not None:

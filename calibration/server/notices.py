@@ -10,7 +10,7 @@ from roofcal.calibration.model.limits import limits
 from roofcal.calibration.model.memory import kv_capacity_tokens
 from roofcal.calibration.model.simulation import Simulation
 from roofcal.calibration.model.step import Factors, central, front_end_s
-from roofcal.calibration.server.fit import probe_timer
+from roofcal.calibration.server.fit import bounds_mfu_only, probe_timer
 from roofcal.calibration.server.forecast import Simulator, capacity_req_s
 from roofcal.calibration.server.probe_plan import REPLICA_TOLERANCE
 from roofcal.calibration.specs.deployment import Deployment
@@ -59,7 +59,13 @@ def blind_spots(deployment: Deployment, fitted: EngineFactors, probes: Sequence[
             f"Batching gains little: each sequence adds {share:.0%} of a batch-1 step. That hides the time to read the "
             "weights, so use the plain MBU, not the bandwidth efficiency.",
         )
-    if not any(probe.kind == "mixed" for probe in probes):
+    if bounds_mfu_only(fitted.mfu):
+        yield Notice(
+            "not_separable",
+            f"No step was compute-bound at a token budget of {limits(deployment).max_step_tokens:,}, so the MFU is "
+            "only a lower bound. Raise the budget, and calibrate again.",
+        )
+    elif not any(probe.kind == "mixed" for probe in probes):
         yield Notice(
             "not_separable",
             "MFU and per-prompt-token overhead cannot be separated, as no prompt could be timed joining "

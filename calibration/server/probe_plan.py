@@ -21,11 +21,11 @@ from roofcal.calibration.model.step import Factors, front_end_s, step_timer
 from roofcal.calibration.server.draft_steps import in_steps, tokens_per_chunk
 from roofcal.calibration.server.fit import fit_roughly
 from roofcal.calibration.server.occupancy import served
-from roofcal.calibration.server.probe_times import read_probe
+from roofcal.calibration.server.probe_times import client_paused, read_probe, why_untimed
+from roofcal.calibration.server.token_budget import joining, token_budget
 from roofcal.calibration.specs.deployment import Deployment
 from roofcal.calibration.specs.pools import prefill_pool
 from roofcal.results.errors import RoofcalError
-from roofcal.results.metrics.streaming import Streaming
 from roofcal.results.schema.requests import Outcome, Samples, Schedule
 from roofcal.results.schema.server import Probe, ProbeKind
 
@@ -36,6 +36,7 @@ _SINGLE_LENGTHS = (24, 96, 384)
 REPLICA_TOLERANCE = 1.4  # a few prompts count a large fleet only roughly
 _KV_FILL = 0.8  # of the cache, which leaves room for its rounding to blocks
 _FEWEST_GAINS = 16  # steps of a reply, for its acceptance length to count
+_MEMORY_BOUND = 1.5  # a prefill step that is within so many times a decode step may be bound by reading the weights
 _ARRIVAL_S = 0.003  # allowed per request for a front end to take in a batch
 
 
@@ -114,6 +115,12 @@ class Prober:
             # The batches so far were spread over all replicas, and the limits that they met were the sum of theirs.
             self.deployment, self.probes[:], self.lost = replace(given, replicas=replicas), single, []
             self._batches(context, replicas)
+        elif self.deployment.max_step_tokens != given.max_step_tokens:
+            # The batches so far were sized for prompts that start at once, and may have met limits that are none.
+            self.deployment = replace(given, max_step_tokens=self.deployment.max_step_tokens)
+            self.probes[:], self.lost = single, []
+            self._batches(context, given.decoders)
+        self._long_prompt()
 
     def _single_stream(self) -> None:
         """Time a decode step at batch 1, and stop if the stream does not show when its tokens were generated."""
@@ -121,8 +128,8 @@ class Prober:
         for length in _SINGLE_LENGTHS:  # a pause of the client can make one short reply look buffered
             outputs = int(min(length, self.context_tokens - SHORT_TOKENS))
             name, samples = self._send(what, _at_once(1, SHORT_TOKENS, outputs))
-            doubt = _why_untimed(samples, speculates=bool(self.deployment.draft_method))
-            is_excused = doubt and length == _SINGLE_LENGTHS[-1] and _client_paused(samples)
+            doubt = why_untimed(samples, speculates=bool(self.deployment.draft_method))
+            is_excused = doubt and length == _SINGLE_LENGTHS[-1] and client_paused(samples)
             if (not doubt or is_excused) and self._keep("decode", what, name, samples, 1):
                 return
         raise RoofcalError(
@@ -209,7 +216,7 @@ class Prober:
             p.prompt_tokens for p in self.probes if p.kind == "prefill" and p.time_s.value < self.budget.prompt_s / 4
         ]
         longest = min(max(quick, default=SHORT_TOKENS), 2000, caps.max_step_tokens - batch)
-        step_s = self._step_s(batch, SHORT_TOKENS)
+        step_s, joined = self._step_s(batch, SHORT_TOKENS), []
         for tokens in sorted({max(longest // 3, SHORT_TOKENS), longest}) if batch else []:
             stall_s = self._prefill_s(tokens)
             # No whole number of steps, so that the prompts meet the batch at every point of one.
@@ -233,9 +240,32 @@ class Prober:
             lengths = zip(_lengths(streams, SHORT_TOKENS, outputs), _lengths(repeats, tokens, 1), strict=True)
             prompts, replies = map(np.concatenate, lengths)
             what = f"{tokens:,} tokens join batch {streams}"
-            probe = self._take("mixed", what, Schedule(arrivals, prompts, replies), streams)
+            name, samples = self._send(what, Schedule(arrivals, prompts, replies))
+            probe = self._keep("mixed", what, name, samples, streams)
+            if probe and self._budget_shows() and (passage := joining(samples, streams)):
+                joined.append(passage)
             if probe and not probe.replicas_seen and (self.deployment.decoders > 1 or self._missed(probe, step_s)):
                 self.probes.pop()  # it timed streams that the prompts never met
+        if len(joined) == 2 and (budget := token_budget(joined[0], joined[1], batch)):
+            self.deployment = replace(self.deployment, max_step_tokens=budget)
+
+    def _budget_shows(self) -> bool:
+        """Whether the token budget is unknown, and each chunk of a prompt gives every stream one token."""
+        one, caps = self.deployment, limits(self.deployment)
+        is_one_batch = one.decoders == one.attention_dp == one.pp == self._chunk_tokens == 1
+        return one.max_step_tokens is None and caps.mixed_steps and caps.chunked_prefill and is_one_batch
+
+    def _long_prompt(self) -> None:
+        """Where the token budget keeps prefill memory-bound, only attention over a long context can show the MFU."""
+        caps = limits(self.deployment)
+        longest = max((p for p in self.probes if p.kind == "prefill"), key=lambda probe: probe.prompt_tokens)
+        steps = longest.prompt_tokens / caps.max_step_tokens
+        chunk_s = longest.time_s.value / steps
+        if steps < 3 or not caps.chunked_prefill or chunk_s > _MEMORY_BOUND * self._step_s(1, longest.prompt_tokens):
+            return
+        tokens = int(min(self._longest_prompt(), 4 * self.budget.fill_s / chunk_s * caps.max_step_tokens))
+        if tokens > 2 * longest.prompt_tokens:
+            self._take("prefill", f"prefill, {tokens:,} tokens", _at_once(1, tokens, 1), 0)
 
     def _missed(self, probe: Probe, step_s: float) -> bool:
         """Whether prompts that take several steps alone hardly delayed the batch, so that they ran on other GPUs."""
@@ -336,21 +366,6 @@ class Prober:
             chunks = prompts * self._prefill_s(round(prompt), min(batch, 16)) / self._step_s(batch, prompt / 2)
         arriving = min(batch, batch * _ARRIVAL_S / self._step_s(1, 0))
         return self._window_steps(batch, prompt) + math.ceil(max(chunks, arriving)) + self._edge_steps()
-
-
-def _why_untimed(samples: Samples, *, speculates: bool) -> str | None:
-    """Say why the streams cannot time an engine's steps, if they cannot. A step's drafted tokens come in a burst."""
-    streaming = Streaming(warmup_s=0.0)
-    streaming.add(samples)
-    if ("tpot" if speculates else "itl") not in streaming.withheld():
-        return None
-    return next(streaming.notices(in_slo=False, client_late_share=0.0)).message
-
-
-def _client_paused(samples: Samples) -> bool:
-    """Whether the client paused for about as long as the stream ever went quiet, and so bunched the tokens itself."""
-    quiet_s = samples.gap_s.max(initial=np.nanmax(samples.requests["first_s"] - samples.requests["sent_s"]))
-    return bool(4 * samples.stalls["late_s"].max(initial=0.0) > quiet_s)
 
 
 def _lengths(count: int, prompt: int, output: int) -> tuple[NDArray[np.int32], NDArray[np.int32]]:

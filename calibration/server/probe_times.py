@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 from scipy.stats import t as student
 
 from roofcal.results.metrics.latencies import Rows
+from roofcal.results.metrics.streaming import Streaming
 from roofcal.results.schema.findings import Estimate
 from roofcal.results.schema.requests import Outcome, Samples
 from roofcal.results.schema.server import Probe, ProbeKind
@@ -84,6 +85,21 @@ def read_probe(kind: ProbeKind, name: str, samples: Samples, asked_batch: int) -
         replicas_seen=replicas,
         first_token_lag_s=lag_s,
     )
+
+
+def why_untimed(samples: Samples, *, speculates: bool) -> str | None:
+    """Say why the streams cannot time an engine's steps, if they cannot. A step's drafted tokens come in a burst."""
+    streaming = Streaming(warmup_s=0.0)
+    streaming.add(samples)
+    if ("tpot" if speculates else "itl") not in streaming.withheld():
+        return None
+    return next(streaming.notices(in_slo=False, client_late_share=0.0)).message
+
+
+def client_paused(samples: Samples) -> bool:
+    """Whether the client paused for about as long as the stream ever went quiet, and so bunched the tokens itself."""
+    quiet_s = samples.gap_s.max(initial=np.nanmax(samples.requests["first_s"] - samples.requests["sent_s"]))
+    return bool(4 * samples.stalls["late_s"].max(initial=0.0) > quiet_s)
 
 
 def _decode_steps(samples: Samples) -> _Found | None:

@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
-from msgspec import structs
 
 from roofcal.calibration.model.bisection import largest
 from roofcal.calibration.server.forecast import Simulator
@@ -35,9 +34,8 @@ class SloTrial:
         columns = (sample.prompt_tokens, sample.output_tokens, self.simulator.hit_tokens(sample))
         prompts, outputs, hits = (np.resize(column, count) for column in columns)
         arrivals_s = np.random.default_rng(self.seed).exponential(1, count).cumsum()
-        deployment = structs.replace(self.simulator.deployment, replicas=1)
         schedule = Schedule(arrivals_s, prompts, outputs, prefix_tokens=sample.prefix_tokens)
-        return replace(self.simulator, deployment=deployment, cached_tokens=hits), schedule
+        return replace(self.simulator.with_settings(replicas=1), cached_tokens=hits), schedule
 
     def holds(self, req_s: float) -> bool:
         (simulator, schedule), rate = self._replica, req_s / self.simulator.deployment.replicas

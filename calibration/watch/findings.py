@@ -12,17 +12,18 @@ from msgspec.structs import replace
 from roofcal.calibration.factors.builtin import builtin_estimates
 from roofcal.calibration.gaps import take_gap
 from roofcal.calibration.model.limits import limits
-from roofcal.calibration.model.step import FACTOR_NAMES, Factors, StepTimer, central, step_timer
+from roofcal.calibration.model.step import Factors, StepTimer, central, step_timer
+from roofcal.calibration.server.fit import with_intervals
 from roofcal.calibration.server.forecast import Simulator
 from roofcal.calibration.specs.deployment import Deployment
 from roofcal.calibration.watch import observed
 from roofcal.calibration.watch.capacity import saturation, slo_req_s
-from roofcal.calibration.watch.fit import LEAST_WINDOWS, ROOFLINE, Fit, fit_windows, refit
+from roofcal.calibration.watch.fit import LEAST_WINDOWS, Fit, fit_windows, refit
 from roofcal.calibration.watch.windows import MetricsWindow, total, widened
 from roofcal.calibration.watch.work import MeanStep, Timing, timing
 from roofcal.results.metrics.quantiles import spanning
 from roofcal.results.metrics.slo import Slo
-from roofcal.results.schema.factors import EFFICIENCIES, FACTORS, EngineFactors, features
+from roofcal.results.schema.factors import EFFICIENCIES, FACTORS, ROOFLINE, features
 from roofcal.results.schema.findings import Cause, Estimate, Gap
 from roofcal.results.schema.watch import SpeedChange, WatchReport
 from roofcal.results.text import clock
@@ -92,10 +93,7 @@ class Analysis:
     def _factors(self, fit: Fit, filled: Fit) -> None:
         report, deployment = self.report, self.deployment
         report.measured = {name: _estimate(fit, attrgetter(name)) for name in fit.measured}
-        columns = {name: [getattr(factors, name) for factors in filled.draws] for name in FACTOR_NAMES}
-        estimates = {name: spanning(getattr(filled.factors, name), values) for name, values in columns.items()}
-        kept = {name: [float(f"{v:.5g}") for v in values] for name, values in columns.items() if len(set(values)) > 1}
-        report.model = EngineFactors(**estimates, draws=kept)  # type: ignore[arg-type]
+        report.model = with_intervals(filled.factors, filled.draws)
         present = features(tp=deployment.tp, experts=deployment.model.experts, draft=deployment.draft_method)
         report.built_in = [
             name

@@ -18,17 +18,15 @@ from scipy.optimize import least_squares, lsq_linear
 from roofcal.calibration.model.limits import limits
 from roofcal.calibration.model.step import Factors, central, step_timer
 from roofcal.calibration.server.causes import DRIFT
-from roofcal.calibration.server.fit import DRAWS, LOOSE_TIE_SIGMA, TIE_SIGMA
+from roofcal.calibration.server.fit import DRAWS, tie_sigma, with_fitted
 from roofcal.calibration.specs.deployment import Deployment
-from roofcal.calibration.specs.dtypes import bytes_per_weight
 from roofcal.calibration.watch.windows import MetricsWindow
 from roofcal.calibration.watch.work import Timing
 from roofcal.results.metrics.quantiles import spanning
-from roofcal.results.schema.factors import EFFICIENCIES, EngineFactors
+from roofcal.results.schema.factors import EFFICIENCIES, ROOFLINE, EngineFactors
 from roofcal.results.schema.findings import Estimate
 
 LEAST_WINDOWS = 6
-ROOFLINE = Factors(bandwidth_efficiency=1, kv_efficiency=1, mfu=1)
 
 _WIDEST_RATIO = 1.6  # of the ends of an efficiency's interval, for it to count as measured
 _NARROWING = 3  # an overhead counts as measured when the traffic makes it this much surer than its prior
@@ -37,6 +35,7 @@ _LEAST_STEP_SCATTER, _LEAST_TTFT_SCATTER = 0.015, 0.1
 _MEAN_STEP_ERROR, _LAG_ERROR = 0.02, 0.06
 _CHANGE_SIGMAS = 5.0
 _SLOWDOWN = "slowdown"
+_NEED_MFU = {"overlap", "prefill_step_overhead_s", "request_overhead_s", "prompt_token_overhead_s", "wait_steps"}
 
 _Floats = NDArray[np.float64]
 
@@ -99,8 +98,6 @@ class _Problem:
         self.names = tuple(priors)
         centres, self.widths, least, most = np.array(list(priors.values())).T
         self.centres, self.bounds = centres / self.widths, (least / self.widths, most / self.widths)
-        plain = bytes_per_weight(deployment.dtype) >= 2 and not deployment.model.experts
-        self.tie_sigma = TIE_SIGMA if plain else LOOSE_TIE_SIGMA
         self.tie = np.zeros(len(priors))
         self.x = np.clip(self.centres, self.bounds[0] + 1e-3, self.bounds[1] - 1e-3)
 
@@ -114,6 +111,8 @@ class _Problem:
         }
         if self.deployment.model.experts:
             priors["routing_skew"] = _Parameter(start.routing_skew, 4.0)
+        if not self.caps.mixed_steps:
+            priors["prefill_step_overhead_s"] = _Parameter(0.0, step_s / 2)
         if self.light:
             ttft_s = float(self.measured_s[~self.is_step].min())
             priors |= {
@@ -132,11 +131,7 @@ class _Problem:
     def factors(self, x: _Floats) -> Factors:
         values = {name: 1 / value if name in EFFICIENCIES else value for name, value in self.values(x).items()}
         values.pop(_SLOWDOWN, None)
-        latency_s = self.start.allreduce_latency_s
-        if self.deployment.tp > 1:  # a layer's two all-reduces are part of its fixed cost
-            latency_s = min(latency_s, values["layer_overhead_s"] / 2)
-            values["layer_overhead_s"] -= 2 * latency_s
-        return replace(self.start, allreduce_latency_s=latency_s, **values)
+        return with_fitted(self.start, values, self.deployment.tp)
 
     def times_s(self, factors: Factors) -> _Floats:
         timer = step_timer(self.deployment, factors)
@@ -155,7 +150,7 @@ class _Problem:
         """Fit, and estimate the scatter, in turn."""
         weights, cache = (self.names.index(name) for name in ("bandwidth_efficiency", "kv_efficiency"))
         for _ in range(3):
-            tie_width = self.tie_sigma * self.x[weights] * self.widths[weights]
+            tie_width = tie_sigma(self.deployment) * self.x[weights] * self.widths[weights]
             self.tie[[weights, cache]] = self.widths[weights] / tie_width, -self.widths[cache] / tie_width
             found = least_squares(
                 self.residuals, self.x, bounds=self.bounds, loss="soft_l1", f_scale=2, ftol=1e-4, max_nfev=25
@@ -249,7 +244,7 @@ def _solved(problem: _Problem, changed: Period | None) -> Fit:
     # Only the KV cache's slope tells the weights' read from the per-step overhead, and only MFU prefill from the rest.
     measured = measured | {"bandwidth_efficiency"} if "kv_efficiency" in measured else measured - {"layer_overhead_s"}
     if "mfu" not in measured:
-        measured -= {"overlap", "request_overhead_s", "prompt_token_overhead_s", "wait_steps"}
+        measured -= _NEED_MFU
     slowdowns = [problem.values(x).get(_SLOWDOWN, 0.0) for x in (problem.x, *points)]
     names = tuple(name for name in problem.names if name in measured)
     return Fit(best, draws, names, problem.scatter, changed, spanning(slowdowns[0], slowdowns[1:]))

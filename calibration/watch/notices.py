@@ -35,8 +35,8 @@ def of_report(report: WatchReport, deployment: Deployment) -> Iterator[Notice]:
     if report.capacity_batch and deployment.max_batch is None:
         yield Notice(
             "batch_limit_assumed",
-            f"Capacity is for {report.capacity_batch:,.0f} requests at once on a replica. The server does not tell its "
-            f"batch limit, so the default of {limits(deployment).max_batch:,} is assumed. "
+            f"Capacity is for {report.capacity_batch:,.0f} requests at once on a replica. The server does not report "
+            f"its batch limit, so the default of {limits(deployment).max_batch:,} is assumed. "
             "If it is lower, give --max-num-seqs.",
         )
     if report.slo and report.capacity_req_s and report.slo_req_s is None:

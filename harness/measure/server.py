@@ -15,7 +15,7 @@ from roofcal.calibration.factors.builtin import builtin_estimates
 from roofcal.calibration.model.limits import limits
 from roofcal.calibration.model.step import Factors, central, draws, step_timer
 from roofcal.calibration.server import notices as engine_checks
-from roofcal.calibration.server.breakdown import curve, ladder
+from roofcal.calibration.server.breakdown import breakdown, curve
 from roofcal.calibration.server.causes import DRIFT, Surroundings, ValidationRun, explain
 from roofcal.calibration.server.draft_steps import with_acceptance
 from roofcal.calibration.server.fit import described, fit_probes, sends_tokens_late
@@ -24,6 +24,7 @@ from roofcal.calibration.server.occupancy import client_delays_s
 from roofcal.calibration.server.probe_plan import Budget, Prober
 from roofcal.calibration.specs.deployment import Deployment
 from roofcal.calibration.specs.dtypes import peak_flops_per_s
+from roofcal.calibration.specs.facts import flag_of
 from roofcal.calibration.specs.pools import prefill_pool
 from roofcal.harness.measure.load_subject import usd_per_hour
 from roofcal.harness.measure.server_layout import LIMITS
@@ -57,7 +58,7 @@ class Bench(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class ServerPlan:
-    deployment: Deployment  # with the limits that the server tells, or else the user
+    deployment: Deployment  # with the limits that the server reports, or else the user
     declared_limits: dict[str, int]  # the user's, which the predictions use even where the server differs
     context_tokens: int | None
     speculative: bool = False
@@ -117,12 +118,14 @@ def _fit(plan: ServerPlan, prober: Prober, published: Factors, record: Record) -
         if stated is not None:
             record.conditions[f"server.{name}"] = declared(stated)
         if stated is not None and abs(value / stated - 1) > 0.1:
-            flag = "--" + name.replace("_", "-")
-            message = f"{flag} says {stated:,}, but the server has {value:,}. The predictions use yours."
+            message = f"{flag_of(name)} says {stated:,}, but the server has {value:,}. The predictions use yours."
             record.warnings.append(Notice("declared_differs", message))
-    told = record.conditions.get("replicas")
+    if found.max_step_tokens and not plan.deployment.max_step_tokens:
+        evidence = "from the steps that prompts took to join a batch"
+        record.conditions["server.max_step_tokens"] = detected(found.max_step_tokens, evidence)
+    reported = record.conditions.get("replicas")
     if found.replicas != plan.deployment.replicas or (
-        prober.replicas_seen == found.replicas and not (told and told.value)
+        prober.replicas_seen == found.replicas and not (reported and reported.value)
     ):
         record.conditions["replicas"] = detected(found.replicas, "from which streams of a batch each prompt stalled")
     record.warnings += engine_checks.replica_doubts(found.replicas, plan.replicas_known, prober.replicas_seen)
@@ -201,7 +204,8 @@ class _Validator:
         if around.noisy and all(warning.code != "noisy_host" for warning in record.warnings):
             seen = f"Other work took {around.others_cpu_share:.0%} of the CPU of the server's host"
             record.warnings.append(Notice("noisy_host", f"{seen}, which slows an engine. Calibrate when it is quiet."))
-        record.gaps += take_gaps(case.name, predicted, samples, record.threshold, case.warmup_s)
+        gaps = take_gaps(case.name, predicted, samples, record.threshold, case.warmup_s)
+        record.gaps += [gap for gap in gaps if gap.metric.removesuffix("_ms") not in run.withheld]
         self.trials[case.name] = ValidationRun(
             schedule=case.schedule,
             simulator=simulator,
@@ -222,10 +226,10 @@ class _Validator:
         for warning in run.warnings:
             message, invalidates = f"{case.name}: {warning.message}", warning.invalidates
             if warning.code in _LAG_WARNINGS and lag_share < _HARMLESS_LAG:
-                message = f"{case.name}: the client lagged at times. That leaves the means, but not the percentiles."
+                message = f"{case.name}: the client lagged at times. Means are reliable; percentiles are not."
                 invalidates = False
-            told = (*_EXPECTED_WARNINGS, *(earlier.code for earlier in self.record.warnings))
-            if invalidates or warning.code not in told:
+            known = (*_EXPECTED_WARNINGS, *(earlier.code for earlier in self.record.warnings))
+            if invalidates or warning.code not in known:
                 self.record.warnings.append(Notice(warning.code, message, invalidates))
 
     def measure_drift(self) -> None:
@@ -235,8 +239,9 @@ class _Validator:
         self.prober.probes[-1] = again
         drift = self.report.drift = _over_fitted(again) / _over_fitted(first) - 1
         if abs(drift) > DRIFT:
-            message = f"The same probe took {drift:+.0%} at the end, so the server or its host changed during the run."
-            self.record.warnings.append(Notice("drift", f"{message} Calibrate again when it is steady."))
+            message = f"A probe repeated at the end was {abs(drift):.0%} {'slower' if drift > 0 else 'faster'}"
+            advice = "so the server or its host changed during the run. Calibrate again when it is steady."
+            self.record.warnings.append(Notice("drift", f"{message}, {advice}"))
 
     @property
     def _searchable(self) -> bool:
@@ -245,12 +250,11 @@ class _Validator:
     def review(self, stated: Stated) -> Review:
         """Advise on the limits that the server has, whatever the user declared."""
         found, fitted = self.prober.deployment, self.record.factors.engine
-        deployment = replace(self.simulator.deployment, **{name: getattr(found, name) for name in LIMITS})
+        simulator = self.simulator.with_settings(**{name: getattr(found, name) for name in LIMITS})
         if not self.plan.data_sheet:
-            return without_search(deployment, stated, "the model knows the settings of a GPU's engine only")
+            return without_search(simulator.deployment, stated, "the model knows the settings of a GPU's engine only")
         if not (fitted and is_valid(self.record.warnings)):
-            return without_search(deployment, stated, "the calibration is invalid")
-        simulator = dataclasses.replace(self.simulator, deployment=deployment)
+            return without_search(simulator.deployment, stated, "the calibration is invalid")
         return review_settings(Tuner(simulator, draws(fitted), self.sample, self.plan.traffic.options.slo), stated)
 
     def conclude(self) -> None:
@@ -262,7 +266,7 @@ class _Validator:
         record.gaps = gaps
         if trials:
             top = max(trials.values(), key=lambda trial: trial.run.output_tok_s or 0)
-            record.ladder = ladder(
+            record.ladder = breakdown(
                 self.simulator,
                 record.factors.kernel,
                 top.schedule,

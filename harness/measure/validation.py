@@ -102,9 +102,9 @@ class Validation:
 
     def cases(self, capacity_req_s: float, budget: Budget) -> list[ValidationLoad]:
         """List the runs to predict and make: the user's loads, or else shares of this capacity."""
-        rungs = math.log(self.earlier_capacity_req_s or capacity_req_s, _RATE_GRID)
+        grid_steps = math.log(self.earlier_capacity_req_s or capacity_req_s, _RATE_GRID)
         own = self.workload.own.prompts if self.workload.own else ()
-        loads = self._loads(_RATE_GRID ** round(rungs) / self.workload.mean_turns, budget)
+        loads = self._loads(_RATE_GRID ** round(grid_steps) / self.workload.mean_turns, budget)
         return [replace(load, own_prompts=own) for load in loads]
 
     def _loads(self, capacity: float, budget: Budget) -> list[ValidationLoad]:

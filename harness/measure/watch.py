@@ -174,8 +174,8 @@ class _Watcher:
         check_deployment(self.deployment)
         require_fit(self.deployment)
         self.knows_batch_limit = self.deployment.max_batch is not None
-        told = server_conditions(server)
-        record.conditions |= {key: told[key] for key in told if key.removeprefix("server.") not in _HANDSHAKE}
+        reported = server_conditions(server)
+        record.conditions |= {key: reported[key] for key in reported if key.removeprefix("server.") not in _HANDSHAKE}
         record.conditions |= subject.conditions | {"server.url": declared(first.source)}
         record.simulated = server.simulated
         self.setup_warnings = subject.warnings + [ONE_GPU_ASSUMED] * bool(

@@ -87,6 +87,8 @@ class Factors(Struct, frozen=True, kw_only=True):
     layer_launch_s: Annotated[
         float, Factor("per-layer launch time (eager prefill)", "µs", usual=(400e-6, 0.6), wide=(5e-5, 2))
     ] = 0.0
+    # Only a live server shows it apart from the per-request overhead, and only where prefill has steps of its own.
+    prefill_step_overhead_s: Annotated[float, Factor("per-prefill-step overhead", "ms")] = 0.0
     wait_steps: Annotated[float, Factor("scheduling delay in steps", usual=(0.5, 0.6), wide=(0.2, 1.5))] = 0.0
     draft_overhead_s: Annotated[
         float, Factor("per-draft-pass overhead", "µs", usual=(300e-6, 0.8), wide=(1e-4, 2), needs="draft")
@@ -102,8 +104,8 @@ class Factors(Struct, frozen=True, kw_only=True):
 _HINTS = get_type_hints(Factors, include_extras=True)
 FACTORS: dict[str, Factor] = {name: it.__metadata__[0] for name, it in _HINTS.items() if hasattr(it, "__metadata__")}
 EFFICIENCIES = tuple(name for name, factor in FACTORS.items() if factor.kind == "efficiency")
-_BARE = Factors(bandwidth_efficiency=1, kv_efficiency=1, mfu=1)
-DEFAULTS: dict[str, float] = {name: getattr(_BARE, name) for name in FACTORS}
+ROOFLINE = Factors(bandwidth_efficiency=1, kv_efficiency=1, mfu=1)
+DEFAULTS: dict[str, float] = {name: getattr(ROOFLINE, name) for name in FACTORS}
 
 
 def features(*, tp: int, experts: object, draft: object = None, attention_dp: object = 1) -> set[Feature]:

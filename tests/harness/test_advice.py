@@ -112,13 +112,26 @@ def test_a_well_set_server_gets_no_advice_that_fails(engine):
 
 @pytest.mark.slow
 def test_a_budget_that_hides_the_mfu_is_named_with_an_interval_that_allows_for_it():
-    server, lengths = simulator(max_step_tokens=96), (1500, 10, 0)
+    server, lengths = simulator(max_step_tokens=64), (1500, 10, 0)
     record = advised(server, lengths)
     first = record.advice[0]
     assert first.setting == "--max-num-batched-tokens"
     gained = overloaded_req_s(applied(server, first), lengths) / overloaded_req_s(server, lengths) - 1
     assert first.gain.low < gained < first.gain.high
     assert any("assume an MFU" in note for note in record.advice_notes)
+    assert any("only a lower bound" in warning.message for warning in record.warnings)
+
+
+@pytest.mark.slow
+def test_a_budget_that_is_not_reported_is_named_with_the_mfu_from_a_long_prompt():
+    server, lengths = simulator(max_step_tokens=128), (2000, 20, 0)
+    record = advised(server, lengths, structs.replace(server.deployment, max_step_tokens=None))
+    first = record.advice[0]
+    assert (first.setting, first.current) == ("--max-num-batched-tokens", 128)
+    assert record.conditions["server.max_step_tokens"].source == "detected"
+    assert record.factors.engine.mfu.value == pytest.approx(TRUTH.mfu, rel=0.05)
+    gained = overloaded_req_s(applied(server, first), lengths) / overloaded_req_s(server, lengths) - 1
+    assert gained == pytest.approx(first.gain.value, rel=0.2)
 
 
 def test_a_larger_gain_that_costs_accuracy_comes_after_a_plain_one():

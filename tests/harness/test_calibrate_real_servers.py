@@ -163,6 +163,15 @@ def test_a_tight_limit_is_named_whether_or_not_it_was_expected(tmp_path, shared,
         assert warning in [notice["code"] for notice in calibrate(tmp_path, port, *DECLARED)["warnings"]]
 
 
+@pytest.mark.parametrize("budget", [128, 1024])
+def test_a_token_budget_is_found_where_the_command_line_is_hidden(tmp_path, shared, budget):
+    flags = f"--max-num-seqs 128 --max-num-batched-tokens {budget}"
+    with paced_vllm(shared, flags=flags) as port, serial_front_end(port, 0) as proxy:
+        result = calibrate(tmp_path, proxy, *DECLARED, *LENGTHS, "--rate", "4")
+    assert result["conditions"]["server.max_step_tokens"]["value"] == budget
+    assert_factors(result, BANDWIDTH)
+
+
 def test_llama_cpp_on_this_cpu(roofcal, shared):
     port = free_port()
     server = f"{shared}/rigs/llama-cpp/serve {port}"

@@ -10,10 +10,11 @@ from roofcal.calibration.model.step import Factors
 from roofcal.calibration.server.causes import Surroundings
 from roofcal.calibration.server.fit import fit_probes, fit_roughly
 from roofcal.calibration.server.probe_plan import FULL, QUICK, Prober
+from roofcal.calibration.server.token_budget import joining
 from roofcal.calibration.specs.models import find_preset
 from roofcal.results.errors import InputError, RoofcalError
 from roofcal.results.schema.findings import Notice
-from roofcal.results.schema.requests import Outcome
+from roofcal.results.schema.requests import Outcome, Schedule
 from roofcal.results.schema.runs import ServerLoad
 from tests.harness.simulated_bench import TRUTH, SimulatedBench, calibrate, deployment, simulator
 
@@ -201,6 +202,57 @@ def test_an_untold_limit_is_found_predicted_and_named(limit, value, code):
     assert not any(gap.conclusive for gap in record.gaps)
 
 
+def probed(bench, believed=None, context_tokens=None):
+    def run(name, what, schedule):
+        return bench.probe(name, schedule)
+
+    prober = Prober(believed or bench.truth.deployment, TRUTH, QUICK, context_tokens, run)
+    prober.probe_all(1000, 250)
+    return prober
+
+
+@pytest.mark.parametrize(
+    ("budget", "factors", "found"),
+    [
+        pytest.param(128, TRUTH, 128, id="memory-bound-chunks"),
+        pytest.param(512, change(TRUTH, wait_steps=1), 512, id="planned-ahead", marks=pytest.mark.slow),
+        pytest.param(1024, TRUTH, 1024, id="two-chunks", marks=pytest.mark.slow),
+        pytest.param(190, TRUTH, pytest.approx(190, rel=0.1), id="no-power-of-two", marks=pytest.mark.slow),
+        pytest.param(None, change(TRUTH, prompt_token_overhead_s=40e-6), None, id="slow-tokeniser"),
+    ],
+)
+def test_a_token_budget_that_is_not_reported_is_found_from_joining_prompts(budget, factors, found):
+    bench = SimulatedBench(simulator(factors, max_step_tokens=budget, max_batch=16))
+    prober = probed(bench, deployment(max_batch=16), 8192)
+    assert (prober.deployment.max_step_tokens, prober.deployment.kv_tokens) == (found, 400_000)
+
+
+def test_prompts_that_ran_on_other_gpus_show_no_token_budget():
+    """They too leave the batch undisturbed, and take longer the longer they are. But they end between its steps."""
+    server, lengths = simulator(max_step_tokens=128), np.array([32] * 4 + [1000] * 5, np.int32)
+    outputs = np.where(lengths == 32, 250, 1).astype(np.int32)
+    samples = server.run(Schedule(np.array([0] * 4 + [0.3, 0.6, 0.9, 1.2, 1.5]), lengths, outputs)).samples
+    assert 10 <= joining(samples, 4).steps <= 12  # 9 chunks of 124, 12 ms in the front end, and the step under way
+    samples.requests["first_s"][4:] += np.median(samples.gap_s) * np.linspace(0.1, 0.9, 5)
+    assert joining(samples, 4) is None
+
+
+def test_the_overhead_of_a_prefill_step_is_separated_from_that_of_a_request():
+    server = simulator(change(TRUTH, prefill_step_overhead_s=0.006), engine="sglang")
+    factors = calibrate(SimulatedBench(server), rate="8").factors.engine
+    assert factors.prefill_step_overhead_s.value == pytest.approx(0.006, abs=0.001)
+    assert factors.request_overhead_s.value == pytest.approx(0.012, abs=0.002)
+    assert factors.mfu.value == pytest.approx(0.43, rel=0.03)
+
+
+def test_a_run_whose_tpot_is_withheld_has_no_tpot_gap():
+    def buffered(run, simulation, case):
+        run.withheld = ["tpot", "itl"]
+
+    record = calibrate(SimulatedBench(simulator(), edit=buffered), rate="4")
+    assert [gap.metric for gap in record.gaps] == ["output_tok_s", "ttft_ms"]
+
+
 def test_a_wrongly_declared_limit_is_used_contradicted_and_blamed():
     bench = SimulatedBench(simulator(max_batch=6))
     record = calibrate(bench, believed=deployment(), declared={"max_batch": 64}, rate="6")
@@ -296,7 +348,7 @@ def test_an_engine_that_does_not_split_prompts_gets_none_longer_than_a_step():
     assert (
         max(
             p.prompt_tokens + p.context
-            for p in probed(SimulatedBench(simulator(engine="trtllm", max_step_tokens=2048)))
+            for p in probed(SimulatedBench(simulator(engine="trtllm", max_step_tokens=2048))).probes
         )
         < 2200
     )
@@ -343,14 +395,8 @@ def test_failed_requests_are_the_cause_and_a_dead_server_the_end(every):
     assert not any(gap.conclusive for gap in record.gaps)
 
 
-def probed(bench):
-    prober = Prober(bench.truth.deployment, TRUTH, QUICK, None, lambda name, _, schedule: bench.probe(name, schedule))
-    prober.probe_all(1000, 250)
-    return prober.probes
-
-
 def test_one_wild_probe_does_not_move_the_factors():
-    probes = probed(SimulatedBench(simulator(max_batch=256)))
+    probes = probed(SimulatedBench(simulator(max_batch=256))).probes
     at = max(range(len(probes)), key=lambda index: probes[index].batch)
     time_s = probes[at].time_s
     probes[at] = change(probes[at], time_s=type(time_s)(1.6 * time_s.value, 1.4 * time_s.value, 1.8 * time_s.value))
@@ -362,7 +408,7 @@ def test_one_wild_probe_does_not_move_the_factors():
 def test_a_cache_that_reads_slowly_leaves_the_weights_an_interval():
     slow_cache = change(TRUTH, kv_efficiency=0.2)
     weights = fit_probes(
-        deployment(), probed(SimulatedBench(simulator(slow_cache), noise=0.01)), TRUTH
+        deployment(), probed(SimulatedBench(simulator(slow_cache), noise=0.01)).probes, TRUTH
     ).bandwidth_efficiency
     assert weights.value == pytest.approx(0.51, abs=0.01)  # the plain MBU: 4.48 ms at the peak, in a step of 8.85
     assert weights.high > 1.05 * weights.low
