@@ -55,10 +55,6 @@ class OwnPrompts:
     template_tokens: float = 0.0
 
     @property
-    def output_tokens(self) -> list[int]:
-        return [int(tokens) for tokens in self.rows.output_tokens]
-
-    @property
     def need_chat(self) -> bool:
         rich = (prompt for prompt in self.prompts if not isinstance(prompt, str))
         return any(not isinstance(prompt, dict) or _CHAT_ONLY & prompt.keys() for prompt in rich)

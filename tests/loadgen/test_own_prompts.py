@@ -25,7 +25,8 @@ def read(tmp_path):
 def sent(own, **extra_body):
     dialect = Dialect(model="m", api="chat" if own.need_chat else "completions")
     bodies = Bodies(make_endpoint("localhost:1", extra_body=extra_body), dialect, 0)
-    return [json.loads(bodies.own(p, tokens or 99)) for p, tokens in zip(own.prompts, own.output_tokens, strict=True)]
+    limits = own.rows.output_tokens.tolist()
+    return [json.loads(bodies.own(p, tokens or 99)) for p, tokens in zip(own.prompts, limits, strict=True)]
 
 
 def said(own):
@@ -68,7 +69,10 @@ def test_other_forms_are_sent_whole_or_say_what_is_left(read, row, body, unused)
 
 def test_no_prompt_in_a_csv_is_taken_for_a_comment(read):
     own = read("prompt,max_tokens", "# Task,1", '"One,\ntwo",2', "", "// fix this,3", "---,4")
-    assert (own.prompts, own.output_tokens) == (["# Task", "One,\ntwo", "// fix this", "---"], [1, 2, 3, 4])
+    assert (own.prompts, own.rows.output_tokens.tolist()) == (
+        ["# Task", "One,\ntwo", "// fix this", "---"],
+        [1, 2, 3, 4],
+    )
 
 
 @pytest.mark.parametrize(

@@ -117,7 +117,7 @@ def test_the_published_traces(shared):
 
 def test_own_prompts_are_text_or_messages(saved):
     own = read_prompts(saved('{"prompt":" Hi ","max_tokens":5}\n\n{"messages":[{"role":"user","content":"Yo"}]}\n'))
-    assert (own.prompts[0], own.output_tokens, own.need_chat) == (" Hi ", [5, 0], True)
+    assert (own.prompts[0], own.rows.output_tokens.tolist(), own.need_chat) == (" Hi ", [5, 0], True)
     with pytest.raises(InputError, match="line 2: there is no prompt"):
         read_prompts(saved('{"prompt":"a"}\n{"prompt":7}\n'))
 
