@@ -2,6 +2,7 @@
 
 import csv
 import io
+import math
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
@@ -68,6 +69,8 @@ class Row:
         value = self.value(name)
         if (type(value) is str and len(value) < 16 and value.isdecimal()) or (type(value) is int and value in _INT64):
             return float(value)
+        if type(value) is float and not whole and math.isfinite(value):
+            return value
         if (text := self.text(name)) is None:
             return None
         try:
@@ -83,6 +86,8 @@ class Row:
 
     def instant(self, name: str) -> tuple[float, bool] | None:
         """Parse a time. Returns seconds and True for a date or a clock time, or else the bare number and False."""
+        if type(value := self.value(name)) in (int, float) and abs(value) < math.inf:  # as JSON and Parquet hold it
+            return self.number(name) or 0.0, False
         if (text := self.text(name)) is None:
             return None
         if text.isdecimal() or not _NOT_A_NUMBER.search(text):
