@@ -1,6 +1,5 @@
 """Figures derived from a record for display. The terminal and the report both take them from here."""
 
-import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from statistics import median
@@ -8,16 +7,15 @@ from statistics import median
 from roofcal.results.labels import condition_value, factor_of, load_label, metric_label
 from roofcal.results.metrics.quantiles import spanning
 from roofcal.results.schema.device import DeviceReport
-from roofcal.results.schema.factors import FACTORS, EngineFactors, Factor, FittedValue, SeriesFit, features
+from roofcal.results.schema.factors import FACTORS, EngineFactors, FittedValue, SeriesFit, features
 from roofcal.results.schema.findings import Estimate, Notice
 from roofcal.results.schema.record import Record, Rung
 from roofcal.results.schema.runs import Run
 from roofcal.results.text import figure, percent
 
 FIT_METRICS = ("ttft_ms", "tpot_ms", "output_tok_s")
+UNDETERMINED = "not determined by the rows"
 _SCALES = {"": 1, "ms": 1e3, "µs": 1e6}
-_NARROWING = 0.25  # of a prior's spread: a fit that takes off less has not determined the factor
-_TIGHT_SPREAD = 0.1  # an interval this tight that misses the usual value comes from the rows
 _NEGLIGIBLE = 0.005  # in the unit shown: a fit that ends on its bound of zero leaves a residue
 
 
@@ -60,22 +58,9 @@ def series_factors(fit: SeriesFit) -> dict[str, Shown]:
     present = features(tp=fit.tp, experts=fit.shape.get("experts"), draft=draft, attention_dp=ranks)
     names = [name for name, factor in FACTORS.items() if factor.usual and factor.applies(present)]
     shown = _shown_factors({name: getattr(fit.factors, name) for name in (*names, "plain_mbu", "plain_mfu")})
-    for name in names:
-        if _rests_on_prior(FACTORS[name], getattr(fit.factors, name)):
-            shown[name] = replace(shown[name], note=f"{shown[name].note}; not determined by the rows")
+    for name in shown.keys() & fit.undetermined:
+        shown[name] = replace(shown[name], note=f"{shown[name].note}; {UNDETERMINED}")
     return shown
-
-
-def _rests_on_prior(factor: Factor, estimate: Estimate) -> bool:
-    """Say whether a fit left a factor's interval about as wide as a prior's, or wider."""
-    if not (factor.usual and 0 < estimate.low < estimate.high < (1 if factor.kind == "fraction" else math.inf)):
-        return False
-    spread = (factor.coordinate(estimate.high) - factor.coordinate(estimate.low)) / (2 * 1.96)
-    if factor.wide and math.isclose(spread, factor.wide[1], rel_tol=_NARROWING):
-        return True  # the wide prior all but fixes a few factors, which then have its narrow spread
-    usual, usual_spread = factor.usual
-    was_moved = spread < _TIGHT_SPREAD and not estimate.low <= usual <= estimate.high
-    return spread > (1 - _NARROWING) * usual_spread and not was_moved
 
 
 def server_factors(record: Record) -> dict[str, Shown]:

@@ -7,6 +7,7 @@ factors, for an engine like the published ones. The other is wide, for any roofl
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,7 @@ _SCALES_95 = np.array([6.5, 5.0, 4.0])
 # In judging a series' own scatter, the published one counts as this many rows.
 _SCATTER_ROWS = 4
 _BOUND_SIGMAS = 12.0
+_NARROWING = 0.25  # of a prior's spread: rows that take off less have not determined the parameter
 
 # Every decode step reads the same weights, so only the cache's slope shows the bandwidth. In NVIDIA's published
 # kernel timings the two efficiencies are within 5% of each other. Twice that is allowed.
@@ -43,6 +45,7 @@ class Belief:
     centre: Floats
     covariance: Floats
     scatter: Floats
+    undetermined: tuple[str, ...] = NAMES  # those that are still about their prior
 
 
 def table_effects(rows: Sequence[Observation]) -> dict[str, float]:
@@ -153,7 +156,10 @@ class Problem:
         cost, x = self.best(prior)
         covariance = np.linalg.inv(self.information(x)[0] + np.linalg.inv(prior.covariance))
         evidence = -cost + (np.linalg.slogdet(covariance)[1] - np.linalg.slogdet(prior.covariance)[1]) / 2
-        return float(evidence), Belief(x, covariance, self._scatter(x, covariance))
+        before, after = np.sqrt(np.diag(prior.covariance)), np.sqrt(np.diag(covariance))
+        unchanged = (after > (1 - _NARROWING) * before) & (abs(x - prior.centre) < Z_95 * before)
+        undetermined = tuple(compress(NAMES, unchanged))
+        return float(evidence), Belief(x, covariance, self._scatter(x, covariance), undetermined)
 
     def _scatter(self, x: Floats, covariance: Floats) -> Floats:
         """Each metric's scale, from the errors and the freedom that the fit has left them."""

@@ -16,7 +16,7 @@ from roofcal.calibration.specs.models import shape_values
 from roofcal.calibration.table import fit as fitting
 from roofcal.calibration.table.observations import Observation, RowModel, informative, plain_ratios
 from roofcal.calibration.table.parameters import NAMES
-from roofcal.results.schema.factors import FittedValue, SeriesFit
+from roofcal.results.schema.factors import FACTORS, FittedValue, SeriesFit
 from roofcal.results.schema.findings import Estimate
 
 # Each measured column, with its value in SI units. The order is that of `observations.METRICS`.
@@ -94,6 +94,7 @@ def fit_rows(name: str, entries: list[TableRow], seed: int) -> FittedSeries:
         series=name,
         measured_rows=len(measured),
         factors=replace(factors, plain_mbu=mbu, plain_mfu=mfu),
+        undetermined=[name for name in belief.undetermined if name in FACTORS],
         shape=shape_values(first.deployment.model),
         cached_share=cached_share or None,
         settings={name: fact.shown for name, fact in facts.without(*own_fields).known.items()},

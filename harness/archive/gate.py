@@ -10,12 +10,13 @@ from roofcal.results.schema.record import Record
 from roofcal.results.schema.runs import Run
 from roofcal.results.text import figure
 
+_SEARCH_FAILURES = {"client": "the client limited the search", "unmeasurable": "the SLO could not be measured"}
+
 
 def enforce_objectives(record: Record) -> None:
     """Raise GateError if a load test was invalid or missed an objective."""
     if record.max_rate:
-        cause = "the client limited the search" if record.max_rate.limited_by == "client" else "no rate met the SLO"
-        failures = [] if is_sound(record) else [cause]
+        failures = [] if is_sound(record) else [_SEARCH_FAILURES.get(record.max_rate.limited_by, "no rate met the SLO")]
     else:
         failures = [f"{load_label(run)}: {failure}" for run in record.runs for failure in _failures(run)]
         failures += [w.message.rstrip(".") for w in record.warnings if w.invalidates]

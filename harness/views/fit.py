@@ -10,7 +10,6 @@ from roofcal.results.text import counted, figure, percent
 
 _COLUMNS = dict(zip(figures.FIT_METRICS, ("TTFT ms", "TPOT ms", "output tok/s"), strict=True))
 _MOST_ROWS_SHOWN = 12
-_UNDETERMINED = "not determined by the rows"  # in a factor's note
 
 
 def show_fit(record: Record) -> None:
@@ -51,7 +50,7 @@ def _show_rows(fit: SeriesFit) -> None:
 
 def _factor_cells(fit: SeriesFit, names: tuple[str, ...]) -> list[str]:
     shown = figures.series_factors(fit)
-    return [shown[name].quantity + ("*" if _UNDETERMINED in shown[name].note else " ") for name in names]
+    return [shown[name].quantity + ("*" if name in fit.undetermined else " ") for name in names]
 
 
 def _show_series(fits: list[SeriesFit]) -> None:
@@ -69,4 +68,4 @@ def _show_series(fits: list[SeriesFit]) -> None:
     ]
     table(("series", "measured\nrows", *factor_titles, *error_titles), rows)
     if any(cell.endswith("*") for row in rows for cell in row[2:]):
-        say(f"* This factor is {_UNDETERMINED}.")
+        say(f"* This factor is {figures.UNDETERMINED}.")

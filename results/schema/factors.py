@@ -162,6 +162,7 @@ class SeriesFit(Struct, frozen=True, kw_only=True):
     engine: str | None
     measured_rows: int
     factors: EngineFactors
+    undetermined: list[str] = []  # the factors that the rows left at about their prior. Older records list none.
     replicas: int = 1
     shape: dict[str, str | int | bool] = {}  # the model's, so that the record stands without its config.json
     # Engine limits that the table gave. `kv_tokens` is fitted where rows ran into it.

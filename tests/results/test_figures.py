@@ -8,9 +8,6 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from roofcal.calibration.factors.builtin import builtins
-from roofcal.calibration.table import fit as fitting
-from roofcal.calibration.table.parameters import NAMES, USUAL_PRIORS, WIDE_PRIORS
 from roofcal.harness import api
 from roofcal.harness.views.results import show_findings
 from roofcal.results import figures
@@ -83,13 +80,15 @@ def undetermined(fit):
     return {name for name, shown in figures.series_factors(fit).items() if "not determined" in shown.note}
 
 
-@pytest.mark.parametrize("prior", ["built-in", "wide"])
-def test_every_factor_that_is_only_its_prior_is_marked(prior):
-    built_in = {name: (USUAL_PRIORS[name][0], builtins().spread[name]) for name in NAMES}
-    factors = fitting.engine_factors(fitting.independent_belief(WIDE_PRIORS if prior == "wide" else built_in), [])
-    (fit,) = read_record(FIXTURES / "fit").fits
-    fit = replace(fit, factors=factors, tp=2, shape={"experts": 8}, settings={"draft_method": "mtp", "attention_dp": 2})
-    assert undetermined(fit) == {name for name, factor in FACTORS.items() if factor.usual}
+def fitted_row(tmp_path, tpot_ms):
+    header = "gpu,model,concurrency,prompt_tokens,output_tokens,tpot_ms"
+    (tmp_path / "t.csv").write_text(f"{header}\nh100,llama-3.1-8b,1,128,128,{tpot_ms}")
+    return api.fit(tmp_path / "t.csv", archive=tmp_path).fits[0]
+
+
+def test_with_no_measured_row_every_factor_is_marked(tmp_path):
+    fit = fitted_row(tmp_path, "")
+    assert undetermined(fit) == figures.series_factors(fit).keys() - {"plain_mbu", "plain_mfu"}
 
 
 def test_rows_of_decode_alone_determine_no_cost_of_a_request(tmp_path):
@@ -108,8 +107,6 @@ def test_rows_of_decode_alone_determine_no_cost_of_a_request(tmp_path):
     assert "not determined by the rows" in record_report(record)
 
 
-def test_a_bandwidth_far_from_its_prior_was_fitted_although_its_interval_is_no_tighter():
-    (fit,) = read_record(FIXTURES / "fit").fits
-    assert "bandwidth_efficiency" in undetermined(fit)  # 0.88, from 0.80 to 0.98
-    factors = replace(fit.factors, bandwidth_efficiency=fit.factors.bandwidth_efficiency.scaled(0.5))
-    assert "bandwidth_efficiency" not in undetermined(replace(fit, factors=factors))
+def test_a_bandwidth_that_one_row_moves_far_from_its_prior_is_not_marked(tmp_path):
+    """Reading 15 GB in 1 ms takes over four times an H100's bandwidth."""
+    assert "bandwidth_efficiency" not in undetermined(fitted_row(tmp_path, 1.0))
