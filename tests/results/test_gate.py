@@ -5,12 +5,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from roofcal.harness.archive.gate import enforce_objectives
 from roofcal.results.compare.names import parse_gate
 from roofcal.results.compare.verdict import compare
-from roofcal.results.errors import InputError
+from roofcal.results.errors import GateError, InputError
 from roofcal.results.schema.factors import EngineFactors, SeriesFit
 from roofcal.results.schema.findings import exact
 from roofcal.results.schema.record import Record
+from roofcal.results.schema.runs import MaxRate
 from roofcal.results.store.archive import Stored
 from tests.results.gate_trials import GATE, changed, fails, stored_run
 from tests.results.made import load_record, samples_of, steady
@@ -146,3 +148,13 @@ def test_a_factor_fails_the_gate_when_it_gets_worse(tmp_path, name, better, wors
 
     assert compare(fitted(better), fitted(worse), gate={name: 0.1}).gate.status == "failed"
     assert compare(fitted(worse), fitted(better), gate={name: 0.1}).gate.status == "passed"
+
+
+@pytest.mark.parametrize(
+    ("limited_by", "cause"),
+    [("server", "no rate met the SLO"), ("client", "the client limited"), ("unmeasurable", "could not be measured")],
+)
+def test_a_search_that_found_no_rate_fails_the_gate_with_its_cause(limited_by, cause):
+    found = MaxRate(rate=None, failing_rate=1, proven=False, limited_by=limited_by)
+    with pytest.raises(GateError, match=cause):
+        enforce_objectives(Record(id="search", kind="load", created="", max_rate=found))
