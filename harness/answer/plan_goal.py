@@ -60,7 +60,7 @@ def _traffic(options: PlanOptions) -> tuple[Traffic, list[Notice]]:
     traffic = Traffic(rate * len(sample) / sample.arrivals, sample, bool(workload.trace), workload.seed, stated)
     notices = list(workload.notices)
     if workload.own:
-        estimate = f"Prompt lengths were estimated at {1 / workload.own.tokens_a_byte:g} bytes per token"
+        estimate = f"Prompt lengths were estimated at {1 / workload.own.tokens_per_byte:g} bytes per token"
         message = f"{estimate}, which suits English. roofcal load gives the server's own counts."
         notices.append(Notice("lengths_estimated", message))
     return traffic, notices

@@ -65,7 +65,7 @@ def check_rerun(record: Record, options: RerunOptions) -> None:
 
 
 def _require_trust(record: Record, url: str, options: RerunOptions) -> None:
-    from roofcal.loadgen.server.endpoint import make_endpoint
+    from roofcal.loadgen.endpoint import make_endpoint
     from roofcal.loadgen.server.trust import is_trusted
 
     endpoint = make_endpoint(url, api_key_env=options.api_key_env, headers=options.headers)

@@ -14,8 +14,8 @@ from typing import IO
 
 from roofcal.harness.measure import supervisor
 from roofcal.harness.terminal import Progress
+from roofcal.loadgen.endpoint import Endpoint
 from roofcal.loadgen.server.command import split_command
-from roofcal.loadgen.server.endpoint import Endpoint
 from roofcal.loadgen.server.http import Session, as_object
 from roofcal.results.errors import InputError, RoofcalError
 from roofcal.results.store.redact import REDACTED, withheld

@@ -10,9 +10,9 @@ from roofcal.harness.measure.load_run import Target, measure_run
 from roofcal.harness.measure.load_subject import usd_per_hour
 from roofcal.harness.measure.validation import ValidationLoad
 from roofcal.harness.terminal import Progress
+from roofcal.loadgen.endpoint import DEFAULT_TIMEOUT_S
 from roofcal.loadgen.run.priming import salted
 from roofcal.loadgen.run.runner import run_schedule
-from roofcal.loadgen.server.endpoint import DEFAULT_TIMEOUT_S
 from roofcal.results.schema.requests import Outcome, Samples, Schedule
 from roofcal.results.schema.runs import Run, RunSetup, Stop
 from roofcal.results.store.archive import Writer

@@ -19,12 +19,12 @@ from roofcal.harness.resolve import declared_facts
 from roofcal.harness.terminal import Progress, heartbeat, silent
 from roofcal.harness.workload import TRACE_FILE, read_workload, workload_conditions
 from roofcal.kernels.cpu_info import usable_cores
+from roofcal.loadgen.endpoint import Endpoint, make_endpoint
 from roofcal.loadgen.run.liveness import is_alive
 from roofcal.loadgen.run.max_rate import MOST_RATE, find_max_rate
 from roofcal.loadgen.run.runner import Observer, call_all, shard_count
 from roofcal.loadgen.run.stopping import LostCause, Runaway, Silence
 from roofcal.loadgen.run.workers import WorkerPool, local_pool
-from roofcal.loadgen.server.endpoint import Endpoint, make_endpoint
 from roofcal.loadgen.server.handshake import hidden_prompt_limit, pause_before_load_s, probe
 from roofcal.loadgen.server.trust import remember
 from roofcal.loadgen.workload.description import WorkloadSpec

@@ -8,10 +8,10 @@ from msgspec.structs import replace
 
 from roofcal.harness.terminal import Progress, silent
 from roofcal.loadgen.client.job import Job
+from roofcal.loadgen.endpoint import Endpoint
 from roofcal.loadgen.run.priming import warm_prefix
 from roofcal.loadgen.run.runner import Observer, drive, shard_count
 from roofcal.loadgen.run.workers import LocalWorker, WorkerPool
-from roofcal.loadgen.server.endpoint import Endpoint
 from roofcal.loadgen.server.http import Session
 from roofcal.loadgen.server.info import ServerInfo
 from roofcal.loadgen.server.metrics import scrape_with

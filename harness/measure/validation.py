@@ -8,8 +8,8 @@ from roofcal.calibration.server.forecast import Simulator
 from roofcal.calibration.server.probe_plan import CONTEXT_FILL, Budget
 from roofcal.harness.flags.measure import LoadOptions
 from roofcal.harness.workload import read_workload, workload_conditions
+from roofcal.loadgen.endpoint import Endpoint
 from roofcal.loadgen.run.priming import counted_by_server
-from roofcal.loadgen.server.endpoint import Endpoint
 from roofcal.loadgen.server.info import ServerInfo
 from roofcal.loadgen.workload.bodies import OwnPrompt
 from roofcal.loadgen.workload.description import WorkloadSpec

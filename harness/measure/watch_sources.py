@@ -13,11 +13,11 @@ from msgspec.structs import replace
 from roofcal.calibration.specs.engines.engine import Engine
 from roofcal.calibration.specs.engines.front_ends import NIM
 from roofcal.harness.flags.watch import WatchOptions
+from roofcal.loadgen.endpoint import Dialect, Endpoint, make_endpoint
 from roofcal.loadgen.server.counters import SIMULATED_GAUGE, WATCHED, Scrape, engine_in, parse_page
 from roofcal.loadgen.server.discovery import discover
-from roofcal.loadgen.server.endpoint import Endpoint, make_endpoint
 from roofcal.loadgen.server.http import Session
-from roofcal.loadgen.server.info import Dialect, ServerInfo
+from roofcal.loadgen.server.info import ServerInfo
 from roofcal.loadgen.server.process import local_server
 from roofcal.loadgen.server.prometheus import Prometheus
 from roofcal.loadgen.server.saved_scrapes import SavedScrapes, time_in

@@ -6,8 +6,7 @@ from itertools import count
 
 import numpy as np
 
-from roofcal.loadgen.server.endpoint import Endpoint
-from roofcal.loadgen.server.info import Dialect
+from roofcal.loadgen.endpoint import Dialect, Endpoint
 from roofcal.loadgen.workload.bodies import OwnPrompt, new_content_seed
 from roofcal.results.schema.requests import Schedule
 

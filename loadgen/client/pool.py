@@ -12,7 +12,7 @@ from roofcal.loadgen.client.poller import Poller
 from roofcal.loadgen.client.reply import Exchange
 from roofcal.loadgen.client.tls import Tls
 from roofcal.loadgen.client.wire import Address, Wire
-from roofcal.loadgen.server.endpoint import Endpoint
+from roofcal.loadgen.endpoint import Endpoint
 
 # Servers close an idle connection after 5 s, and a request that crosses that is lost.
 MAX_IDLE_S = 2.0

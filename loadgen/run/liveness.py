@@ -2,8 +2,8 @@
 
 import time
 
+from roofcal.loadgen.endpoint import Endpoint
 from roofcal.loadgen.run.runner import run_schedule
-from roofcal.loadgen.server.endpoint import Endpoint
 from roofcal.loadgen.server.info import ServerInfo
 from roofcal.loadgen.workload.schedules import closed_loop
 from roofcal.results.schema.requests import Outcome

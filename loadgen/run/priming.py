@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import structs
 
 from roofcal.loadgen.client.job import Job
-from roofcal.loadgen.server.endpoint import Endpoint
+from roofcal.loadgen.endpoint import Endpoint
 from roofcal.loadgen.server.http import Session, failure_text
 from roofcal.loadgen.server.info import ServerInfo
 from roofcal.loadgen.workload.bodies import Bodies, FollowUp, Requests, as_fields
@@ -51,5 +51,5 @@ def counted_by_server(own: OwnPrompts, endpoint: Endpoint, server: ServerInfo) -
     counts = {place: tokens for place in picked if (tokens := count(as_fields(own.prompts[place])))}
     if not (size := int(own.rows.prompt_tokens[list(counts)].sum())):
         return own
-    tokens_a_byte = max(sum(counts.values()) - template * len(counts), 1) / size
-    return replace(own, tokens_a_byte=tokens_a_byte, template_tokens=template)
+    tokens_per_byte = max(sum(counts.values()) - template * len(counts), 1) / size
+    return replace(own, tokens_per_byte=tokens_per_byte, template_tokens=template)

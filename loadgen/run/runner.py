@@ -9,9 +9,9 @@ from dataclasses import replace
 from typing import Any
 
 from roofcal.loadgen.client.job import Job
+from roofcal.loadgen.endpoint import Endpoint
 from roofcal.loadgen.run.shard import Report
 from roofcal.loadgen.run.workers import LoadWorker, LocalWorker, WorkerPool
-from roofcal.loadgen.server.endpoint import Endpoint
 from roofcal.loadgen.server.info import ServerInfo
 from roofcal.loadgen.workload.bodies import new_content_seed
 from roofcal.results.schema.requests import Samples, Schedule, in_schedule_order, join_samples

@@ -6,10 +6,10 @@ from typing import Any
 from msgspec.structs import replace
 
 from roofcal.loadgen.client.reply import Reply, body_message
+from roofcal.loadgen.endpoint import Dialect, Endpoint
 from roofcal.loadgen.server.discovery import discover
-from roofcal.loadgen.server.endpoint import Endpoint
 from roofcal.loadgen.server.http import Session, as_object, failure_text
-from roofcal.loadgen.server.info import Dialect, ServerInfo
+from roofcal.loadgen.server.info import ServerInfo
 from roofcal.loadgen.workload.bodies import HIGHEST_ID, Bodies
 from roofcal.results.errors import InputError, RoofcalError, did_you_mean
 from roofcal.results.schema.requests import Outcome

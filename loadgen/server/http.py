@@ -11,8 +11,7 @@ from typing import Any
 import httpx
 
 from roofcal.loadgen.client.reply import Reply
-from roofcal.loadgen.server.endpoint import STREAM_HEADERS, Endpoint
-from roofcal.loadgen.server.info import Dialect
+from roofcal.loadgen.endpoint import STREAM_HEADERS, Dialect, Endpoint
 from roofcal.results.errors import InputError
 from roofcal.results.schema.requests import Outcome, error_kind
 

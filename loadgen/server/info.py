@@ -4,31 +4,8 @@ from msgspec import Struct
 
 from roofcal.calibration.specs.engines import ENGINES
 from roofcal.calibration.specs.engines.engine import Engine
-from roofcal.loadgen.server.endpoint import ROUTES, Api
+from roofcal.loadgen.endpoint import Dialect
 from roofcal.results.schema.conditions import Conditions, detected, unknown
-
-
-class Dialect(Struct, frozen=True, kw_only=True):
-    """The form of a server's requests: the optional fields that it accepts, and how it counts a prompt's tokens."""
-
-    model: str
-    api: Api = "completions"
-    versioned: bool = True  # its routes start with /v1, after the path in --url
-    length_field: str = "max_tokens"
-    token_ids: bool = False
-    usage: bool = False
-    continuous_usage: bool = False
-    ignore_eos: bool = False
-    min_tokens: bool = False
-    cache_salt: bool = False
-    added_tokens: float = 0.0  # by a template, or at the start of a sequence
-    tokens_per_symbol: float = 1.0  # a symbol is a token id or a word of a synthetic prompt
-    turn_added_tokens: float = 0.0  # by a chat template, around a reply and the message after it
-
-    def route(self, path: str | None = None) -> str:
-        """Return the route of a completion, or of another path of the API, on this server."""
-        path = path or ROUTES[self.api]
-        return path if self.versioned else path.removeprefix("/v1")
 
 
 class ServerInfo(Struct, kw_only=True):

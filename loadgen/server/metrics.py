@@ -12,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from roofcal.calibration.specs.engines import ENGINES
 from roofcal.calibration.specs.engines.engine import Metrics
 from roofcal.calibration.specs.engines.front_ends import FRONT_ENDS
-from roofcal.loadgen.server.endpoint import Endpoint
+from roofcal.loadgen.endpoint import Endpoint
 from roofcal.loadgen.server.http import Session
 from roofcal.loadgen.server.info import ServerInfo
 from roofcal.results.schema.runs import ServerSample

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import psutil
 
+from roofcal.loadgen.endpoint import Endpoint
 from roofcal.loadgen.server.command import command_facts
-from roofcal.loadgen.server.endpoint import Endpoint
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from roofcal.loadgen.server.endpoint import Endpoint
+from roofcal.loadgen.endpoint import Endpoint
 
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 

@@ -10,8 +10,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from roofcal.loadgen.server.endpoint import STREAM_HEADERS, Endpoint
-from roofcal.loadgen.server.info import Dialect
+from roofcal.loadgen.endpoint import STREAM_HEADERS, Dialect, Endpoint
 from roofcal.results.schema.requests import Schedule
 
 # Ordinary tokens in every vocabulary that we know: above the special ones, and below the smallest size.

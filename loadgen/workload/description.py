@@ -82,7 +82,7 @@ class WorkloadSpec:
             schedule = with_turns(schedule, self.turns, self.output, self.seed)
         if self.trace and rate and schedule.rate:
             schedule = faster(schedule, rate / schedule.rate)
-        prefix_tokens = int(self.own.common_bytes * self.own.tokens_a_byte) if self.own else self.prefix_tokens
+        prefix_tokens = int(self.own.common_bytes * self.own.tokens_per_byte) if self.own else self.prefix_tokens
         lockstep = self.scenario == "multi-stream"
         return replace(schedule, shared_prefix=self.shared_prefix, prefix_tokens=prefix_tokens, lockstep=lockstep)
 
@@ -117,7 +117,7 @@ class WorkloadSpec:
         ]
         for fallback in fallbacks:
             outputs = np.where(outputs, outputs, fallback).astype(np.int32)
-        prompts = np.rint(rows.prompt_tokens * own.tokens_a_byte + own.template_tokens).clip(1, MOST_TOKENS)
+        prompts = np.rint(rows.prompt_tokens * own.tokens_per_byte + own.template_tokens).clip(1, MOST_TOKENS)
         prompts = prompts.astype(np.int32)
         if sessions := rows.sessions:
             prompts = whole_prompts(prompts, outputs, sessions.carries_history)

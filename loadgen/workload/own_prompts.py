@@ -51,7 +51,7 @@ class OwnPrompts:
     digest: str
     notices: list[Notice]
     # How a server counts the text. These are rough until it has been asked.
-    tokens_a_byte: float = TOKENS_PER_BYTE
+    tokens_per_byte: float = TOKENS_PER_BYTE
     template_tokens: float = 0.0
 
     @property

@@ -27,7 +27,7 @@ WORKERS, ROUTER = (8001, 8002), 8000
 HOLD = """
 import sys
 from roofcal.harness.measure.launch import launched
-from roofcal.loadgen.server.endpoint import make_endpoint
+from roofcal.loadgen.endpoint import make_endpoint
 with launched(sys.argv[1], make_endpoint(f"127.0.0.1:{sys.argv[2]}"), 900, str):
     print("ready", flush=True)
     sys.stdin.read()

@@ -15,7 +15,7 @@ import pytest
 
 from roofcal.harness.measure.launch import launched
 from roofcal.harness.terminal import silent
-from roofcal.loadgen.server.endpoint import make_endpoint
+from roofcal.loadgen.endpoint import make_endpoint
 
 pytestmark = [pytest.mark.servers, pytest.mark.timeout(1500)]
 

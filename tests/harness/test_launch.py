@@ -10,7 +10,7 @@ import pytest
 
 from roofcal.harness.measure.launch import check_launch, launched
 from roofcal.harness.terminal import silent
-from roofcal.loadgen.server.endpoint import make_endpoint
+from roofcal.loadgen.endpoint import make_endpoint
 from roofcal.results.errors import InputError, RoofcalError
 from roofcal.results.store.archive import new_record
 from tests.fake_server import fake_server
@@ -19,7 +19,7 @@ SERVER = "sh -c 'echo $$ > pid.new; mv pid.new pid; exec sleep 60'"
 OWNER = """
 import sys, time
 from roofcal.harness.measure.launch import launched
-from roofcal.loadgen.server.endpoint import make_endpoint
+from roofcal.loadgen.endpoint import make_endpoint
 with launched(sys.argv[1], make_endpoint(sys.argv[2]), 60, str):
     time.sleep(60)
 """

@@ -4,7 +4,8 @@ import pytest
 
 from roofcal.harness.flags.measure import CalibrateOptions
 from roofcal.harness.measure.server_subject import identify, read_declared
-from roofcal.loadgen.server.info import Dialect, ServerInfo
+from roofcal.loadgen.endpoint import Dialect
+from roofcal.loadgen.server.info import ServerInfo
 
 
 def subject(model, dtype, **told):

@@ -7,8 +7,9 @@ import pytest
 
 from roofcal.harness.flags.measure import CalibrateOptions
 from roofcal.harness.measure.server_subject import identify, read_declared
+from roofcal.loadgen.endpoint import Dialect
 from roofcal.loadgen.server.command import command_facts
-from roofcal.loadgen.server.info import Dialect, ServerInfo
+from roofcal.loadgen.server.info import ServerInfo
 from roofcal.results.errors import InputError
 
 H100 = "NVIDIA H100 80GB HBM3"

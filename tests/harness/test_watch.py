@@ -14,7 +14,7 @@ from roofcal.harness.flags.watch import WatchOptions
 from roofcal.harness.measure.load import Interrupted
 from roofcal.harness.measure.watch import run_watch
 from roofcal.harness.measure.watch_sources import Live
-from roofcal.loadgen.server.endpoint import make_endpoint
+from roofcal.loadgen.endpoint import make_endpoint
 from roofcal.loadgen.server.http import Session
 from tests.harness.watched import (
     DECLARED,

@@ -8,8 +8,8 @@ from roofcal.calibration.decide.traffic import Traffic
 from roofcal.calibration.model.simulation import simulate
 from roofcal.harness.flags.measure import LoadOptions
 from roofcal.harness.workload import read_workload
+from roofcal.loadgen.endpoint import make_endpoint
 from roofcal.loadgen.run.priming import counted_by_server
-from roofcal.loadgen.server.endpoint import make_endpoint
 from roofcal.loadgen.server.handshake import probe
 from tests.calibration.test_simulate import FACTORS, deployment, toy_step
 from tests.fake_server import fake_server
@@ -57,7 +57,7 @@ def test_the_lengths_of_text_are_learnt_from_the_server(tmp_path):
     with fake_server() as fake:  # it counts words, and adds 7 tokens to a chat
         endpoint = make_endpoint(fake.url, api="chat")
         own = counted_by_server(workload(prompts=path).own, endpoint, probe(endpoint))
-    assert (own.tokens_a_byte, own.template_tokens) == (0.5, 7)
+    assert (own.tokens_per_byte, own.template_tokens) == (0.5, 7)
 
 
 def test_a_plan_counts_every_turn_and_hands_the_sessions_to_its_load_test(cli):

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from roofcal.loadgen.client.reply import Reply
-from roofcal.loadgen.server.endpoint import make_endpoint
+from roofcal.loadgen.endpoint import make_endpoint
 from roofcal.loadgen.server.handshake import probe
 from roofcal.loadgen.server.metrics import parse_reading
 from roofcal.results.schema.requests import Outcome

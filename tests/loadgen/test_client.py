@@ -20,8 +20,8 @@ from roofcal.loadgen.client import poller, pool, wire
 from roofcal.loadgen.client.connection import Connection
 from roofcal.loadgen.client.reply import Exchange
 from roofcal.loadgen.client.sender import Client
+from roofcal.loadgen.endpoint import make_endpoint
 from roofcal.loadgen.run.runner import run_schedule
-from roofcal.loadgen.server.endpoint import make_endpoint
 from roofcal.loadgen.server.handshake import probe
 from roofcal.loadgen.workload.schedules import closed_loop, open_loop
 from roofcal.results.errors import InputError

@@ -12,8 +12,8 @@ import pytest
 import trustme
 
 from roofcal.loadgen.client import clock, sender, wire
+from roofcal.loadgen.endpoint import make_endpoint
 from roofcal.loadgen.run.runner import run_schedule
-from roofcal.loadgen.server.endpoint import make_endpoint
 from roofcal.loadgen.server.handshake import probe
 from roofcal.loadgen.workload.schedules import closed_loop, open_loop
 from roofcal.results.metrics.summary import summarize

@@ -5,8 +5,8 @@ The pages of SGLang, Dynamo and vllm-router have the form that the running progr
 
 import pytest
 
+from roofcal.loadgen.endpoint import make_endpoint
 from roofcal.loadgen.server import handshake
-from roofcal.loadgen.server.endpoint import make_endpoint
 from roofcal.loadgen.server.handshake import check_long_replies, hidden_prompt_limit, pause_before_load_s, probe
 from roofcal.loadgen.server.info import server_conditions
 from roofcal.loadgen.server.metrics import parse_reading, scrape

@@ -1,6 +1,6 @@
 import pytest
 
-from roofcal.loadgen.server.endpoint import make_endpoint
+from roofcal.loadgen.endpoint import make_endpoint
 from roofcal.results.errors import InputError
 
 

@@ -2,8 +2,7 @@ import json
 
 import pytest
 
-from roofcal.loadgen.server.endpoint import make_endpoint
-from roofcal.loadgen.server.info import Dialect
+from roofcal.loadgen.endpoint import Dialect, make_endpoint
 from roofcal.loadgen.workload.bodies import Bodies
 from roofcal.loadgen.workload.own_prompts import read_prompts
 from roofcal.results.errors import InputError

@@ -2,8 +2,8 @@ import socket
 
 import pytest
 
+from roofcal.loadgen.endpoint import make_endpoint
 from roofcal.loadgen.server import http
-from roofcal.loadgen.server.endpoint import make_endpoint
 from roofcal.loadgen.server.handshake import probe
 from roofcal.loadgen.server.metrics import parse_reading, scrape
 from roofcal.results.errors import InputError, RoofcalError

@@ -11,8 +11,7 @@ from roofcal.harness.flags.measure import LoadOptions
 from roofcal.harness.workload import read_workload
 from roofcal.loadgen.client.job import Job
 from roofcal.loadgen.client.session_pacing import new_pacer
-from roofcal.loadgen.server.endpoint import make_endpoint
-from roofcal.loadgen.server.info import Dialect
+from roofcal.loadgen.endpoint import Dialect, make_endpoint
 from roofcal.loadgen.workload.bodies import Requests
 from roofcal.loadgen.workload.schedules import first_part, fit_context
 from roofcal.loadgen.workload.sessions import whole_prompts

@@ -1,4 +1,4 @@
-"""Where requests go, and with which credentials."""
+"""Where requests go, with which credentials, and in which form."""
 
 import base64
 import os
@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, cast
 from urllib.parse import parse_qsl, quote, unquote, urlsplit
+
+from msgspec import Struct
 
 from roofcal.results.errors import InputError
 from roofcal.results.readers.documents import read_text
@@ -76,6 +78,29 @@ class Endpoint:
             text = re.sub(whole_word, REDACTED, text) if len(secret) < 8 else text.replace(secret, REDACTED)
         line = " ".join(redact_text(text[: 20 * _MESSAGE_CHARS]).split()).encode(errors="replace").decode()
         return line if len(line) <= _MESSAGE_CHARS else line[: _MESSAGE_CHARS - 3] + "..."
+
+
+class Dialect(Struct, frozen=True, kw_only=True):
+    """The form of a server's requests: the optional fields that it accepts, and how it counts a prompt's tokens."""
+
+    model: str
+    api: Api = "completions"
+    versioned: bool = True  # its routes start with /v1, after the path in --url
+    length_field: str = "max_tokens"
+    token_ids: bool = False
+    usage: bool = False
+    continuous_usage: bool = False
+    ignore_eos: bool = False
+    min_tokens: bool = False
+    cache_salt: bool = False
+    added_tokens: float = 0.0  # by a template, or at the start of a sequence
+    tokens_per_symbol: float = 1.0  # a symbol is a token id or a word of a synthetic prompt
+    turn_added_tokens: float = 0.0  # by a chat template, around a reply and the message after it
+
+    def route(self, path: str | None = None) -> str:
+        """Return the route of a completion, or of another path of the API, on this server."""
+        path = path or ROUTES[self.api]
+        return path if self.versioned else path.removeprefix("/v1")
 
 
 def make_endpoint(
