@@ -2,7 +2,6 @@
 
 import io
 import os
-import re
 import shutil
 import sys
 import threading
@@ -15,20 +14,19 @@ import msgspec
 
 from roofcal.results.errors import RoofcalError
 from roofcal.results.schema.findings import Notice
+from roofcal.results.text import spelled_out
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
 Progress = Callable[[str], None]
 
-# Control and bidirectional-override characters, with which a server's text could rewrite the screen.
-_UNSAFE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _PIPED_WIDTH = 200
 
 
 def plain(text: str) -> str:
     """The text with anything that a terminal would act on spelled out."""
-    return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+    return spelled_out(text, keep="\n")
 
 
 def write(text: str, stream: TextIO | None = None) -> None:

@@ -1,8 +1,17 @@
-"""Formats of numbers, shared by the terminal and the report."""
+"""Formats of numbers and of users' text, shared by the terminal, the report and exports."""
 
 import math
+import re
 
 from roofcal.results.schema.findings import Estimate
+
+# Control and bidirectional-override characters, with which a server's text could hide or rewrite what is shown.
+_UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ufffe\uffff]")
+
+
+def spelled_out(text: str, keep: str = "") -> str:
+    """Replace such characters by their escapes, except those to `keep`."""
+    return _UNSAFE.sub(lambda found: found[0] if found[0] in keep else found[0].encode("unicode_escape").decode(), text)
 
 
 def figure(value: float | None, digits: int = 3) -> str:
@@ -21,10 +30,9 @@ def percent(share: float | None, signed: bool = False) -> str:
     return f"{share:+.1%}" if signed else f"{share:.1%}"
 
 
-def interval(estimate: Estimate, scale: float = 1.0, decimals: int | None = None) -> str:
-    """Format as `0.712 (0.698 to 0.725)`. Fixed `decimals` suit a value that may be next to zero."""
-    numbers = (number * scale for number in (estimate.value, estimate.low, estimate.high))
-    value, low, high = (figure(number) if decimals is None else f"{number:,.{decimals}f}" for number in numbers)
+def interval(estimate: Estimate) -> str:
+    """Format as `0.712 (0.698 to 0.725)`."""
+    value, low, high = map(figure, (estimate.value, estimate.low, estimate.high))
     return value if estimate.low == estimate.high else f"{value} ({low} to {high})"
 
 

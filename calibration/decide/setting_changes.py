@@ -7,6 +7,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
+from roofcal.calibration.decide.layouts import TP_SIZES
 from roofcal.calibration.model.limits import limits
 from roofcal.calibration.model.memory import block_misfit, check_deployment, fits, kv_capacity_tokens, step_limits
 from roofcal.calibration.model.speculation import DRAFT_FIELDS, draft_tokens
@@ -18,7 +19,6 @@ from roofcal.results.text import counted
 
 _BATCH_CAPS = tuple(2**power for power in range(2, 11))
 _TOKEN_BUDGETS = tuple(2**power for power in range(8, 15))
-_TP_SIZES = (1, 2, 4, 8)
 _HIGHEST_MEMORY_SHARE = 0.92
 # A cache this near the modelled size is taken to fill the GPU, since the memory model has errors of its own.
 _FULL_CACHE = 0.8
@@ -133,7 +133,7 @@ def _layouts(deployment: Deployment) -> Iterator[Change]:
     tp, note = deployment.tp, "Assumes that the measured factors hold in the new layout."
     gpus = tp * deployment.replicas
     if deployment.ep == deployment.attention_dp == 1:
-        for size in _nearest_first(_TP_SIZES, 1, tp):
+        for size in _nearest_first(TP_SIZES, 1, tp):
             if not gpus % size:
                 split = _resized(deployment, tp=size, replicas=gpus // size)
                 yield Change("tp", split, "assumption", f"Run {counted(split.replicas, 'replica')}. {note}")

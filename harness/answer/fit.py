@@ -27,7 +27,7 @@ from roofcal.results.schema.conditions import Conditions, Scalar, declared, unkn
 from roofcal.results.schema.factors import SeriesFit
 from roofcal.results.schema.findings import Estimate, Notice
 from roofcal.results.schema.record import Record
-from roofcal.results.store.archive import Stored, new_record, write_atomically
+from roofcal.results.store.archive import Stored, new_record, write_output
 
 METHOD = 2
 
@@ -87,10 +87,7 @@ def _check_out(out: Path, table: Path) -> None:
 
 def _write_out(out: Path, data: bytes, kept: Path) -> None:
     try:
-        if out.exists() and not out.is_file():  # a pipe or a terminal
-            out.write_bytes(data)
-        else:
-            write_atomically(out.resolve(), data)
+        write_output(out, data)
     except OSError as error:
         raise RoofcalError(
             f"cannot write {out}: {str(error.strerror).lower()}. The predictions are in {kept}."

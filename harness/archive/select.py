@@ -14,7 +14,7 @@ from roofcal.results.errors import InputError, did_you_mean
 from roofcal.results.frames import Tabular
 from roofcal.results.readers.quantities import parse_seconds
 from roofcal.results.schema.record import Kind
-from roofcal.results.store.archive import Stored, find_folder, write_atomically
+from roofcal.results.store.archive import Stored, find_folder, write_output
 from roofcal.results.store.catalog import Entry, list_records, read_entry, record_folders
 from roofcal.results.store.manifest import MANIFEST
 
@@ -79,11 +79,7 @@ def save(path: Path, data: bytes) -> None:
     if path.suffix != ".html" and path.exists() and (path.parent / MANIFEST).exists():
         raise InputError(f"{path} lies in a record, which is written once. Give --out another path.")
     try:
-        if path.exists() and not path.is_file():  # /dev/stdout or a pipe
-            path.write_bytes(data)
-        else:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(path.resolve(), data)
+        write_output(path, data)
     except OSError as error:
         raise InputError(f"cannot write {path}: {str(error.strerror).lower()}. Give --out another path.") from None
 

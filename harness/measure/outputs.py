@@ -13,7 +13,17 @@ from roofcal.results.schema.record import FactorSet, Record, Rung
 from roofcal.results.schema.runs import MaxRate, Run
 from roofcal.results.schema.server import ServerReport
 
-Output = TypeVar("Output", bound=Struct)
+
+class RecordOutput(Struct, kw_only=True):
+    """What every measuring command prints."""
+
+    record: str
+    valid: bool
+    simulated: bool
+    warnings: list[Notice]
+
+
+Output = TypeVar("Output", bound=RecordOutput)
 
 
 def _from_record(kind: type[Output], record: Record, folder: Path) -> Output:
@@ -22,13 +32,9 @@ def _from_record(kind: type[Output], record: Record, folder: Path) -> Output:
     return kind(**shared, record=str(folder))
 
 
-class LoadOutput(Struct, kw_only=True):
+class LoadOutput(RecordOutput, kw_only=True):
     """What `roofcal load --json` prints. `record` is the record's folder."""
 
-    record: str
-    valid: bool
-    simulated: bool
-    warnings: list[Notice]
     runs: list[Run]
     max_rate: MaxRate | None
 
@@ -37,13 +43,9 @@ def load_output(record: Record, folder: Path) -> LoadOutput:
     return _from_record(LoadOutput, record, folder)
 
 
-class CalibrateOutput(Struct, kw_only=True):
+class CalibrateOutput(RecordOutput, kw_only=True):
     """What `roofcal calibrate --json` prints. `record` is the record's folder."""
 
-    record: str
-    valid: bool
-    simulated: bool
-    warnings: list[Notice]
     factors: FactorSet
     gaps: list[Gap]
     ladder: list[Rung]

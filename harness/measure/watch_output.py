@@ -5,8 +5,9 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
+from roofcal.harness.measure.outputs import RecordOutput
 from roofcal.results.schema.conditions import Conditions
-from roofcal.results.schema.findings import Estimate, Gap, Notice, SettingAdvice
+from roofcal.results.schema.findings import Estimate, Gap, SettingAdvice
 from roofcal.results.schema.record import Record
 from roofcal.results.schema.watch import WatchReport
 
@@ -17,13 +18,9 @@ class MeasuredFactors(Struct):
     engine: dict[str, Estimate] | None
 
 
-class WatchOutput(Struct, kw_only=True):
+class WatchOutput(RecordOutput, kw_only=True):
     """What `roofcal watch --json` prints. `record` is the record's folder."""
 
-    record: str
-    valid: bool
-    simulated: bool
-    warnings: list[Notice]
     factors: MeasuredFactors
     capacity_req_s: Estimate | None
     load_share: float | None

@@ -16,6 +16,7 @@ from roofcal.harness.flags.watch import WatchOptions
 from roofcal.loadgen.endpoint import Dialect, Endpoint, make_endpoint
 from roofcal.loadgen.server.counters import SIMULATED_GAUGE, WATCHED, Scrape, engine_in, parse_page
 from roofcal.loadgen.server.discovery import discover
+from roofcal.loadgen.server.handshake import listed_models
 from roofcal.loadgen.server.http import Session
 from roofcal.loadgen.server.info import ServerInfo
 from roofcal.loadgen.server.process import local_server
@@ -95,9 +96,8 @@ class Live:
 
     def describe(self, first: Scrape, engine: Engine, model: str) -> tuple[ServerInfo, dict[str, str]]:
         session = self.sessions[first.source]
-        listed = session.document("/v1/models").get("data")  # which a key may guard, though the metrics are open
-        entries = [entry for entry in listed if isinstance(entry, dict)] if isinstance(listed, list) else []
-        listing = next((entry for entry in entries if model in ("", entry.get("id"))), {})
+        listed = listed_models(session.text("/v1/models") or "")  # a key may guard it, though the metrics are open
+        listing = next((entry for name, entry in listed.items() if model in ("", name)), {})
         server = ServerInfo(dialect=Dialect(model=session.endpoint.scrub(model or str(listing.get("id", "")))))
         discover(session, server, {"owned_by": engine.owned_by} | listing)
         if (server.workers or 1) + (server.prefill_workers or 0) > 1:

@@ -74,14 +74,14 @@ def _choose_model(session: Session, hint: str | None) -> tuple[dict[str, Any], b
         other = session.get("/models")
         if other[0] != 404:
             (status, body), versioned = other, False
-    listed = _listed(body) if status == 200 else {}
+    listed = listed_models(body) if status == 200 else {}
     entry = _pick(session.endpoint, status, body, listed, hint)
     # A LoRA adapter has the limits of the model that it adapts.
     parent = listed.get(str(entry.get("parent")), {})
     return entry | {key: value for key, value in parent.items() if key == "root" or entry.get(key) is None}, versioned
 
 
-def _listed(body: bytes) -> dict[str, dict[str, Any]]:
+def listed_models(body: str | bytes) -> dict[str, dict[str, Any]]:
     data = as_object(body).get("data")
     entries = [entry for entry in data if isinstance(entry, dict)] if isinstance(data, list) else []
     return {entry["id"]: entry for entry in entries if isinstance(entry.get("id"), str) and entry["id"].isprintable()}

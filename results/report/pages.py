@@ -21,14 +21,12 @@ from roofcal.results.run_tables import run_tables
 from roofcal.results.schema.comparison import Comparison
 from roofcal.results.schema.conditions import Condition
 from roofcal.results.schema.record import Record
-from roofcal.results.text import figure, percent
+from roofcal.results.text import figure, percent, spelled_out
 from roofcal.results.watch_figures import watch_factors
 
 # These keep a report under 2 MB, whatever the record holds.
 MOST_ROWS = 150
 MOST_CHARS = 600
-
-_HIDDEN = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ufffe\uffff]")
 
 
 def record_report(record: Record) -> str:
@@ -106,7 +104,7 @@ def _bounded(value: object) -> object:
     """Cut a record's text to length, and spell out characters that would hide or reorder it."""
     if not isinstance(value, str) or isinstance(value, Markup):
         return value
-    text = _HIDDEN.sub(lambda match: match[0].encode("unicode_escape").decode(), value)
+    text = spelled_out(value, keep="\t\n")
     return text if len(text) <= MOST_CHARS else text[:MOST_CHARS] + "…"
 
 

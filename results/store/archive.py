@@ -80,6 +80,15 @@ def write_atomically(path: Path, data: bytes) -> None:
         draft.unlink(missing_ok=True)
 
 
+def write_output(path: Path, data: bytes) -> None:
+    """Write a file that the user named, which may be a pipe or /dev/stdout, or lie in a new folder."""
+    if path.exists() and not path.is_file():
+        path.write_bytes(data)
+    else:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path.resolve(), data)
+
+
 @contextmanager
 def new_record(
     archive: Path,

@@ -20,7 +20,7 @@ from roofcal.results.schema.requests import error_kind
 from roofcal.results.schema.runs import Latency, RequestGroup, Run
 from roofcal.results.store.archive import Stored
 from roofcal.results.store.samples import read_samples, require_intact
-from roofcal.results.text import figure
+from roofcal.results.text import figure, spelled_out
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -32,7 +32,6 @@ MAX_ROWS = 2_000_000
 # `roofcal fit` reads these names, and takes the lengths to be the measured means.
 _RENAMED = {"dtype": "weight_dtype", "prompt_tokens": "asked_prompt_tokens", "output_tokens": "asked_output_tokens"}
 _SERIES = ("gpu", "model", "engine", "engine_version", "dtype", "kv_dtype")
-_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
 
 
 def rows(records: Iterable[Stored], table: str) -> Iterator[Cells]:
@@ -111,7 +110,7 @@ def _text(value: object) -> str:
     if value is None or (isinstance(value, float) and not math.isfinite(value)):
         return ""
     if isinstance(value, str):
-        return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), value)
+        return spelled_out(value)
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
