@@ -1,9 +1,9 @@
 """Write the files that follow from the code: docs/schemas, docs/warnings.md and the stored records of the tests.
 
-usage: python scripts/regenerate.py [--fixtures]
+usage: python scripts/regenerate.py [--records NAME]
 
---fixtures replaces the stored records of the current format version with new ones, made by roofcal's own commands.
-Use it only for a version that has not been released: the records of a released one must stay as they are.
+--records stores new records, made by roofcal's own commands, in tests/fixtures/later_records/vVERSION-NAME.
+Do that for each release that adds to the format. Stored records are never replaced.
 """
 
 import argparse
@@ -26,7 +26,7 @@ from roofcal.results.store.manifest import MANIFEST, REPORT, encode, read_record
 ROOT = Path(__file__).resolve().parent.parent
 SCHEMAS = ROOT / "docs" / "schemas"
 CODES_PAGE = ROOT / "docs" / "warnings.md"
-FIXTURES = ROOT / "tests" / "fixtures" / "records" / f"v{FORMAT_VERSION}"
+FIXTURES = ROOT / "tests" / "fixtures" / "later_records"
 ATTEMPTS = 3
 ROOFCAL = [sys.executable, "-m", "roofcal.harness"]
 
@@ -112,6 +112,7 @@ def make_records(scratch):
     with roofcal.serve(port=0, bandwidth_efficiency=0.4, mfu=0.3, max_batch=16) as url:
         load = f"--url {url} --prompt-tokens 256 --output-tokens 24 --price 2.5"
         measure("load", f"load {load} --rate 4,12,24 --duration 4 --slo ttft.p99=250ms,tpot.p99=20ms --dtype bf16")
+        measure("sessions", f"load {load} --ramp 1..4 --duration 4 --turns 3 --prefix-tokens 64 --label chat")
         measure("calibrate-server", f"calibrate --quick {load}")
     run("load", "results export --out runs.csv")
     run("fit", "fit runs.csv --out predicted.csv")
@@ -145,23 +146,24 @@ def anonymise(folder, scratch):
             sys.exit(f"{path.name} holds {found[0]}, which must not be stored")
 
 
-def write_fixtures():
+def write_fixtures(target):
+    if target.exists():
+        sys.exit(f"{target} exists, and stored records are never replaced. Choose another name.")
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name).resolve()
         make_records(scratch)
         folders = [path.parent for path in scratch.glob(f"*/*/{MANIFEST}")]
         for folder in folders:
             anonymise(folder, scratch)
-        shutil.rmtree(FIXTURES, ignore_errors=True)
         for folder in folders:
-            shutil.copytree(folder, FIXTURES / folder.parent.name)
+            shutil.copytree(folder, target / folder.parent.name)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--fixtures", action="store_true")
-    wanted = parser.parse_args().fixtures
+    parser.add_argument("--records", metavar="NAME")
+    release = parser.parse_args().records
     write_schemas()
     CODES_PAGE.write_text(codes_text())
-    if wanted:
-        write_fixtures()
+    if release:
+        write_fixtures(FIXTURES / f"v{FORMAT_VERSION}-{release}")

@@ -6,6 +6,7 @@ import json
 import msgspec
 from typer.main import get_command
 
+from roofcal.calibration.specs.engines import ENGINES
 from roofcal.harness import api
 from roofcal.harness.cli import app
 from roofcal.harness.simserver.server import SimulatedServer
@@ -64,8 +65,10 @@ def codes():
 
 
 def routes():
-    """The methods of each path of the simulated server."""
+    """The methods of each path of the simulated server. Those of one engine go by its name too."""
     methods = {}
-    for route in SimulatedServer(deployment(), TRUTH).app().router.routes():
-        methods.setdefault(route.resource.canonical, []).append(route.method)
+    for engine in ENGINES:
+        for route in SimulatedServer(deployment(engine=engine), TRUTH).app().router.routes():
+            path = route.resource.canonical
+            methods.setdefault(path if engine == "vllm" else f"{engine} {path}", []).append(route.method)
     return methods

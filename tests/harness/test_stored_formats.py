@@ -17,7 +17,7 @@ from scripts.regenerate import OUTPUTS, schema_text
 from tests.schemas import SCHEMAS, checked, validator
 
 FIXTURES = Path(__file__).resolve().parent.parent / "fixtures" / "records"
-# Kinds of record that joined a format after its release have their own folder, beside the released ones.
+# What later releases added to a format is in a folder of its own, beside the first records.
 STORED = sorted([*FIXTURES.glob("v*/*"), *FIXTURES.with_name("later_records").glob("v*/*")])
 every_fixture = pytest.mark.parametrize("folder", STORED, ids=lambda f: f"{f.parent.name}/{f.name}")
 
