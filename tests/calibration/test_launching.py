@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from roofcal.calibration.decide.launching import Launch, engine_flags, serve_command
+from roofcal.calibration.specs.engines import ENGINES
 from roofcal.harness.resolve import resolve_deployment
 from roofcal.loadgen.server.command import command_facts, split_command
 
@@ -54,6 +55,11 @@ def test_a_command_reads_back_as_its_deployment(engine, model):
     facts = command_facts(split_command(serve_command(launch(engine, **TUNED), model)))
     told = {"engine": engine, "tp": "2", "pp": "2", "max_step_tokens": "4096", "gpu_memory_utilization": "0.8"}
     assert facts.items() >= (told | {"model": "./-x" if model == "-x" else model}).items()
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_every_engine_of_the_table_has_a_command(engine):
+    assert command_facts(split_command(serve_command(launch(engine, max_batch=24), "m")))["max_batch"] == "24"
 
 
 def test_what_an_engine_cannot_do_is_named():
