@@ -11,6 +11,7 @@ from contextlib import contextmanager
 import pytest
 
 from tests.harness.test_calibrate_real_servers import (
+    BANDWIDTH,
     DECLARED,
     MFU,
     assert_factors,
@@ -21,8 +22,6 @@ from tests.harness.test_calibrate_real_servers import (
 pytestmark = [pytest.mark.servers, pytest.mark.timeout(1500)]
 
 ISOLATED = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
-# SGLang's own work adds 2 to 3 ms to a step, and varies. The KV cache's share of a step must be large beside that.
-BANDWIDTH = 0.15
 WORKERS, ROUTER = (8001, 8002), 8000
 HOLD = """
 import sys
@@ -66,7 +65,7 @@ def one_worker(rigs):
 def test_a_healthy_sglang(tmp_path, one_worker, seed):
     result = calibrate(tmp_path, WORKERS[0], *DECLARED, "--seed", str(seed), within=one_worker)
     assert [result["conditions"][name]["value"] for name in ("engine", "replicas")] == ["sglang", 1]
-    assert_healthy(result, BANDWIDTH)
+    assert_healthy(result)
 
 
 def test_behind_a_router_the_factors_come_back_or_the_record_says_why_not(tmp_path, rigs, one_worker):
@@ -77,7 +76,7 @@ def test_behind_a_router_the_factors_come_back_or_the_record_says_why_not(tmp_pa
                 result = calibrate(tmp_path, ROUTER, *DECLARED, "--rate", "4", within=one_worker)
             assert [result["conditions"][name]["value"] for name in ("server.front_end", "replicas")] == ["router", 2]
             if policy == "round_robin" or "uneven_routing" not in [warning["code"] for warning in result["warnings"]]:
-                assert_factors(result, BANDWIDTH)
+                assert_factors(result)
 
 
 def test_dynamo_is_launched_waited_for_and_read(tmp_path, rigs):

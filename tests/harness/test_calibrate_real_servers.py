@@ -96,14 +96,14 @@ def calibrate(tmp_path, port, *flags, stutter=False, within=()):
     return result
 
 
-def assert_factors(result, bandwidth):
+def assert_factors(result):
     factors = result["factors"]["engine"]
-    assert factors["bandwidth_efficiency"]["value"] == pytest.approx(bandwidth, rel=0.1)
+    assert factors["bandwidth_efficiency"]["value"] == pytest.approx(BANDWIDTH, rel=0.1)
     assert factors["mfu"]["value"] == pytest.approx(MFU, rel=0.1)
 
 
-def assert_healthy(result, bandwidth=BANDWIDTH):
-    assert_factors(result, bandwidth)
+def assert_healthy(result):
+    assert_factors(result)
     below = [gap for gap in result["gaps"] if gap["metric"] == "tpot_ms" and not gap["case"].startswith("above")]
     assert [abs(gap["gap"]) < 0.1 for gap in below] == [True] * 3
     assert not any(gap["conclusive"] for gap in result["gaps"])
@@ -129,7 +129,7 @@ class TestHealthyVllm:
     def test_70_percent_cache_hits_are_predicted_from_probes_without_any(self, tmp_path, port):
         lengths = ("--prompt-tokens", "2000", "--prefix-tokens", "1400", "--output-tokens", "100")
         result = calibrate(tmp_path, port, *DECLARED, *lengths)
-        assert_factors(result, BANDWIDTH)
+        assert_factors(result)
         assert [run["cached_share"] for run in result["runs"]] == pytest.approx([0.7] * 4, abs=0.01)
         bounds = {"tpot_ms": 0.1, "output_tok_s": 0.1, "ttft_ms": 0.2}  # the last run's throughput is the capacity
         assert [abs(gap["gap"]) < bounds[gap["metric"]] for gap in result["gaps"]] == [True] * 12
@@ -169,7 +169,7 @@ def test_a_token_budget_is_found_where_the_command_line_is_hidden(tmp_path, shar
     with paced_vllm(shared, flags=flags) as port, serial_front_end(port, 0) as proxy:
         result = calibrate(tmp_path, proxy, *DECLARED, *LENGTHS, "--rate", "4")
     assert result["conditions"]["server.max_step_tokens"]["value"] == budget
-    assert_factors(result, BANDWIDTH)
+    assert_factors(result)
 
 
 def test_llama_cpp_on_this_cpu(roofcal, shared):
