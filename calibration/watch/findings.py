@@ -1,9 +1,10 @@
 """From a watch's windows to its findings: factors, held-out gaps, capacity, and the rate that meets an SLO."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
+from functools import partial
+from itertools import compress, groupby
 from operator import attrgetter
 
 import numpy as np
@@ -12,18 +13,19 @@ from msgspec.structs import replace
 from roofcal.calibration.factors.builtin import builtin_estimates
 from roofcal.calibration.gaps import take_gap
 from roofcal.calibration.model.limits import limits
-from roofcal.calibration.model.step import Factors, StepTimer, central, step_timer
+from roofcal.calibration.model.step import StepTimer, central, step_timer
 from roofcal.calibration.server.fit import with_intervals
 from roofcal.calibration.server.forecast import Simulator
 from roofcal.calibration.specs.deployment import Deployment
 from roofcal.calibration.watch import observed
 from roofcal.calibration.watch.capacity import saturation, slo_req_s
-from roofcal.calibration.watch.fit import LEAST_WINDOWS, Fit, fit_windows, refit
+from roofcal.calibration.watch.fit import LEAST_WINDOWS, Fit, fit_windows, is_measured, refit
+from roofcal.calibration.watch.token_budget import Budgets, plausible_budgets
 from roofcal.calibration.watch.windows import MetricsWindow, total, widened
 from roofcal.calibration.watch.work import MeanStep, Timing, timing
 from roofcal.results.metrics.quantiles import spanning
 from roofcal.results.metrics.slo import Slo
-from roofcal.results.schema.factors import EFFICIENCIES, FACTORS, ROOFLINE, features
+from roofcal.results.schema.factors import EFFICIENCIES, FACTORS, ROOFLINE, EngineFactors, features
 from roofcal.results.schema.findings import Cause, Estimate, Gap
 from roofcal.results.schema.watch import SpeedChange, WatchReport
 from roofcal.results.text import clock
@@ -49,30 +51,50 @@ class Analysis:
     report: WatchReport
     threshold: float
     slo: Slo = ()
+    knows_token_budget: bool = True
     gaps: list[Gap] = field(default_factory=list)
+    budgets: Budgets = field(default_factory=Budgets)
 
     def run(self) -> None:
-        deployment, report = self.deployment, self.report
-        self._caps = limits(deployment)
-        builtin = builtin_estimates(deployment)
-        timings = self._timings()
+        self._caps = limits(self.deployment)
+        builtin, timings = builtin_estimates(self.deployment), self._timings()
+        # Counted by source, so that each has its share of held-out windows.
+        places = np.argsort(np.argsort([one.window.source for one in timings], kind="stable"))
+        is_unseen = places % _HELD_OUT == _HELD_OUT - 1
+        fit = self._fit(timings, builtin) if (~is_unseen).sum() >= LEAST_WINDOWS else None
+        deployment, timings = self.deployment, [one.under(self._caps) for one in timings]
         if timings:
-            report.roofline_share, report.typical_share = (
+            self.report.roofline_share, self.report.typical_share = (
                 self._mean_s(timings, step_timer(deployment, factors)) / _measured_s(timings)
                 for factors in (ROOFLINE, central(builtin))
             )
-        # Counted by source, so that each has its share of held-out windows.
-        places = np.argsort(np.argsort([one.window.source for one in timings], kind="stable")).tolist()
-        unseen = [one for one, place in zip(timings, places, strict=True) if place % _HELD_OUT == _HELD_OUT - 1]
-        seen = [one for one, place in zip(timings, places, strict=True) if place % _HELD_OUT < _HELD_OUT - 1]
-        if len(seen) < LEAST_WINDOWS:
+        if not fit:
             return
-        fit = fit_windows(deployment, timings, builtin)
         unmeasured = [name for name in EFFICIENCIES if name not in fit.measured]
         self._factors(fit, refit(fit, deployment, timings, builtin, unmeasured) if unmeasured else fit)
         self._steps(fit, timings)
+        seen, unseen = list(compress(timings, ~is_unseen)), list(compress(timings, is_unseen))
         self.gaps = list(self._gaps(refit(fit, deployment, seen, builtin), unseen))
         self._capacity(fit)
+
+    def _fit(self, timings: Sequence[Timing], builtin: EngineFactors) -> Fit:
+        """Fit the factors, and with them a token budget that is not known."""
+        given, caps = self.deployment, self._caps
+        fit = fit_windows(given, timings, builtin)
+        if self.knows_token_budget or not (caps.chunked_prefill and caps.mixed_steps):
+            return fit
+        bounds = observed.token_budget_bounds(self.windows, self.report.replicas_per_source)
+        self.budgets = plausible_budgets(given, timings, builtin, fit.changed, bounds)
+        if (taken := self.budgets.fits[0][0]) is not given:
+            self.deployment, self._caps = taken, limits(taken)
+            fit = fit_windows(taken, [one.under(self._caps) for one in timings], builtin)
+        return fit.without(name for name in ("kv_efficiency", "mfu") if not is_measured(self._factor(fit, name)))
+
+    def _factor(self, fit: Fit, name: str) -> Estimate:
+        estimate = fit.estimate(attrgetter(name))
+        if name not in EFFICIENCIES:
+            return estimate
+        return self.budgets.covering(estimate, lambda _, factors: getattr(factors, name))
 
     def _timings(self) -> list[Timing]:
         """Choose a width for the windows, and keep an even sample of them with the newest."""
@@ -92,7 +114,7 @@ class Analysis:
 
     def _factors(self, fit: Fit, filled: Fit) -> None:
         report, deployment = self.report, self.deployment
-        report.measured = {name: _estimate(fit, attrgetter(name)) for name in fit.measured}
+        report.measured = {name: self._factor(fit, name) for name in fit.measured}
         report.model = with_intervals(filled.factors, filled.draws)
         present = features(tp=deployment.tp, experts=deployment.model.experts, draft=deployment.draft_method)
         report.built_in = [
@@ -154,13 +176,15 @@ class Analysis:
         if not (whole.prompts and traffic.context_tokens):
             return
         room = observed.cache_room(self.windows, report.replicas_per_source)
-        full = saturation(deployment, whole, traffic.context_tokens, room)
+        filled = partial(saturation, whole=whole, context=traffic.context_tokens, room=room)
+        full = filled(deployment)
         # Capacity is for now, so a change that has lasted counts.
         speed = 1.0
         if fit.changed and math.isinf(fit.changed.end_s):
             share = 1.0 if fit.changed.source is None else 1 / len(report.sources)
             speed += share * (1 / (1 + fit.slowdown.value) - 1)
-        capacity = _estimate(fit, lambda factors: speed * report.replicas * full.req_s(deployment, factors))
+        capacity = fit.estimate(lambda factors: speed * report.replicas * full.req_s(deployment, factors))
+        capacity = self.budgets.covering(capacity, lambda one, factors: filled(one).req_s(one, factors))
         if not _if_narrow(capacity, _WIDEST_CAPACITY):
             return
         report.capacity_req_s, report.capacity_batch = capacity, full.step.batch
@@ -180,10 +204,6 @@ def _over_steps(timings: Sequence[Timing], values: Sequence[float]) -> float:
 
 def _measured_s(timings: Sequence[Timing]) -> float:
     return _over_steps(timings, [one.step_s for one in timings])
-
-
-def _estimate(fit: Fit, figure: Callable[[Factors], float]) -> Estimate:
-    return spanning(figure(fit.factors), [figure(factors) for factors in fit.draws])
 
 
 def _if_narrow(estimate: Estimate, widest: float) -> Estimate | None:

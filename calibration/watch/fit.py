@@ -5,9 +5,11 @@ The priors are as wide as the times that they hide in, so a narrow interval can 
 are fitted as their inverses: a step's time is nearly linear in those, and the intervals come from linear refits.
 """
 
+import dataclasses
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -33,9 +35,13 @@ _NARROWING = 3  # an overhead counts as measured when the traffic makes it this 
 _LEAST_STEP_SCATTER, _LEAST_TTFT_SCATTER = 0.015, 0.1
 # Errors that no number of windows averages away: of taking a window's steps to be alike, and of counters that lag.
 _MEAN_STEP_ERROR, _LAG_ERROR = 0.02, 0.06
-_CHANGE_SIGMAS = 5.0
+_OUTLIER, _CHANGE_SIGMAS = 2.0, 5.0  # in standard errors
 _SLOWDOWN = "slowdown"
-_NEED_MFU = {"overlap", "prefill_step_overhead_s", "request_overhead_s", "prompt_token_overhead_s", "wait_steps"}
+# Only the KV cache's slope tells the weights' read from the per-step overhead, and only MFU prefill from the rest.
+_RESTS_ON = {
+    "kv_efficiency": ("bandwidth_efficiency", "layer_overhead_s"),
+    "mfu": ("overlap", "prefill_step_overhead_s", "request_overhead_s", "prompt_token_overhead_s", "wait_steps"),
+}
 
 _Floats = NDArray[np.float64]
 
@@ -61,6 +67,26 @@ class Fit:
     scatter: float  # of a window about the model, relative
     changed: Period | None
     slowdown: Estimate
+
+    def estimate(self, figure: Callable[[Factors], float]) -> Estimate:
+        return spanning(figure(self.factors), [figure(factors) for factors in self.draws])
+
+    def without(self, efficiencies: Iterable[str]) -> "Fit":
+        """Count these as not measured, and with them the factors that only they tell from the rest."""
+        lost = {name for efficiency in efficiencies for name in (efficiency, *_RESTS_ON[efficiency])}
+        return dataclasses.replace(self, measured=tuple(name for name in self.measured if name not in lost))
+
+
+class RoughFit(NamedTuple):
+    """A fit with no intervals, to choose between deployments."""
+
+    factors: Factors
+    misfit: float  # -2 log likelihood
+    persistence: float
+
+    def worse_than(self, best: "RoughFit") -> float:
+        """By how much, in chi-square."""
+        return (self.misfit - best.misfit) / best.persistence**2
 
 
 class _Parameter(NamedTuple):
@@ -136,7 +162,7 @@ class _Problem:
     def times_s(self, factors: Factors) -> _Floats:
         timer = step_timer(self.deployment, factors)
         steps_s = [timing.step.time_s(timer, self.caps) for timing in self.timings]
-        return np.array(steps_s + [timing.predicted_ttft_s(timer, factors) for timing in self.light])
+        return np.array(steps_s + [timing.predicted_ttft_s(timer, factors, self.caps) for timing in self.light])
 
     def errors(self, x: _Floats) -> _Floats:
         slowed = 1 + self.values(x).get(_SLOWDOWN, 0.0) * self.in_change
@@ -153,7 +179,7 @@ class _Problem:
             tie_width = tie_sigma(self.deployment) * self.x[weights] * self.widths[weights]
             self.tie[[weights, cache]] = self.widths[weights] / tie_width, -self.widths[cache] / tie_width
             found = least_squares(
-                self.residuals, self.x, bounds=self.bounds, loss="soft_l1", f_scale=2, ftol=1e-4, max_nfev=25
+                self.residuals, self.x, bounds=self.bounds, loss="soft_l1", f_scale=_OUTLIER, ftol=1e-4, max_nfev=25
             )
             self.x = found.x
             self._estimate_noise()
@@ -175,7 +201,7 @@ class _Problem:
         residuals, steps = self.residuals(self.x), np.where(self.x + 1e-3 < self.bounds[1], 1e-3, -1e-3)
         moved = [self.residuals(self.x + change) for change in np.diag(steps)]
         weights = np.ones(len(residuals))
-        weights[: len(self.sigmas)] = (1 + (residuals[: len(self.sigmas)] / 2) ** 2) ** -0.25
+        weights[: len(self.sigmas)] = (1 + (residuals[: len(self.sigmas)] / _OUTLIER) ** 2) ** -0.25
         return weights[:, None] * (np.array(moved).T - residuals[:, None]) / steps, weights * residuals
 
     def persistence(self, residuals: _Floats) -> float:
@@ -226,6 +252,10 @@ def _suspect_period(problem: _Problem) -> Period | None:
     return best
 
 
+def is_measured(efficiency: Estimate) -> bool:
+    return efficiency.high < _WIDEST_RATIO * efficiency.low
+
+
 def _solved(problem: _Problem, changed: Period | None) -> Fit:
     """Draw the intervals of a solved problem, and judge which factors it measured."""
     points, rng = list(problem.draws()), np.random.default_rng(1)
@@ -237,17 +267,11 @@ def _solved(problem: _Problem, changed: Period | None) -> Fit:
         draws.append(replace(factors, kv_efficiency=factors.kv_efficiency * reads, mfu=factors.mfu * flops))
     best = problem.factors(problem.x)
     spreads = dict(zip(problem.names, np.std(points, axis=0).tolist(), strict=True))
-    measured = {name for name, spread in spreads.items() if spread < 1 / _NARROWING} - {*EFFICIENCIES, _SLOWDOWN}
-    for name in ("kv_efficiency", "mfu"):
-        estimate = spanning(getattr(best, name), [getattr(factors, name) for factors in draws])
-        measured |= {name} if estimate.high < _WIDEST_RATIO * estimate.low else set()
-    # Only the KV cache's slope tells the weights' read from the per-step overhead, and only MFU prefill from the rest.
-    measured = measured | {"bandwidth_efficiency"} if "kv_efficiency" in measured else measured - {"layer_overhead_s"}
-    if "mfu" not in measured:
-        measured -= _NEED_MFU
     slowdowns = [problem.values(x).get(_SLOWDOWN, 0.0) for x in (problem.x, *points)]
-    names = tuple(name for name in problem.names if name in measured)
-    return Fit(best, draws, names, problem.scatter, changed, spanning(slowdowns[0], slowdowns[1:]))
+    narrowed = [name for name, spread in spreads.items() if spread < 1 / _NARROWING or name in EFFICIENCIES]
+    names = tuple(name for name in narrowed if name != _SLOWDOWN)
+    fit = Fit(best, draws, names, problem.scatter, changed, spanning(slowdowns[0], slowdowns[1:]))
+    return fit.without(name for name in _RESTS_ON if not is_measured(fit.estimate(attrgetter(name))))
 
 
 def fit_windows(deployment: Deployment, timings: Sequence[Timing], builtin: EngineFactors) -> Fit:
@@ -263,6 +287,17 @@ def fit_windows(deployment: Deployment, timings: Sequence[Timing], builtin: Engi
         if size > max(DRIFT, _CHANGE_SIGMAS * error) + lag:
             return fit
     return _solved(steady, None)
+
+
+def fit_roughly(
+    deployment: Deployment, timings: Sequence[Timing], builtin: EngineFactors, changed: Period | None
+) -> RoughFit:
+    problem = _Problem(deployment, timings, builtin, changed, ())
+    problem.solve()
+    residuals = problem.residuals(problem.x)
+    loss = 2 * _OUTLIER * (np.hypot(_OUTLIER, residuals) - _OUTLIER)  # the soft L1 of the fit
+    misfit = float(loss.sum() + 2 * np.log(problem.sigmas).sum())
+    return RoughFit(problem.factors(problem.x), misfit, problem.persistence(residuals))
 
 
 def refit(

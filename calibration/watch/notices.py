@@ -5,10 +5,13 @@ from collections.abc import Iterator, Sequence
 from roofcal.calibration.model.limits import limits
 from roofcal.calibration.server.notices import above_peak
 from roofcal.calibration.specs.deployment import Deployment
+from roofcal.calibration.watch.token_budget import Budgets
 from roofcal.calibration.watch.windows import Tracker
 from roofcal.results.schema.findings import Notice
 from roofcal.results.schema.watch import SpeedChange, WatchReport
 from roofcal.results.text import clock, counted
+
+_SMALL_BUDGET = 512  # about the ridge point of a GPU, in tokens a step
 
 
 def mixed_up(trackers: Sequence[Tracker], sources: Sequence[str]) -> Iterator[Notice]:
@@ -23,10 +26,12 @@ def mixed_up(trackers: Sequence[Tracker], sources: Sequence[str]) -> Iterator[No
             )
 
 
-def of_report(report: WatchReport, deployment: Deployment) -> Iterator[Notice]:
+def of_report(report: WatchReport, deployment: Deployment, budgets: Budgets) -> Iterator[Notice]:
     if report.change:
         yield _changed(report.change)
-    yield from _unmeasured(report)
+    if budgets.matter:
+        yield _budget_inferred(budgets.tokens())
+    yield from _unmeasured(report, min(budgets.tokens(), default=limits(deployment).max_step_tokens))
     if report.model:
         yield from above_peak(report.model, data_sheet=True)
     if (report.roofline_share or 0) > 1.05 and not (report.model and any(above_peak(report.model, data_sheet=True))):
@@ -50,6 +55,15 @@ def of_report(report: WatchReport, deployment: Deployment) -> Iterator[Notice]:
         yield Notice("scrapes_skipped", message)
 
 
+def _budget_inferred(tokens: Sequence[int]) -> Notice:
+    message = f"The server does not report its token budget. It is taken as {tokens[0]:,}"
+    if len(tokens) > 1:
+        message += f". The timing fits any from {min(tokens):,} to {max(tokens):,}, which widens the intervals"
+    else:
+        message += ", the only power of two that fits the timing"
+    return Notice("token_budget_inferred", f"{message}. Give the real one with --max-step-tokens.")
+
+
 def _changed(change: SpeedChange) -> Notice:
     slower, where = change.slowdown.value > 0, f" on {change.source}" if change.source else ""
     when = f"From {clock(change.start_s)} " + ("on" if change.end_s is None else f"to {clock(change.end_s)}")
@@ -61,7 +75,7 @@ def _changed(change: SpeedChange) -> Notice:
     return Notice("drift", message)
 
 
-def _unmeasured(report: WatchReport) -> Iterator[Notice]:
+def _unmeasured(report: WatchReport, token_budget: int) -> Iterator[Notice]:
     if report.model is None:
         cause = "The server was idle" if not report.traffic.output_tok_s else "There was too little traffic to fit"
         message = f"{cause}, so no factor is measured. Watch for a few minutes while it serves requests."
@@ -77,7 +91,12 @@ def _unmeasured(report: WatchReport) -> Iterator[Notice]:
         yield Notice(
             "factor_not_measured",
             "MFU is not measured: prefill was too small or too steady a part of the time. That takes periods of short "
-            "and of long prompts that miss the prefix cache. Watch for longer.",
+            "and of long prompts that miss the prefix cache. "
+            + (
+                f"Under a token budget of {token_budget:,}, prefill may never be compute-bound."
+                if token_budget <= _SMALL_BUDGET
+                else "Watch for longer."
+            ),
         )
     if report.capacity_req_s is None:
         yield Notice(

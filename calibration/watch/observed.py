@@ -1,14 +1,16 @@
-"""What the windows say with no model: the traffic, its course over time, and a batch limit that it ran into."""
+"""What the windows say with no model: the traffic, its course over time, and the limits that it ran into."""
 
 import math
 from collections.abc import Iterable, Sequence
 
-from roofcal.calibration.watch.windows import MetricsWindow, merged, total
+from roofcal.calibration.watch.windows import MetricsWindow, merged, total, widened
 from roofcal.calibration.watch.work import context_tokens
 from roofcal.results.schema.watch import ObservedTraffic, WatchPoint
 
 _POINTS = 120
 _LEAST_CAPPED_S = 10.0
+_AT_PEAK = 0.97
+_LEAST_PROMPTS = 10  # a prompt is counted as its prefill ends, so one or two of a stretch belong to its neighbours
 
 
 def _ratio(top: float, bottom: float, scale: float = 1.0) -> float | None:
@@ -65,5 +67,30 @@ def batch_limit(windows: Iterable[MetricsWindow], replicas_per_source: float) ->
     """The batch at which requests queued though the KV cache had room, if the batch never grew beyond it."""
     windows = list(windows)
     peak = max(window.peak_running for window in windows)
-    at_peak_s = sum(w.capped_s for w in windows if w.capped_running_s >= 0.97 * peak * w.capped_s)
+    at_peak_s = sum(w.capped_s for w in windows if w.capped_running_s >= _AT_PEAK * peak * w.capped_s)
     return round(peak / replicas_per_source) if peak and at_peak_s >= _LEAST_CAPPED_S else None
+
+
+def token_budget_bounds(windows: Sequence[MetricsWindow], replicas_per_source: float) -> tuple[float, float]:
+    """The least and the most that the token budget can be, for an engine whose steps both prefill and decode.
+
+    No stretch of steps holds more. And steps are full while a queue stands that no other limit accounts for.
+    """
+
+    def step_tokens(window: MetricsWindow, more_prompts: int) -> float:
+        computed = (window.prompt_tokens - window.cached_tokens) * (1 + more_prompts / window.prompts)
+        return (computed + window.decodes) / window.steps / replicas_per_source
+
+    # A step that decodes nothing is not counted.
+    busy = [w for w in windows if w.steps and not w.idle_readings and w.decodes >= 2 * w.steps * replicas_per_source]
+    least = max((step_tokens(w, -3) for w in widened(busy, 30) if w.prompts >= _LEAST_PROMPTS), default=0.0)
+    peak = max(window.peak_running for window in windows)
+    queued = [
+        w
+        for w in busy
+        if w.waiting_s / w.seconds > w.prompts  # more waited than started, so the queue never emptied
+        and w.kv_usage_s < 0.7 * w.seconds
+        and w.peak_running < _AT_PEAK * peak
+    ]
+    is_full = queued and total(queued).prompts >= _LEAST_PROMPTS
+    return least / 1.2, 1.2 * step_tokens(total(queued), 3) if is_full else math.inf

@@ -6,16 +6,14 @@ from roofcal.calibration.decide.settings_advice import Review, Stated, review_se
 from roofcal.calibration.decide.tuning import Tuner
 from roofcal.calibration.model.step import central, draws
 from roofcal.calibration.server.forecast import Simulator
-from roofcal.calibration.specs.deployment import Deployment
+from roofcal.calibration.specs.engines import engine_of
 from roofcal.calibration.watch.capacity import traffic_sample
-from roofcal.results.metrics.slo import Slo
-from roofcal.results.schema.watch import WatchReport
+from roofcal.calibration.watch.findings import Analysis
 
 
-def review_watch(
-    deployment: Deployment, report: WatchReport, stated: Stated, slo: Slo, cached_share: float | None
-) -> Review:
+def review_watch(analysis: Analysis, stated: Stated, cached_share: float | None) -> Review:
     """`cached_share` replaces the hit rate that was seen, which is 0 wherever prefix caching is off."""
+    deployment, report = analysis.deployment, analysis.report
     if not (report.capacity_req_s and report.model):
         return without_search(deployment, stated, "the traffic does not show the server's capacity")
     seen = report.traffic.cached_share or 0.0
@@ -25,4 +23,10 @@ def review_watch(
         deployment, central(report.model), cached_share=seen if cached_share is None else cached_share
     )
     sample = traffic_sample(deployment, report.traffic)
-    return review_settings(Tuner(simulator, draws(report.model), sample, slo), stated)
+    advice, notes = review_settings(Tuner(simulator, draws(report.model), sample, analysis.slo), stated)
+    if analysis.budgets.matter and len(analysis.budgets.fits) > 1:  # it may have the proposed budget already
+        flag, tokens = engine_of(deployment.engine).command.flags["max_step_tokens"][0], analysis.budgets.tokens()
+        if moot := [one for one in advice if one.setting == flag and min(tokens) <= float(one.proposed) <= max(tokens)]:
+            advice.remove(moot[0])
+            notes.append(f"{moot[0].flags} would be the best token budget, and the server may have it already.")
+    return Review(advice, notes)

@@ -6,6 +6,8 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
+from roofcal.calibration.specs.engines.engine import ITLS_UP_TO
+
 WINDOW_S = 4.0
 MOST_WINDOWS = 8000  # in memory. Beyond that, neighbours are merged.
 
@@ -20,7 +22,10 @@ class MetricsWindow(NamedTuple):
     source: float
     start_s: float
     end_s: float
+    # The next three are maxima, not sums.
     peak_running: float = 0.0
+    longest_itl_above_s: float = 0.0  # the bounds of its histogram bucket. Both are 0 where there is none.
+    longest_itl_below_s: float = 0.0
     seconds: float = 0.0  # that were watched. A restart leaves a hole between the start and the end.
     idle_readings: float = 0.0
     steps: float = 0.0  # in which a rank's batch decoded. 0 where the engine does not count them.
@@ -60,8 +65,8 @@ class MetricsWindow(NamedTuple):
 
 def total(windows: Iterable[MetricsWindow]) -> MetricsWindow:
     """Add up one or more windows."""
-    source, starts, ends, peaks, *sums = zip(*windows, strict=True)
-    return MetricsWindow(source[0], min(starts), max(ends), max(peaks), *map(sum, sums))
+    source, starts, *others = zip(*windows, strict=True)
+    return MetricsWindow(source[0], min(starts), *map(max, others[:4]), *map(sum, others[4:]))
 
 
 def merged(windows: Iterable[MetricsWindow], key: Callable[[MetricsWindow], Hashable]) -> list[MetricsWindow]:
@@ -197,7 +202,15 @@ def _counted(source: int, then_s: float, now_s: float, then: Reading, now: Readi
     grown["unfinished"] = now["running"] - then["running"] if "steps" in grown else 0.0
     grown["steps"] = grown.get("steps", 0) / now["ranks"]
     counters = {name: value for name, value in grown.items() if name in MetricsWindow._fields}
-    return MetricsWindow(source, then_s, now_s, seconds=now_s - then_s, **counters)
+    return MetricsWindow(source, then_s, now_s, seconds=now_s - then_s, **counters, **_longest_itl(grown))
+
+
+def _longest_itl(grown: Reading) -> dict[str, float]:
+    up_to = {float(key.removeprefix(ITLS_UP_TO)): count for key, count in grown.items() if key.startswith(ITLS_UP_TO)}
+    if not (count := up_to.get(math.inf)):
+        return {}
+    above = max((bound for bound, fewer in up_to.items() if fewer < count), default=0.0)
+    return {"longest_itl_above_s": above, "longest_itl_below_s": min(bound for bound in up_to if bound > above)}
 
 
 def _with_gauges(

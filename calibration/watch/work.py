@@ -55,7 +55,8 @@ def mean_step(batch: float, context: float, starts: float, prompts: Prompts, cap
         return MeanStep(batch, context, 0.0, [])
     steps = -math.expm1(-starts)  # prompts that arrive during the same step share the next
     if caps.chunked_prefill:
-        steps = max(steps, starts * prompts.computed / caps.max_step_tokens)
+        room = caps.max_step_tokens - (batch if caps.mixed_steps else 0)  # the decodes come first
+        steps = max(steps, starts * prompts.computed / max(room, 1.0))
     steps = min(steps, 1.0) if caps.mixed_steps else steps
     count = min(max(1, round(starts / steps)), _MOST_CHUNKS)
     new = starts * prompts.computed / steps / count
@@ -81,6 +82,7 @@ class Timing(NamedTuple):
     window: MetricsWindow
     step: MeanStep
     step_s: float
+    joining: float  # the prompts that start for each of its steps
     prefill_doubt: float  # the relative error in how much prefill the steps held
     lag_doubt: float  # where requests are counted as they end: the share of the work that is another window's
     # Of a lightly loaded replica only, where a first token's time is mostly that of its own prefill:
@@ -88,14 +90,20 @@ class Timing(NamedTuple):
     starts_per_s: float  # of the other prompts
     busy_share: float
 
+    def under(self, caps: Limits) -> "Timing":
+        """The same window, had the engine these limits."""
+        step = mean_step(self.step.batch, self.step.context, self.joining, mean_prompts(self.window), caps)
+        return self._replace(step=step)
+
     def noise(self, timer: StepTimer, caps: Limits) -> float:
         """The relative error in `step_s` that comes of how the window was counted."""
         prefill_share = 1 - self.step.decode_s(timer) / self.step.time_s(timer, caps)
         return math.hypot(self.prefill_doubt * prefill_share, self.lag_doubt)
 
-    def predicted_ttft_s(self, timer: StepTimer, factors: Factors) -> float:
+    def predicted_ttft_s(self, timer: StepTimer, factors: Factors, caps: Limits) -> float:
         prompts = mean_prompts(self.window)
-        prefill_s = timer(0, 0, [prompts.chunk(prompts.computed)])
+        steps = max(1.0, prompts.computed / caps.max_step_tokens) if caps.chunked_prefill else 1.0
+        prefill_s = steps * timer(0, 0, [prompts.chunk(prompts.computed / steps)])
         in_prefill = min(0.5, self.starts_per_s * prefill_s)
         queue_s = in_prefill / (1 - in_prefill) * prefill_s * prompts.spread / 2  # Pollaczek-Khinchine
         wait_s = self.busy_share * (0.5 + factors.wait_steps) * self.step.decode_s(timer)
@@ -129,6 +137,7 @@ def timing(window: MetricsWindow, replicas: float, caps: Limits) -> Timing | Non
         window=window,
         step=mean_step(batch, context, seen, prompts, caps),
         step_s=step_s,
+        joining=seen,
         prefill_doubt=doubt,
         lag_doubt=0.0 if window.steps else _lag_doubt(window),
         ttft_s=window.ttft_s / window.ttft_count if is_light and window.ttft_s else None,

@@ -196,8 +196,8 @@ class _Watcher:
             f"KV cache {traffic.kv_usage:.0%} full, ITL {figure(traffic.itl_ms)} ms"
         )
 
-    def _analyse(self) -> Deployment:
-        """Bring the record up to date. Returns the deployment, with its replicas and any batch cap that was seen."""
+    def _analyse(self) -> Analysis:
+        """Bring the record up to date."""
         record, options, windows = self.writer.record, self.options, list(self.windows)
         report = self._report(windows)
         deployment = replace(self.deployment, replicas=report.replicas)
@@ -206,17 +206,22 @@ class _Watcher:
             record.conditions["server.max_batch"] = detected(
                 limit, "requests queued behind so many, with KV cache free"
             )
-        analysis = Analysis(deployment, windows, report, options.threshold, options.slo)
+        knows_budget = deployment.max_step_tokens is not None or "engine" in self.stated  # from its command line
+        analysis = Analysis(deployment, windows, report, options.threshold, options.slo, knows_budget)
         trackers = list(self.trackers.values())
         mixed_up = list(notices.mixed_up(trackers, report.sources))
         if not mixed_up:
             analysis.run()
+        if not knows_budget:
+            record.conditions.pop("server.max_step_tokens", None)  # that of an earlier refit
+            if budget := analysis.deployment.max_step_tokens:
+                record.conditions["server.max_step_tokens"] = detected(budget, "the best fit to the timing")
         if options.price and (tok_s := report.traffic.output_tok_s * report.replicas):
             report.usd_per_mtok = usd_per_mtok(options.price * deployment.gpus, tok_s)
             report.capacity_usd_per_mtok = report.load_share and report.usd_per_mtok * report.load_share
         record.watch, record.gaps = report, analysis.gaps
         record.factors.engine = report.model if report.measured.keys() >= set(EFFICIENCIES) else None
-        found = mixed_up or notices.of_report(report, deployment)
+        found = mixed_up or notices.of_report(report, analysis.deployment, analysis.budgets)
         record.warnings = [*self.setup_warnings, *self.source.notices(), *self._replica_notices(report), *found]
         record.conditions["replicas"] = (
             declared(report.replicas)
@@ -226,13 +231,12 @@ class _Watcher:
         for name in ("prompt_tokens", "output_tokens"):
             if mean := getattr(report.traffic, name):
                 record.conditions[name] = detected(round(mean), "the mean of the traffic")
-        return deployment
+        return analysis
 
-    def _review(self, deployment: Deployment) -> None:
+    def _review(self, analysis: Analysis) -> None:
         record = self.writer.record
-        if record.watch and is_valid(record.warnings):
-            review = review_watch(deployment, record.watch, self.stated, self.options.slo, self.cached_share)
-            record.advice, record.advice_notes = review
+        if is_valid(record.warnings):
+            record.advice, record.advice_notes = review_watch(analysis, self.stated, self.cached_share)
 
     def _report(self, windows: Sequence[MetricsWindow]) -> WatchReport:
         per_source = self.deployment.replicas

@@ -9,7 +9,10 @@ from roofcal.calibration.model.scheduler import Request, Scheduler
 from roofcal.calibration.specs.engines.engine import Metrics
 from roofcal.loadgen.server.counters import SIMULATED_GAUGE, split_selector
 
-_BUCKETS = (*(digit * 10**power for power in range(6) for digit in (1, 2, 5)), "+Inf")
+_BOUNDS: dict[str, tuple[float, ...]] = {
+    "prompt_lengths": tuple(digit * 10**power for power in range(6) for digit in (1, 2, 5)),
+    "itls": (0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1.0, 2.5, 5.0),
+}
 
 
 @dataclass(slots=True)
@@ -28,7 +31,7 @@ class Counters:
         self._open: dict[Request, _Progress] = {}
         self._live: dict[str, float] = defaultdict(float)  # counted as the work is done
         self._ended: dict[str, float] = defaultdict(float)  # counted as requests end
-        self._lengths: Counter[int] = Counter()
+        self._buckets: dict[str, Counter[int]] = {key: Counter() for key in _BOUNDS}
 
     def arrive(self, request: Request, now_s: float) -> None:
         self._open[request] = _Progress(now_s)
@@ -45,6 +48,7 @@ class Counters:
                 live["decodes"] += 1
                 live["decode_tokens"] += self._scheduler.generated(request) - progress.tokens
                 live["itl_s"] += now_s - progress.last_s
+                self._observe("itls", now_s - progress.last_s)
             else:
                 progress.first_s = now_s
                 _count_prompt(live, request, progress)
@@ -54,7 +58,10 @@ class Counters:
             _count_prompt(self._ended, request, progress)
             self._ended["decode_tokens"] += progress.tokens - 1
             self._ended["itl_s"] += now_s - progress.first_s
-            self._lengths[bisect_left(_BUCKETS[:-1], request.prompt_tokens)] += 1
+            self._observe("prompt_lengths", request.prompt_tokens)
+
+    def _observe(self, histogram: str, value: float) -> None:
+        self._buckets[histogram][bisect_left(_BOUNDS[histogram], value)] += 1
 
     def series(self, metrics: Metrics) -> dict[str, float]:
         """Return the counters and the load gauges, by name and labels."""
@@ -84,9 +91,10 @@ class Counters:
         found = {names[0]: values[key] for key, names in metrics.values.items() if key in values}
         for key, (selector, *_) in metrics.counters.items():
             name, label, start = split_selector(selector)
-            if key == "prompt_lengths":
-                up_to = accumulate(self._lengths[at] for at in range(len(_BUCKETS)))
-                found |= {f'{name}{{le="{bound}"}}': count for bound, count in zip(_BUCKETS, up_to, strict=True)}
+            if key in _BOUNDS:
+                bounds = (*_BOUNDS[key], "+Inf")
+                up_to = accumulate(self._buckets[key][at] for at in range(len(bounds)))
+                found |= {f'{name}{{le="{bound}"}}': count for bound, count in zip(bounds, up_to, strict=True)}
             else:
                 found[f'{name}{{{label}="{start}"}}' if label else name] = values.get(key, 0)
         return found | {SIMULATED_GAUGE: 1}

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from roofcal.calibration.specs.engines import ENGINES
-from roofcal.calibration.specs.engines.engine import Engine
+from roofcal.calibration.specs.engines.engine import ITLS_UP_TO, Engine
 from roofcal.calibration.watch.windows import Reading
 from roofcal.loadgen.server.metrics import Sample, by_name, parse_samples, per_scheduler
 
@@ -65,7 +65,9 @@ def reading(engine: Engine, samples: Iterable[Sample]) -> Reading | None:
             if not (picked := [sample for sample in named[name] if sample.labels.get(label, "").startswith(start)]):
                 continue
             if key == "prompt_lengths":
-                found |= _moments(picked)
+                found |= _moments(_up_to(picked))
+            elif key == "itls":
+                found |= {f"{ITLS_UP_TO}{bound}": count for bound, count in _up_to(picked).items()}
             else:
                 values = per_scheduler(picked, key)
                 found[key] = sum(values)
@@ -74,15 +76,20 @@ def reading(engine: Engine, samples: Iterable[Sample]) -> Reading | None:
     return found if found.get("ranks") else None
 
 
-def _moments(buckets: list[Sample]) -> dict[str, float]:
-    """Count a histogram's lengths, and sum them and their squares, each taken at the middle of its bucket."""
+def _up_to(buckets: list[Sample]) -> dict[float, float]:
+    """A histogram's counts by their upper bounds. Empty if it is damaged or was cut short."""
     up_to: dict[float, float] = defaultdict(float)
     for bucket in buckets:
         try:
             up_to[float(bucket.labels.get("le", ""))] += bucket.value
         except ValueError:
             return {}
-    if math.inf not in up_to:  # the page was cut short
+    return up_to if math.inf in up_to else {}
+
+
+def _moments(up_to: dict[float, float]) -> dict[str, float]:
+    """Count a histogram's lengths, and sum them and their squares, each taken at the middle of its bucket."""
+    if not up_to:
         return {}
     below = lower = lengths = squares = 0.0
     for upper, count in sorted(up_to.items()):

@@ -57,6 +57,7 @@ WARNINGS = {
         "built_in_factors": "Some factors of a `watch` record were not measured, and rest on the built-in values.",
         "server_slowed": "For a period, or on one replica, the same work took over 10% more time, beyond noise.",
         "batch_limit_assumed": "The server does not report its batch limit, so capacity assumes the engine's default.",
+        "token_budget_inferred": "The server does not report its token budget, so it was inferred from the timing.",
         "server_restarted": "A server's counters started again. The interval around that is left out.",
         "mixed_counters": "Counters keep falling, as when one address leads to several replicas. Invalid.",
         "scrapes_skipped": "Scrapes failed, or saved files held no metrics of an engine.",

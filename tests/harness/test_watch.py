@@ -125,7 +125,7 @@ def test_an_idle_server_gives_no_figure(tmp_path, cli):
 
 
 def test_traffic_that_is_all_alike_measures_no_efficiency_and_its_record_says_so(tmp_path, cli):
-    record = watch(tmp_path, pages(ALIKE, until_s=120))
+    record = watch(tmp_path, pages(ALIKE, until_s=120), max_step_tokens=8192)
     assert record.factors.engine is None
     assert record.watch.capacity_req_s is None
     assert not record.watch.measured.keys() & {"bandwidth_efficiency", "kv_efficiency", "mfu", "layer_overhead_s"}
@@ -183,6 +183,29 @@ def test_a_batch_limit_that_requests_queue_behind_is_found(tmp_path):
     record = watch(tmp_path, pages(ALIKE, deployment_of(max_batch=8), until_s=90), max_batch=None)
     assert record.conditions["server.max_batch"].value == 8
     assert record.watch.load_share == pytest.approx(1, abs=0.05)
+
+
+@pytest.mark.parametrize("budget", [128, pytest.param(512, marks=pytest.mark.slow), 1024])
+def test_a_token_budget_that_is_not_reported_is_inferred(tmp_path, budget):
+    requests, deployment = arrivals(seed=3), deployment_of(max_step_tokens=budget)
+    record = watch(tmp_path, pages(requests, deployment))
+    assert record.conditions["server.max_step_tokens"].value == budget
+    assert "token_budget_inferred" in codes(record)
+    assert record.watch.capacity_req_s.value == pytest.approx(overloaded_req_s(requests, deployment), rel=0.1)
+    assert record.watch.measured["bandwidth_efficiency"].value == pytest.approx(0.3, rel=0.1)
+    assert ("mfu" in record.watch.measured) == (budget > 128)  # no step of 128 tokens is compute-bound
+
+
+def test_where_several_budgets_fit_the_intervals_allow_for_each_and_none_is_advised(tmp_path):
+    fast = replace(TRUTH, bandwidth_efficiency=0.8, kv_efficiency=0.8, mfu=0.6)
+    requests, deployment = arrivals(seed=3), deployment_of(max_step_tokens=1024)
+    record = watch(tmp_path, pages(requests, deployment, fast))
+    assert "any from 1,024 to 2,048" in record.warnings[0].message
+    capacity, mfu = record.watch.capacity_req_s, record.watch.measured["mfu"]
+    assert capacity.low < overloaded_req_s(requests, deployment, fast) < capacity.high
+    assert mfu.low < 0.6 < mfu.high
+    assert "--max-num-batched-tokens" not in [one.setting for one in record.advice]
+    assert any("may have it already" in note for note in record.advice_notes)
 
 
 def test_counters_of_several_servers_behind_one_address_are_refused(tmp_path, varied):

@@ -33,21 +33,38 @@ def send(within, folder, requests):
     return json.loads(start(within, folder, "load", *flags).communicate()[0])
 
 
-@pytest.mark.parametrize("engine", LIMIT_FLAGS)
-def test_five_minutes_of_traffic_give_the_factors_and_the_capacity(rigs, tmp_path, engine):  # noqa: F811
+def save_scrapes(within, path):
+    """Saved scrapes, like a remote server, come with no command line that tells the token budget."""
+    loop = f"for _ in $(seq 148); do date +%s.%N; curl -s 127.0.0.1:{PORT}/metrics; sleep 2; done"
+    with path.open("w") as saved:
+        return subprocess.Popen([*within, "sh", "-c", loop], stdout=saved)
+
+
+@pytest.mark.parametrize(
+    ("engine", "is_live", "budget"),
+    [("vllm", True, None), ("sglang", True, None), ("vllm", False, None), ("vllm", False, 1024)],
+)
+def test_five_minutes_of_traffic_give_the_factors_and_the_capacity(rigs, tmp_path, engine, is_live, budget):  # noqa: F811
     requests = arrivals(pace=0.55, seed=1)
     server = (
         f"PACED_BW={BANDWIDTH} PACED_MFU={MFU} {rigs}/paced-{engine}/serve {PORT} {LIMIT_FLAGS[engine]} {MAX_BATCH}"
     )
-    with serving(server, PORT) as within:
-        declared = ("--gpu", "h100", "--model", "llama-3.1-8b", "--dtype", "bf16", "--max-num-seqs", MAX_BATCH)
-        watching = start(within, tmp_path, "watch", *declared, "--duration", "5m")
+    flags = ("--gpu", "h100", "--model", "llama-3.1-8b", "--dtype", "bf16", "--max-num-seqs", str(MAX_BATCH))
+    with serving(server + (f" --max-num-batched-tokens {budget}" if budget else ""), PORT) as within:
+        if is_live:
+            watching = start(within, tmp_path, "watch", *flags, "--duration", "5m")
+        else:
+            watching = save_scrapes(within, tmp_path / "scrapes")
         send(within, tmp_path, requests)
-        found = json.loads(watching.communicate()[0])
+        output = watching.communicate()[0]
         alone = send(within, tmp_path, [(4 * number, 512, 64) for number in range(3)])["runs"][0]
         shuffled = random.Random(0).sample(requests, len(requests))
         overload = send(within, tmp_path, [(number / 8, *lengths) for number, (_, *lengths) in enumerate(shuffled)])
 
+    if not is_live:
+        history = ("--scrapes", tmp_path / "scrapes", "--archive", tmp_path)
+        output = subprocess.check_output([*ROOFCAL, "watch", *history, *flags, "--json"])
+    found = json.loads(output)
     # The server's capacity: the rate of first tokens from when the batch is full until the queue is empty.
     rows = roofcal.read_record(overload["record"]).to_frame("requests")
     firsts_s = (rows["scheduled_s"] + rows["ttft_ms"] / 1e3).sort_values().to_numpy()[2 * MAX_BATCH :]

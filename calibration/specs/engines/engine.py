@@ -8,6 +8,7 @@ from typing import Any, Literal, Protocol
 from roofcal.calibration.specs.deployment import Deployment, Gpu
 
 GIB = 2**30
+ITLS_UP_TO = "itls_up_to_"  # a reading of `Metrics.counters["itls"]` has a key for each bucket: this, and its bound
 
 # What the KV cache must have room for before a request is admitted:
 #   prompt  its prompt. When the cache runs out, the newest request is preempted.

@@ -152,6 +152,7 @@ VLLM = Engine(
             # The next two are observed once for each request in a step, however many tokens that gives it.
             "decodes": ("vllm:inter_token_latency_seconds_count", "vllm:time_per_output_token_seconds_count"),
             "itl_s": ("vllm:inter_token_latency_seconds_sum", "vllm:time_per_output_token_seconds_sum"),
+            "itls": ("vllm:inter_token_latency_seconds_bucket", "vllm:time_per_output_token_seconds_bucket"),
             "output_tokens": ("vllm:generation_tokens_total",),
             # A prompt is counted with its first token.
             "prompts": ("vllm:time_to_first_token_seconds_count",),
