@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from roofcal.harness.flags.measure import LoadOptions
 from roofcal.loadgen.workload.description import WorkloadSpec
@@ -282,15 +283,23 @@ def workload_conditions(workload: WorkloadSpec, options: LoadOptions) -> Conditi
         "workload.fit_context": options.fit_context or None,
     }
     conditions = {key: declared(value) for key, value in facts.items() if value is not None}
-    return conditions | ({"workload.trace_sha256": detected(_digest(trace.schedule))} if trace else {})
+    return conditions | (_trace_digests(trace.schedule) if trace else {})
 
 
 def _stated(lengths: Lengths) -> Scalar:
     return lengths.values[0] if lengths.kind == "fixed" else str(lengths)
 
 
-def _digest(schedule: Schedule) -> str:
-    digest, sessions = hashlib.sha256(), vars(schedule.sessions).values() if schedule.sessions else ()
-    for column in (schedule.arrival_s, schedule.prompt_tokens, schedule.output_tokens, *sessions):
+def _trace_digests(schedule: Schedule) -> Conditions:
+    """The prefix blocks have a digest of their own, as stored records have one without them."""
+    sessions, prefixes = vars(schedule.sessions).values() if schedule.sessions else (), schedule.prefixes
+    timing = _digest(schedule.arrival_s, schedule.prompt_tokens, schedule.output_tokens, *sessions)
+    blocks = _digest(prefixes.blocks, prefixes.starts, prefixes.block_tokens) if prefixes else "none"
+    return {"workload.trace_sha256": detected(timing), "workload.trace_blocks_sha256": detected(blocks)}
+
+
+def _digest(*columns: ArrayLike) -> str:
+    digest = hashlib.sha256()
+    for column in columns:
         digest.update(np.ascontiguousarray(column).data)
     return digest.hexdigest()[:16]

@@ -19,6 +19,7 @@ from roofcal.results.health import Headline
 from roofcal.results.labels import token_lengths
 from roofcal.results.metrics.cost import usd_per_mtok
 from roofcal.results.report.decision_page import CostPoint, Decision, Load, decision_report
+from roofcal.results.store.archive import write_output
 from roofcal.results.text import counted, dollars, figure
 
 _STEPS = 32
@@ -26,8 +27,7 @@ _STEPS = 32
 
 def _write(path: Path, decision: Decision) -> None:
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(decision_report(decision), encoding="utf-8", errors="replace")
+        write_output(path, decision_report(decision).encode(errors="replace"))
     except OSError as error:
         raise InputError(f"--report cannot write {path}: {error.strerror}. Give another file.") from error
 

@@ -12,7 +12,7 @@ from roofcal.results.schema.runs import Run
 LENGTH_TOLERANCE = 0.05
 
 # What work a load was. The hardware and software that did it are what a comparison is about, and never block it.
-_WORK = ("scenario", "workload.arrivals", "workload.burstiness", "workload.time_scale")
+_WORK = ("scenario", "workload.arrivals", "workload.burstiness", "workload.time_scale", "workload.trace_blocks_sha256")
 # More of the same, which roofcal records only where it applies. So its absence is a difference too.
 _SPECIAL_WORK = (
     "workload.shared_prefix",

@@ -7,7 +7,7 @@ import pytest
 from roofcal.calibration.decide.traffic import Traffic
 from roofcal.calibration.model.simulation import simulate
 from roofcal.harness.flags.measure import LoadOptions
-from roofcal.harness.workload import read_workload
+from roofcal.harness.workload import read_workload, workload_conditions
 from roofcal.loadgen.endpoint import make_endpoint
 from roofcal.loadgen.run.priming import counted_by_server
 from roofcal.loadgen.server.handshake import probe
@@ -79,3 +79,18 @@ def test_a_trial_of_long_sessions_still_reaches_their_full_load():
     thinking_s = 9 * float(excerpt.schedule.sessions.think_s.max())
     assert thinking_s < excerpt.warmup_s < excerpt.schedule.arrival_s[-1] / 2
     assert excerpt.schedule.rate == pytest.approx(20, rel=0.1)
+
+
+def test_traces_that_differ_only_in_what_their_prompts_share_are_not_the_same_work(tmp_path):
+    def conditions(*blocks):
+        rows = [{"timestamp": 1000 * at, "input_length": 1024, "output_length": 4} for at in range(len(blocks))]
+        trace = tmp_path / "trace.jsonl"
+        trace.write_text("\n".join(json.dumps(row | ids) for row, ids in zip(rows, blocks, strict=True)))
+        options = LoadOptions.parse(trace=trace, time_unit="ms")
+        return workload_conditions(read_workload(options), options)
+
+    shared, apart = ({"hash_ids": [1, 2]}, {"hash_ids": [1, 3]}), ({"hash_ids": [1, 2]}, {"hash_ids": [4, 3]})
+    found = [conditions(*blocks) for blocks in (shared, apart, ({}, {}))]
+    assert conditions(*shared) == found[0]
+    assert len({one["workload.trace_blocks_sha256"].value for one in found}) == 3
+    assert len({one["workload.trace_sha256"].value for one in found}) == 1

@@ -153,3 +153,10 @@ def test_repeats_find_a_tenth_on_a_cpu():
     old, new = ([calibration(slow * offset) for offset in (0.99, 1, 1.01)] for slow in (1, 1.1))
     assert compare(old[1:2], new[1:2]).verdict == "inconclusive"
     assert compare(old, new).verdict == "slower"
+
+
+def test_a_traces_prefix_blocks_count_where_both_records_have_their_digest(made):
+    key = "workload.trace_blocks_sha256"
+    earlier, plain, shared = made(), made(steady(), {key: "none"}), made(steady(), {key: "0f3a"})
+    assert compare([plain], [shared]).verdict == "not comparable"
+    assert not any(difference.blocks for difference in compare([earlier], [shared]).differences)
