@@ -36,8 +36,11 @@ class Review(NamedTuple):
     notes: list[str]
 
 
-def review_settings(tuner: Tuner, stated: Stated) -> Review:
-    """Search the settings, and say what to change, what could not be judged, or that there is nothing to gain."""
+def review_settings(tuner: Tuner, stated: Stated, reported: Mapping[str, float | None] | None = None) -> Review:
+    """Search the settings, and say what to change, what could not be judged, or that there is nothing to gain.
+
+    `reported` has the present rates that the record gives elsewhere, by metric. The gains are quoted from those.
+    """
     deployment, notes = tuner.simulator.deployment, []
     if deployment.prefill_workers:
         return without_search(deployment, stated, "for separate prefill and decode pools, use roofcal plan")
@@ -53,12 +56,12 @@ def review_settings(tuner: Tuner, stated: Stated) -> Review:
         tuner = replace(tuner, slo=())
         gains = tuner.gains()
     metric = "slo_req_s" if tuner.slo else "capacity_req_s"
-    advice = []
+    advice, before = [], (reported or {}).get(metric) or tuner.present_req_s
     for gain in gains:
         if problem := _obstacle(deployment, gain.change, stated):
             notes.append(problem)
         elif gain.ratio and (edit := _edit(deployment, gain.change, stated)):
-            ratio, rates = gain.ratio, f"From {figure(gain.before_req_s)} to {figure(gain.after_req_s)} req/s."
+            ratio, rates = gain.ratio, f"From {figure(before)} to {figure(before * gain.ratio.value)} req/s."
             advice.append(
                 SettingAdvice(
                     **edit._asdict(),

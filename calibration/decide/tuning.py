@@ -33,10 +33,9 @@ _SLO_REPEATS, _STUDENT_T = 4, 2.78
 
 @dataclass(frozen=True)
 class Gain:
-    """A change, with the metric before and after it. `ratio` is None where the metric was 0 before."""
+    """A change, with the metric after it. `ratio` is None where the metric was 0 before."""
 
     change: Change
-    before_req_s: float
     after_req_s: float
     ratio: Estimate | None
 
@@ -111,7 +110,7 @@ class Tuner:
         estimate, nearer = _with_interval(ratio, down, up), values[: values.index(change)]
         if estimate.low <= 1 and nearer:  # a smaller change rests less on what was never timed
             return self._at_capacity(nearer)
-        return Gain(change, self.present_req_s, after, estimate)
+        return Gain(change, after, estimate)
 
     def _within_slo(self, values: list[Change]) -> Gain | None:
         """Percentiles need the simulation. A value that cannot beat the best so far takes one trial."""
@@ -122,14 +121,14 @@ class Tuner:
             if rate := self._slo_req_s(value.deployment, self.simulator.factors, least=least):
                 best, after = value, rate
         if best is None or not before:
-            return Gain(best, before, after, None) if best else None
+            return Gain(best, after, None) if best else None
         again = [
             self._slo_req_s(best.deployment, factors, seed, after / 4) / max(base, before / 4)
             for seed, (factors, base) in enumerate(self._slo_repeats, 1)
         ]
         errors = np.log(np.maximum(again, after / before / 4) / (after / before))
         half = _STUDENT_T * float(np.sqrt(np.mean(errors**2)))
-        return Gain(best, before, after, _with_interval(after / before, half, half))
+        return Gain(best, after, _with_interval(after / before, half, half))
 
     @cached_property
     def _slo_repeats(self) -> list[tuple[Factors, float]]:

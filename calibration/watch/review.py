@@ -23,7 +23,8 @@ def review_watch(analysis: Analysis, stated: Stated, cached_share: float | None)
         deployment, central(report.model), cached_share=seen if cached_share is None else cached_share
     )
     sample = traffic_sample(deployment, report.traffic)
-    advice, notes = review_settings(Tuner(simulator, draws(report.model), sample, analysis.slo), stated)
+    reported = {"capacity_req_s": report.capacity_req_s.value, "slo_req_s": report.slo_req_s}
+    advice, notes = review_settings(Tuner(simulator, draws(report.model), sample, analysis.slo), stated, reported)
     if analysis.budgets.matter and len(analysis.budgets.fits) > 1:  # it may have the proposed budget already
         flag, tokens = engine_of(deployment.engine).command.flags["max_step_tokens"][0], analysis.budgets.tokens()
         if moot := [one for one in advice if one.setting == flag and min(tokens) <= float(one.proposed) <= max(tokens)]:

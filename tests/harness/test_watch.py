@@ -84,6 +84,13 @@ def test_it_finds_the_factors_the_traffic_and_the_capacity(watched):
     assert report.usd_per_mtok == pytest.approx(2 / 12 / sum(output for *_, output in REQUESTS) * 1e6, rel=0.05)
 
 
+def test_advice_starts_from_the_rate_that_the_watch_reports(watched):
+    record, _ = watched
+    starts = [float(re.match(r"From (\S+) to", one.note)[1]) for one in record.advice]
+    assert starts
+    assert starts == pytest.approx([record.watch.slo_req_s] * len(starts), rel=0.005)
+
+
 @pytest.mark.slow
 def test_the_server_meets_the_slo_below_the_rate_given_and_not_above(watched):
     rate = watched[0].watch.slo_req_s
