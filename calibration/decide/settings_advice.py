@@ -23,6 +23,7 @@ from roofcal.results.text import figure
 # What the server's command line and pages show, by the names of the engine's table of flags.
 Stated = Mapping[str, str]
 
+UNKNOWN_DRAFT = "the server speculates, and its draft is not known. Give --draft-method and --draft-tokens"
 _UNSET = "unset"
 _KV_LIMITS = ("kv_limit_tokens", "kv_limit_bytes", "kv_limit_blocks")
 _UNSIZED = {

@@ -164,5 +164,4 @@ class Tuner:
 
 def _with_interval(ratio: float, down: float, up: float) -> Estimate:
     """Add the model's own error to an interval that reaches `down` and `up` from the ratio, in log."""
-    error = _MODEL_ERROR * math.log(ratio)
-    return Estimate(ratio, ratio / math.exp(math.hypot(down, error)), ratio * math.exp(math.hypot(up, error)))
+    return Estimate(ratio, ratio / math.exp(down), ratio * math.exp(up)).widened(_MODEL_ERROR * math.log(ratio))

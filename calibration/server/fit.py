@@ -24,10 +24,13 @@ from roofcal.calibration.specs.dtypes import bytes_per_weight, peak_flops_per_s
 from roofcal.calibration.specs.pools import prefill_pool
 from roofcal.results.metrics.quantiles import spanning
 from roofcal.results.schema.device import KernelFactors
-from roofcal.results.schema.factors import EngineFactors
+from roofcal.results.schema.factors import DEFAULTS, EngineFactors
 from roofcal.results.schema.findings import Estimate
 from roofcal.results.schema.server import Probe
 
+# A server's timing cannot separate the small operations or the experts from the rest. So these factors are switched
+# off, and a fitted efficiency holds each.
+HELD_BY = {"activation_traffic": "mfu", "expert_mfu": "mfu", "expert_efficiency": "bandwidth_efficiency"}
 DRAWS = 120
 # How far, in log, the weights' efficiency may stand from the cache's. NVIDIA's published kernel timings put them
 # within 5% on the H100, H200 and B200 in 16 bits. Twice that is allowed, and more where weights are unpacked or routed.
@@ -148,8 +151,7 @@ class _Problem:
     def __init__(
         self, deployment: Deployment, probes: Sequence[Probe], start: Factors, kernels: KernelFactors | None
     ) -> None:
-        # A server's timing cannot separate the small operations or the experts from the rest, so MFU holds them all.
-        self.start = replace(start, activation_traffic=0.0, expert_efficiency=1.0, expert_mfu=1.0)
+        self.start = replace(start, **{name: DEFAULTS[name] for name in HELD_BY})
         self.times_s, self.tp = probe_timer(deployment, probes), deployment.tp
         self.log_times = np.log([probe.time_s.value for probe in probes])
         self.noise = np.array([_relative_error(probe) for probe in probes])

@@ -14,7 +14,7 @@ from roofcal.calibration.factors.builtin import builtin_estimates
 from roofcal.calibration.gaps import take_gap
 from roofcal.calibration.model.limits import limits
 from roofcal.calibration.model.step import StepTimer, central, step_timer
-from roofcal.calibration.server.fit import with_intervals
+from roofcal.calibration.server.fit import HELD_BY, with_intervals
 from roofcal.calibration.server.forecast import Simulator
 from roofcal.calibration.specs.deployment import Deployment
 from roofcal.calibration.watch import observed
@@ -33,6 +33,7 @@ from roofcal.results.text import clock
 _MOST_TIMINGS, _NEWEST = 320, 60
 _HELD_OUT = 4  # one window in so many
 _CASES = 6
+_MEAN_REQUEST_ERROR = 0.1  # at 95%, of capacity: real requests differ, come in bunches and are preempted
 _SPECULATES = 1.05  # tokens that a request gains in a step
 _WIDEST_CAPACITY, _WIDEST_STEP = 1.8, 1.25  # the ratio of an interval's ends, beyond which no figure is given
 _REFERENCE_STEPS = {
@@ -52,8 +53,16 @@ class Analysis:
     threshold: float
     slo: Slo = ()
     knows_token_budget: bool = True
+    reports_speculation: bool = False
     gaps: list[Gap] = field(default_factory=list)
     budgets: Budgets = field(default_factory=Budgets)
+
+    @property
+    def has_unknown_draft(self) -> bool:
+        """Whether the server speculates, by its word or by its tokens a step, in a way that is not modelled."""
+        whole = total(self.windows)
+        speculates = self.reports_speculation or whole.decode_tokens > _SPECULATES * whole.decodes
+        return speculates and not self.deployment.draft_method
 
     def run(self) -> None:
         self._caps = limits(self.deployment)
@@ -120,7 +129,7 @@ class Analysis:
         report.built_in = [
             name
             for name, factor in FACTORS.items()
-            if name not in fit.measured and factor.applies(present) and name != "activation_traffic" and factor.usual
+            if HELD_BY.get(name, name) not in fit.measured and factor.applies(present) and factor.usual
         ]
 
     def _steps(self, fit: Fit, timings: Sequence[Timing]) -> None:
@@ -185,13 +194,13 @@ class Analysis:
             speed += share * (1 / (1 + fit.slowdown.value) - 1)
         capacity = fit.estimate(lambda factors: speed * report.replicas * full.req_s(deployment, factors))
         capacity = self.budgets.covering(capacity, lambda one, factors: filled(one).req_s(one, factors))
+        capacity = capacity.widened(_MEAN_REQUEST_ERROR)
         if not _if_narrow(capacity, _WIDEST_CAPACITY):
             return
         report.capacity_req_s, report.capacity_batch = capacity, full.step.batch
         report.load_share = traffic.req_s * report.replicas / capacity.value
-        gained = whole.decode_tokens / whole.decodes
-        if self.slo and (deployment.draft_method or gained < _SPECULATES):
-            accepted = gained if deployment.draft_method else None
+        if self.slo and not self.has_unknown_draft:
+            accepted = whole.decode_tokens / whole.decodes if deployment.draft_method else None
             one = replace(deployment, replicas=1, acceptance_length=accepted)
             replica = Simulator(one, fit.factors, slowdown=1 / speed)
             report.slo_req_s = report.replicas * slo_req_s(replica, traffic, self.slo, capacity.value / report.replicas)

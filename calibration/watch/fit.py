@@ -20,12 +20,12 @@ from scipy.optimize import least_squares, lsq_linear
 from roofcal.calibration.model.limits import limits
 from roofcal.calibration.model.step import Factors, central, step_timer
 from roofcal.calibration.server.causes import DRIFT
-from roofcal.calibration.server.fit import DRAWS, tie_sigma, with_fitted
+from roofcal.calibration.server.fit import DRAWS, HELD_BY, tie_sigma, with_fitted
 from roofcal.calibration.specs.deployment import Deployment
 from roofcal.calibration.watch.windows import MetricsWindow
 from roofcal.calibration.watch.work import Timing
 from roofcal.results.metrics.quantiles import spanning
-from roofcal.results.schema.factors import EFFICIENCIES, ROOFLINE, EngineFactors
+from roofcal.results.schema.factors import DEFAULTS, EFFICIENCIES, ROOFLINE, EngineFactors
 from roofcal.results.schema.findings import Estimate
 
 LEAST_WINDOWS = 6
@@ -33,6 +33,9 @@ LEAST_WINDOWS = 6
 _WIDEST_RATIO = 1.6  # of the ends of an efficiency's interval, for it to count as measured
 _NARROWING = 3  # an overhead counts as measured when the traffic makes it this much surer than its prior
 _LEAST_STEP_SCATTER, _LEAST_TTFT_SCATTER = 0.015, 0.1
+# A mixture's step is far from linear in its batch and its prompts, so its mean step errs in ways that repeat. Its
+# windows together count as no more exact than this.
+_EXPERTS_ERROR = 0.01
 # Errors that no number of windows averages away: of taking a window's steps to be alike, and of counters that lag.
 _MEAN_STEP_ERROR, _LAG_ERROR = 0.02, 0.06
 _OUTLIER, _CHANGE_SIGMAS = 2.0, 5.0  # in standard errors
@@ -109,8 +112,8 @@ class _Problem:
     ) -> None:
         self.deployment, self.timings, self.caps = deployment, timings, limits(deployment)
         self.light = [timing for timing in timings if timing.ttft_s]
-        # A server's timing cannot separate the small operations from the arithmetic, so MFU holds both.
-        self.start = replace(central(builtin), activation_traffic=0.0)
+        held = {name: DEFAULTS[name] for name, efficiency in HELD_BY.items() if efficiency not in pinned}
+        self.start = replace(central(builtin), **held)
         self.measured_s = np.array([one.step_s for one in timings] + [one.ttft_s for one in self.light])
         self.is_step = np.arange(len(self.measured_s)) < len(timings)
         self.in_change = self.rows_of(changed) if changed else np.zeros(len(self.measured_s))
@@ -134,6 +137,7 @@ class _Problem:
             "overlap": _Parameter(start.overlap, 0.5, 0.0, 1.0),
             "layer_overhead_s": _Parameter(min(start.layer_overhead_s, step_s / layers / 2), step_s / layers / 2),
             "sequence_overhead_s": _Parameter(start.sequence_overhead_s, step_s / 100),
+            "layer_launch_s": _Parameter(start.layer_launch_s, start.layer_launch_s),
         }
         if self.deployment.model.experts:
             priors["routing_skew"] = _Parameter(start.routing_skew, 4.0)
@@ -192,7 +196,8 @@ class _Problem:
             for one in self.light
         ]
         freedom = math.sqrt(len(steps) / max(len(steps) - 4, 1))
-        self.scatter = max(_LEAST_STEP_SCATTER, _scatter(errors[self.is_step] * freedom, np.array(steps)))
+        least = _EXPERTS_ERROR * len(steps) ** 0.5 if self.deployment.model.experts else 0.0
+        self.scatter = max(_LEAST_STEP_SCATTER, least, _scatter(errors[self.is_step] * freedom, np.array(steps)))
         ttft_scatter = max(_LEAST_TTFT_SCATTER, _scatter(errors[~self.is_step], np.array(waits)))
         self.sigmas = np.concatenate([np.hypot(steps, self.scatter), np.hypot(waits, ttft_scatter)])
 

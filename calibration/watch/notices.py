@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 
 from roofcal.calibration.model.limits import limits
 from roofcal.calibration.server.notices import above_peak
-from roofcal.calibration.specs.deployment import Deployment
-from roofcal.calibration.watch.token_budget import Budgets
+from roofcal.calibration.watch.findings import Analysis
 from roofcal.calibration.watch.windows import Tracker
 from roofcal.results.schema.findings import Notice
-from roofcal.results.schema.watch import SpeedChange, WatchReport
+from roofcal.results.schema.watch import SpeedChange
 from roofcal.results.text import clock, counted
 
+_EXPERTS_REMEDY = "For a mixture of experts even those seldom do, so run `roofcal calibrate` on a spare replica."
 _SMALL_BUDGET = 512  # about the ridge point of a GPU, in tokens a step
 
 
@@ -26,12 +26,13 @@ def mixed_up(trackers: Sequence[Tracker], sources: Sequence[str]) -> Iterator[No
             )
 
 
-def of_report(report: WatchReport, deployment: Deployment, budgets: Budgets) -> Iterator[Notice]:
+def of_analysis(analysis: Analysis) -> Iterator[Notice]:
+    report, deployment, budgets = analysis.report, analysis.deployment, analysis.budgets
     if report.change:
         yield _changed(report.change)
     if budgets.matter:
         yield _budget_inferred(budgets.tokens())
-    yield from _unmeasured(report, min(budgets.tokens(), default=limits(deployment).max_step_tokens))
+    yield from _unmeasured(analysis)
     if report.model:
         yield from above_peak(report.model, data_sheet=True)
     if (report.roofline_share or 0) > 1.05 and not (report.model and any(above_peak(report.model, data_sheet=True))):
@@ -44,9 +45,12 @@ def of_report(report: WatchReport, deployment: Deployment, budgets: Budgets) -> 
             f"its batch limit, so the default of {limits(deployment).max_batch:,} is assumed. "
             "If it is lower, give --max-num-seqs.",
         )
-    if report.slo and report.capacity_req_s and report.slo_req_s is None:
-        message = "The SLO's rate is not given, as steps yield several tokens. Give --draft-method and --draft-tokens."
-        yield Notice("speculative_decoding", message)
+    if analysis.has_unknown_draft:
+        yield Notice(
+            "speculative_decoding",
+            "The server decodes speculatively, so its factors include the cost of drafting and verifying, its capacity "
+            "can read high, and no rate is given for an SLO. Give --draft-method and --draft-tokens.",
+        )
     if report.restarts:
         message = f"The counters started again {counted(report.restarts, 'time')}, as on a restart. "
         yield Notice("server_restarted", message + "The interval around each is left out.")
@@ -75,28 +79,27 @@ def _changed(change: SpeedChange) -> Notice:
     return Notice("drift", message)
 
 
-def _unmeasured(report: WatchReport, token_budget: int) -> Iterator[Notice]:
+def _unmeasured(analysis: Analysis) -> Iterator[Notice]:
+    report, deployment = analysis.report, analysis.deployment
     if report.model is None:
         cause = "The server was idle" if not report.traffic.output_tok_s else "There was too little traffic to fit"
         message = f"{cause}, so no factor is measured. Watch for a few minutes while it serves requests."
         yield Notice("too_little_traffic", message)
         return
+    remedy = _EXPERTS_REMEDY if deployment.model.experts else "Watch for longer."
     if "kv_efficiency" not in report.measured:
         yield Notice(
             "factor_not_measured",
             "Bandwidth efficiency is not measured: KV cache reads varied too little to tell it from per-step overhead. "
-            "That takes periods of short and of long contexts, at several requests at once. Watch for longer.",
+            f"That takes periods of short and of long contexts, at several requests at once. {remedy}",
         )
     if "mfu" not in report.measured:
+        if (budget := min(analysis.budgets.tokens(), default=limits(deployment).max_step_tokens)) <= _SMALL_BUDGET:
+            remedy = f"Under a token budget of {budget:,}, prefill may never be compute-bound."
         yield Notice(
             "factor_not_measured",
             "MFU is not measured: prefill was too small or too steady a part of the time. That takes periods of short "
-            "and of long prompts that miss the prefix cache. "
-            + (
-                f"Under a token budget of {token_budget:,}, prefill may never be compute-bound."
-                if token_budget <= _SMALL_BUDGET
-                else "Watch for longer."
-            ),
+            f"and of long prompts that miss the prefix cache. {remedy}",
         )
     if report.capacity_req_s is None:
         yield Notice(

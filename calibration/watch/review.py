@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from roofcal.calibration.decide.settings_advice import Review, Stated, review_settings, without_search
+from roofcal.calibration.decide.settings_advice import UNKNOWN_DRAFT, Review, Stated, review_settings, without_search
 from roofcal.calibration.decide.tuning import Tuner
 from roofcal.calibration.model.step import central, draws
 from roofcal.calibration.server.forecast import Simulator
@@ -16,6 +16,8 @@ def review_watch(analysis: Analysis, stated: Stated, cached_share: float | None)
     deployment, report = analysis.deployment, analysis.report
     if not (report.capacity_req_s and report.model):
         return without_search(deployment, stated, "the traffic does not show the server's capacity")
+    if analysis.has_unknown_draft:
+        return without_search(deployment, stated, UNKNOWN_DRAFT)
     seen = report.traffic.cached_share or 0.0
     if seen:
         deployment = replace(deployment, prefix_caching=True)

@@ -9,7 +9,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from roofcal.calibration.decide.setting_changes import well_set
-from roofcal.calibration.decide.settings_advice import Review, Stated, review_settings, without_search
+from roofcal.calibration.decide.settings_advice import UNKNOWN_DRAFT, Review, Stated, review_settings, without_search
 from roofcal.calibration.decide.tuning import Tuner
 from roofcal.calibration.factors.builtin import builtin_estimates
 from roofcal.calibration.model.limits import limits
@@ -255,6 +255,8 @@ class _Validator:
             return without_search(simulator.deployment, stated, "the model knows the settings of a GPU's engine only")
         if not (fitted and is_valid(self.record.warnings)):
             return without_search(simulator.deployment, stated, "the calibration is invalid")
+        if self.plan.speculative and not simulator.deployment.draft_method:
+            return without_search(simulator.deployment, stated, UNKNOWN_DRAFT)
         return review_settings(Tuner(simulator, draws(fitted), self.sample, self.plan.traffic.options.slo), stated)
 
     def conclude(self) -> None:

@@ -181,10 +181,7 @@ class _Watcher:
         self.setup_warnings = subject.warnings + [ONE_GPU_ASSUMED] * bool(
             self.options.price and record.conditions["tp"].source == "unknown"
         )
-        if server.speculative and not self.deployment.draft_method:
-            message = "The server decodes speculatively, so its factors include the cost of drafting and verifying."
-            message += " Give --draft-method and --draft-tokens to take that out."
-            self.setup_warnings.append(Notice("speculative_decoding", message))
+        self.reports_speculation = bool(server.speculative)
 
     def _status(self, elapsed_s: float, recent: Sequence[MetricsWindow]) -> str:
         if not recent:
@@ -207,7 +204,9 @@ class _Watcher:
                 limit, "requests queued behind so many, with KV cache free"
             )
         knows_budget = deployment.max_step_tokens is not None or "engine" in self.stated  # from its command line
-        analysis = Analysis(deployment, windows, report, options.threshold, options.slo, knows_budget)
+        analysis = Analysis(
+            deployment, windows, report, options.threshold, options.slo, knows_budget, self.reports_speculation
+        )
         trackers = list(self.trackers.values())
         mixed_up = list(notices.mixed_up(trackers, report.sources))
         if not mixed_up:
@@ -221,7 +220,7 @@ class _Watcher:
             report.capacity_usd_per_mtok = report.load_share and report.usd_per_mtok * report.load_share
         record.watch, record.gaps = report, analysis.gaps
         record.factors.engine = report.model if report.measured.keys() >= set(EFFICIENCIES) else None
-        found = mixed_up or notices.of_report(report, analysis.deployment, analysis.budgets)
+        found = mixed_up or notices.of_analysis(analysis)
         record.warnings = [*self.setup_warnings, *self.source.notices(), *self._replica_notices(report), *found]
         record.conditions["replicas"] = (
             declared(report.replicas)

@@ -1,5 +1,6 @@
 """What a run concludes: estimates, gaps with their causes, and warnings."""
 
+import math
 from collections.abc import Iterable
 from typing import Literal
 
@@ -17,6 +18,11 @@ class Estimate(Struct, frozen=True):
 
     def scaled(self, factor: float) -> "Estimate":
         return Estimate(self.value * factor, self.low * factor, self.high * factor)
+
+    def widened(self, error: float) -> "Estimate":
+        """Add an independent error, given as the half-width of its own interval in log."""
+        down, up = (math.hypot(math.log(end / self.value), error) for end in (self.low, self.high))
+        return Estimate(self.value, self.value / math.exp(down), self.value * math.exp(up))
 
 
 class Notice(Struct, frozen=True):

@@ -205,7 +205,7 @@ def test_a_token_budget_that_is_not_reported_is_inferred(tmp_path, budget):
 
 def test_where_several_budgets_fit_the_intervals_allow_for_each_and_none_is_advised(tmp_path):
     fast = replace(TRUTH, bandwidth_efficiency=0.8, kv_efficiency=0.8, mfu=0.6)
-    requests, deployment = arrivals(seed=3), deployment_of(max_step_tokens=1024)
+    requests, deployment = arrivals(seed=3, pace=3), deployment_of(max_step_tokens=1024)
     record = watch(tmp_path, pages(requests, deployment, fast))
     assert "any from 1,024 to 2,048" in record.warnings[0].message
     capacity, mfu = record.watch.capacity_req_s, record.watch.measured["mfu"]
@@ -213,6 +213,33 @@ def test_where_several_budgets_fit_the_intervals_allow_for_each_and_none_is_advi
     assert mfu.low < 0.6 < mfu.high
     assert "--max-num-batched-tokens" not in [one.setting for one in record.advice]
     assert any("may have it already" in note for note in record.advice_notes)
+
+
+@pytest.mark.parametrize("model", [pytest.param("mixtral-8x7b", marks=pytest.mark.slow), "qwen3-30b-a3b"])
+def test_a_mixture_of_experts_gets_its_capacity_and_no_factor_or_slowdown_that_is_not_there(tmp_path, model):
+    flags = {"model": model, "tp": 2 if model.startswith("mixtral") else 1, "max_step_tokens": 8192}
+    deployment, truth = deployment_of(kv_tokens=150_000, **flags), replace(TRUTH, routing_skew=1)
+    record = watch(tmp_path, pages(REQUESTS, deployment, truth), **flags)
+    report = record.watch
+    assert report.capacity_req_s.low < overloaded_req_s(REQUESTS, deployment, truth) < report.capacity_req_s.high
+    assert report.change is None
+    assert "bandwidth_efficiency" not in report.measured
+    assert "mixture of experts" in record.warnings[0].message
+    if model.startswith("mixtral"):  # as in `calibrate`, the MFU includes the experts'
+        assert report.measured["mfu"].value == pytest.approx(0.2, rel=0.1)
+        assert "expert_mfu" not in report.built_in
+
+
+@pytest.mark.parametrize("engine", [pytest.param("vllm", marks=pytest.mark.slow), "sglang"])
+def test_speculation_is_modelled_if_its_draft_is_given_and_otherwise_named(tmp_path, engine):
+    draft = {"draft_method": "eagle", "draft_tokens": 3}
+    deployment = deployment_of(engine, acceptance_length=2.5, **draft)
+    scrapes = list(pages(REQUESTS, deployment))
+    declared, undeclared = watch(tmp_path, scrapes, **draft), watch(tmp_path, scrapes, slo="ttft.p99=2s")
+    assert_finds_the_truth(declared.watch)
+    assert declared.watch.capacity_req_s.value == pytest.approx(overloaded_req_s(REQUESTS, deployment), rel=0.1)
+    assert (codes(declared), codes(undeclared)) == ([], ["speculative_decoding"])
+    assert (undeclared.advice, undeclared.watch.slo_req_s) == ([], None)
 
 
 def test_counters_of_several_servers_behind_one_address_are_refused(tmp_path, varied):

@@ -44,7 +44,7 @@ def pages(requests, deployment=None, factors=TRUTH, *, until_s=300, every_s=2, c
     """Yield (Unix time, page). The share `cached` of each prompt hits the prefix cache."""
     deployment = deployment or deployment_of()
     caps, timer, waiting = limits(deployment), step_timer(deployment, factors), deque(requests)
-    scheduler = Scheduler(caps)
+    scheduler = Scheduler(caps, acceptance_length=deployment.acceptance_length or 1.0)
     counters, metrics = Counters(scheduler), ENGINES[deployment.engine].metrics
     settings = DIALECTS[deployment.engine].setting_gauges(Served(deployment, caps, 131_072, "0"))
     now_s = scrape_s = 0.0
@@ -74,7 +74,8 @@ def save(path, scrapes):
 def overloaded_req_s(requests, deployment=None, factors=TRUTH, cached=0.4):
     """The rate that the same server sustains with the same requests, shuffled and all queued."""
     deployment = deployment or deployment_of()
-    scheduler, timer = Scheduler(limits(deployment)), step_timer(deployment, factors)
+    scheduler = Scheduler(limits(deployment), acceptance_length=deployment.acceptance_length or 1.0)
+    timer = step_timer(deployment, factors)
     for _, prompt, output in random.Random(0).sample(requests * 3, 3 * len(requests)):
         scheduler.add(Request(prompt, output, computed=int(cached * prompt)))
     now_s, ends_s = 0.0, []
