@@ -27,9 +27,11 @@ def review_watch(analysis: Analysis, stated: Stated, cached_share: float | None)
     sample = traffic_sample(deployment, report.traffic)
     reported = {"capacity_req_s": report.capacity_req_s.value, "slo_req_s": report.slo_req_s}
     advice, notes = review_settings(Tuner(simulator, draws(report.model), sample, analysis.slo), stated, reported)
-    if analysis.budgets.matter and len(analysis.budgets.fits) > 1:  # it may have the proposed budget already
+    if analysis.budgets.matter and len(analysis.budgets.fits) > 1:  # only a rise above them all is sure to gain
         flag, tokens = engine_of(deployment.engine).command.flags["max_step_tokens"][0], analysis.budgets.tokens()
-        if moot := [one for one in advice if one.setting == flag and min(tokens) <= float(one.proposed) <= max(tokens)]:
+        if moot := [one for one in advice if one.setting == flag and float(one.proposed) <= max(tokens)]:
             advice.remove(moot[0])
-            notes.append(f"{moot[0].flags} would be the best token budget, and the server may have it already.")
+            notes.append(
+                f"{moot[0].flags} would be best. What it gains depends on the present budget, which is unknown."
+            )
     return Review(advice, notes)

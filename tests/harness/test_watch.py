@@ -205,14 +205,14 @@ def test_a_token_budget_that_is_not_reported_is_inferred(tmp_path, budget):
 
 def test_where_several_budgets_fit_the_intervals_allow_for_each_and_none_is_advised(tmp_path):
     fast = replace(TRUTH, bandwidth_efficiency=0.8, kv_efficiency=0.8, mfu=0.6)
-    requests, deployment = arrivals(seed=3, pace=3), deployment_of(max_step_tokens=1024)
+    requests, deployment = arrivals(seed=4), deployment_of(max_step_tokens=1024)
     record = watch(tmp_path, pages(requests, deployment, fast))
     assert "any from 1,024 to 2,048" in record.warnings[0].message
     capacity, mfu = record.watch.capacity_req_s, record.watch.measured["mfu"]
     assert capacity.low < overloaded_req_s(requests, deployment, fast) < capacity.high
     assert mfu.low < 0.6 < mfu.high
     assert "--max-num-batched-tokens" not in [one.setting for one in record.advice]
-    assert any("may have it already" in note for note in record.advice_notes)
+    assert any("depends on the present budget" in note for note in record.advice_notes)
 
 
 @pytest.mark.parametrize("model", [pytest.param("mixtral-8x7b", marks=pytest.mark.slow), "qwen3-30b-a3b"])
