@@ -1,6 +1,6 @@
 """Warnings about a server's fit: doubtful inputs, factors it cannot separate, and limits that cost throughput."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 from msgspec.structs import replace
@@ -14,7 +14,7 @@ from roofcal.calibration.server.fit import bounds_mfu_only, probe_timer
 from roofcal.calibration.server.forecast import Simulator, capacity_req_s
 from roofcal.calibration.server.probe_plan import REPLICA_TOLERANCE
 from roofcal.calibration.specs.deployment import Deployment
-from roofcal.results.schema.factors import EngineFactors
+from roofcal.results.schema.factors import EFFICIENCIES, EngineFactors
 from roofcal.results.schema.findings import Notice
 from roofcal.results.schema.requests import Schedule
 from roofcal.results.schema.server import Probe
@@ -30,13 +30,13 @@ _SUSPECTS = {
 }
 
 
-def above_peak(fitted: EngineFactors, data_sheet: bool) -> Iterator[Notice]:
+def above_peak(fitted: EngineFactors, data_sheet: bool, measured: Collection[str] = EFFICIENCIES) -> Iterator[Notice]:
     """Warn of an efficiency above 1, which is never clamped. Only beating a data sheet invalidates the run."""
     for name, suspects in _SUSPECTS.items():
         estimate = getattr(fitted, name)
         plain = {"bandwidth_efficiency": fitted.plain_mbu, "mfu": fitted.plain_mfu}.get(name) or 0
         only_by_the_tie = name == "bandwidth_efficiency" and plain <= 1 < fitted.kv_efficiency.value
-        if estimate.value > 1 and not only_by_the_tie:
+        if name in measured and estimate.value > 1 and not only_by_the_tie:
             peak = "the data sheet" if data_sheet else "the measured peak"
             message = f"{name} is {figure(estimate.value)}, which is above {peak}. Probably {suspects}."
             yield Notice("factor_above_one", message, data_sheet and max(estimate.low, plain) > 1)

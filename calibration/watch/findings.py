@@ -25,7 +25,7 @@ from roofcal.calibration.watch.windows import MetricsWindow, total, widened
 from roofcal.calibration.watch.work import MeanStep, Timing, timing
 from roofcal.results.metrics.quantiles import spanning
 from roofcal.results.metrics.slo import Slo
-from roofcal.results.schema.factors import EFFICIENCIES, FACTORS, ROOFLINE, EngineFactors, features
+from roofcal.results.schema.factors import DEFAULTS, EFFICIENCIES, FACTORS, ROOFLINE, EngineFactors, features
 from roofcal.results.schema.findings import Cause, Estimate, Gap
 from roofcal.results.schema.watch import SpeedChange, WatchReport
 from roofcal.results.text import clock
@@ -126,10 +126,11 @@ class Analysis:
         report.measured = {name: self._factor(fit, name) for name in fit.measured}
         report.model = with_intervals(filled.factors, filled.draws)
         present = features(tp=deployment.tp, experts=deployment.model.experts, draft=deployment.draft_method)
+        held = [name for name in HELD_BY if getattr(filled.factors, name) == DEFAULTS[name]]
         report.built_in = [
             name
             for name, factor in FACTORS.items()
-            if HELD_BY.get(name, name) not in fit.measured and factor.applies(present) and factor.usual
+            if name not in (*fit.measured, *held) and factor.applies(present) and factor.usual
         ]
 
     def _steps(self, fit: Fit, timings: Sequence[Timing]) -> None:

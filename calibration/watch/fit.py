@@ -112,6 +112,7 @@ class _Problem:
     ) -> None:
         self.deployment, self.timings, self.caps = deployment, timings, limits(deployment)
         self.light = [timing for timing in timings if timing.ttft_s]
+        pinned = set(pinned) & {"kv_efficiency", "mfu"}  # the weights' efficiency follows the cache's by its tie
         held = {name: DEFAULTS[name] for name, efficiency in HELD_BY.items() if efficiency not in pinned}
         self.start = replace(central(builtin), **held)
         self.measured_s = np.array([one.step_s for one in timings] + [one.ttft_s for one in self.light])
@@ -121,7 +122,7 @@ class _Problem:
         self.sigmas = np.where(self.is_step, self.scatter, 3 * _LEAST_TTFT_SCATTER)
         slowness = float(np.median((self.measured_s / self.times_s(ROOFLINE))[self.is_step]))
         priors = self._priors(slowness) | ({_SLOWDOWN: _Parameter(0.0, 3.0, -0.9)} if changed else {})
-        for name in set(pinned) & {"kv_efficiency", "mfu"}:
+        for name in pinned:
             known = getattr(builtin, name)
             priors[name] = _Parameter(1 / known.value, (1 / known.low - 1 / known.high) / 3.92, 1.0)
         self.names = tuple(priors)

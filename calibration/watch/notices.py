@@ -6,7 +6,7 @@ from roofcal.calibration.model.limits import limits
 from roofcal.calibration.server.notices import above_peak
 from roofcal.calibration.watch.findings import Analysis
 from roofcal.calibration.watch.windows import Tracker
-from roofcal.results.schema.findings import Notice
+from roofcal.results.schema.findings import Notice, is_valid
 from roofcal.results.schema.watch import SpeedChange
 from roofcal.results.text import clock, counted
 
@@ -33,9 +33,9 @@ def of_analysis(analysis: Analysis) -> Iterator[Notice]:
     if budgets.matter:
         yield _budget_inferred(budgets.tokens())
     yield from _unmeasured(analysis)
-    if report.model:
-        yield from above_peak(report.model, data_sheet=True)
-    if (report.roofline_share or 0) > 1.05 and not (report.model and any(above_peak(report.model, data_sheet=True))):
+    too_fast = list(above_peak(report.model, data_sheet=True, measured=report.measured)) if report.model else []
+    yield from too_fast
+    if (report.roofline_share or 0) > 1.05 and is_valid(too_fast):
         message = f"Steps ran at {report.roofline_share:.0%} of the roofline. Check --gpu, --model, --dtype and --tp."
         yield Notice("factor_above_one", message, invalidates=True)
     if report.capacity_batch and deployment.max_batch is None:

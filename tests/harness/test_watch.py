@@ -230,6 +230,15 @@ def test_a_mixture_of_experts_gets_its_capacity_and_no_factor_or_slowdown_that_i
         assert "expert_mfu" not in report.built_in
 
 
+@pytest.mark.slow
+def test_a_factor_that_was_not_measured_is_not_held_against_the_data_sheet(tmp_path):
+    flags = {"model": "deepseek-v3", "dtype": "fp8", "gpu": "h200", "tp": 8}
+    fast = replace(TRUTH, bandwidth_efficiency=0.9, kv_efficiency=0.9, mfu=0.45, routing_skew=1)
+    record = watch(tmp_path, pages(REQUESTS, deployment_of(**flags), fast), **flags)
+    assert record.valid
+    assert "factor_above_one" not in codes(record)
+
+
 @pytest.mark.parametrize("engine", [pytest.param("vllm", marks=pytest.mark.slow), "sglang"])
 def test_speculation_is_modelled_if_its_draft_is_given_and_otherwise_named(tmp_path, engine):
     draft = {"draft_method": "eagle", "draft_tokens": 3}
