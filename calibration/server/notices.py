@@ -7,13 +7,14 @@ from msgspec.structs import replace
 
 from roofcal.calibration.gaps import relative_gap
 from roofcal.calibration.model.limits import limits
-from roofcal.calibration.model.memory import kv_capacity_tokens
+from roofcal.calibration.model.memory import held_tokens, kv_capacity_tokens
 from roofcal.calibration.model.simulation import Simulation
 from roofcal.calibration.model.step import Factors, central, front_end_s
 from roofcal.calibration.server.fit import bounds_mfu_only, probe_timer
 from roofcal.calibration.server.forecast import Simulator, capacity_req_s
 from roofcal.calibration.server.probe_plan import REPLICA_TOLERANCE
 from roofcal.calibration.specs.deployment import Deployment
+from roofcal.calibration.specs.engines import flag_of
 from roofcal.results.schema.factors import EFFICIENCIES, EngineFactors
 from roofcal.results.schema.findings import Notice
 from roofcal.results.schema.requests import Schedule
@@ -116,9 +117,10 @@ def binding_limits(simulator: Simulator, schedule: Schedule, capacity: float, th
     deployment = simulator.deployment
     caps, free = limits(deployment), replace(deployment, max_batch=None, kv_tokens=None, engine=None)
     context = float((schedule.prompt_tokens + schedule.output_tokens / 2).mean())
-    if caps.max_batch * context < caps.kv_tokens:
+    if caps.max_batch * held_tokens(deployment, context) < caps.kv_tokens:
         lifted = replace(deployment, max_batch=max(caps.max_batch, limits(free).max_batch))
-        code, limit, fix = "batch_cap", f"{caps.max_batch:,} concurrent requests", "a higher --max-num-seqs"
+        code, limit = "batch_cap", f"{caps.max_batch:,} concurrent requests"
+        fix = f"a higher {flag_of(deployment.engine, 'max_batch')}"
     else:
         lifted = replace(deployment, kv_tokens=max(caps.kv_tokens, kv_capacity_tokens(free)))
         code, limit, fix = "kv_capacity", f"{caps.kv_tokens:,} KV cache tokens", "a KV cache that fills the GPU"

@@ -202,3 +202,10 @@ def test_predict_and_plan_route_alike(cli):
     fleet = f"predict {line} --replicas {best['deployment']['replicas']}"
     assert ask(cli, fleet)["rows"][0]["ttft_ms"] == pytest.approx(best["ttft_ms"]["mean"], rel=0.1)
     assert "round-robin" in text(cli, fleet)
+
+
+@pytest.mark.parametrize(("engine", "flag"), [("sglang", "--max-running-requests"), ("trtllm", "--max_batch_size")])
+def test_a_batch_limit_is_named_by_the_engines_own_flag(cli, engine, flag):
+    shown = cli("predict", "--gpu", "h100", "--model", "llama-3.1-8b", "--engine", engine, "--max-batch", 8).stdout
+    assert flag in shown
+    assert "--max-num-seqs" not in shown

@@ -15,6 +15,11 @@ def engine_of(name: str | None) -> Engine:
     return ENGINES.get(name or "", VLLM)
 
 
+def flag_of(engine: str | None, setting: str) -> str:
+    """How an engine spells a setting, for a message. One that it lacks is spelled as vLLM does."""
+    return (engine_of(engine).command.flags.get(setting) or VLLM.command.flags[setting])[0]
+
+
 def parse_engine(text: str, flag: str = "--engine") -> str:
     """An engine's id, from any spelling of its name."""
     key = "".join(filter(str.isalnum, text.lower()))
