@@ -1,7 +1,11 @@
-"""What roofcal offers to other programs, as plain data: flags, JSON keys, codes, the API and the server's routes."""
+"""What roofcal offers to other programs, as plain data: flags, JSON keys, codes, the API and the server's routes.
+
+For a release, `python -m tests.surface` adds today's names to fixtures/released. It never removes one.
+"""
 
 import inspect
 import json
+from pathlib import Path
 
 import msgspec
 from typer.main import get_command
@@ -13,6 +17,8 @@ from roofcal.harness.simserver.server import SimulatedServer
 from roofcal.results.schema.codes import CAUSE_MEANINGS, WARNING_MEANINGS
 from tests.harness.simulated_bench import TRUTH, deployment
 from tests.schemas import SCHEMAS
+
+RELEASED = Path(__file__).parent / "fixtures" / "released"
 
 
 def commands(group=None, prefix=""):
@@ -72,3 +78,26 @@ def routes():
             path = route.resource.canonical
             methods.setdefault(path if engine == "vllm" else f"{engine} {path}", []).append(route.method)
     return methods
+
+
+def released(name):
+    return json.loads((RELEASED / f"{name}.json").read_text())
+
+
+def pin(name, offered):
+    pinned = released(name)
+    for key, names in offered.items():
+        pinned[key] = list(dict.fromkeys([*pinned.get(key, []), *names]))
+    lines = ",\n".join(f" {json.dumps(key)}: {json.dumps(names)}" for key, names in pinned.items())
+    (RELEASED / f"{name}.json").write_text(f"{{\n{lines}\n}}\n")
+
+
+if __name__ == "__main__":
+    for name, read in {
+        "flags": flags,
+        "json_keys": json_keys,
+        "api": api_names,
+        "codes": codes,
+        "routes": routes,
+    }.items():
+        pin(name, read())

@@ -1,16 +1,10 @@
 """A program written against a release keeps working. `fixtures/released` may gain names, and never lose one."""
 
-import json
-from pathlib import Path
-
 from tests import surface
-
-RELEASED = Path(__file__).parent / "fixtures" / "released"
 
 
 def lost(name, offered):
-    released = json.loads((RELEASED / f"{name}.json").read_text())
-    missing = {key: set(names) - set(offered.get(key, [])) for key, names in released.items()}
+    missing = {key: set(names) - set(offered.get(key, [])) for key, names in surface.released(name).items()}
     return {key: names for key, names in missing.items() if names or key not in offered}
 
 
