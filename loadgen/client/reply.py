@@ -64,6 +64,7 @@ class Reply:
         "_budget",
         "_data",
         "_named_error",
+        "_opens_blank",
         "_pending",
         "_plain",
         "_reasoned",
@@ -96,7 +97,7 @@ class Reply:
         self._plain = True  # a 200, between two events
         self._pending = bytearray()
         self._data = bytearray()
-        self._named_error = self._bare = self._reasoned = False
+        self._named_error = self._bare = self._reasoned = self._opens_blank = False
 
     def begin(self, status: int) -> None:
         self.status, self._plain = status, status == 200
@@ -137,6 +138,8 @@ class Reply:
                 text = str(text)
             elif self.text is not None and (delta is None or delta.content):
                 self.text.append(text)
+            if not self.times:
+                self._opens_blank = text.isspace()
             self.sizes.append(len(text) if text.isascii() else len(text.encode(errors="replace")))
         elif delta is not None and delta.role and not self.times and not (usage and usage.completion_tokens):
             return  # a chat's opening chunk
@@ -271,6 +274,8 @@ class Reply:
         total = self.usage.completion_tokens if self.usage else None
         if total == len(times) and not self.counts and min(sizes, default=0) > 0:
             return times, array("H", [1]) * total
+        if self._opens_blank and total and sum(size > 0 for size in sizes) > total:
+            sizes[0] = 0  # it was sent to open the stream, and the count has no token for it
         places, tokens = attribute(sizes, self.counts, total, self.hidden_reasoning_tokens)
         return array("d", [times[place] for place in places]), array("H", [min(n, 0xFFFF) for n in tokens])
 

@@ -33,7 +33,7 @@ class Evidence:
         # Requests that are all due at once cannot all leave at once, and there it is throughput that counts.
         scale_s = end_s if last_due_s == 0 else (ttft.p50 or 0) / 1e3 if ttft else 0.0
         self.late_s, self.stall_s = max(LATE_S, TTFT_SHARE * scale_s), max(STALL_S, TTFT_SHARE * scale_s)
-        self.late = self.late_connecting = self.wrong_outputs = self.wrong_prompts = self.counted = 0
+        self.late = self.late_connecting = self.wrong_outputs = self.wrong_prompts = self.counted = self.too_few = 0
         self.asked_output_tokens = self.asked_prompt_tokens = self.cached_beyond_template = self.pauses = 0
         self.history_tokens = self.asked_history_tokens = 0
         self.cpu_s = self.paused_s = self.longest_pause_s = self.busy_s = self.long_paused_s = self.long_busy_s = 0.0
@@ -47,6 +47,7 @@ class Evidence:
         self.late += int(late.sum())
         self.late_connecting += int((late & rows["waited"]).sum())
         self.counted += int(rows["counted"].sum())
+        self.too_few += int((rows["counted"] & (rows["output_tokens"] < 0.8 * rows["asked_output_tokens"])).sum())
         self.wrong_outputs += int(((rows["output_tokens"] != rows["asked_output_tokens"]) & ~rows["counted"]).sum())
         later = rows["turn"] > 0  # their length depends on the server's replies, and is judged apart
         self.history_tokens += int(rows["prompt_tokens"][later].sum(dtype=np.int64))
@@ -216,7 +217,14 @@ def _lengths(run: Run, evidence: Evidence) -> Iterator[Notice]:
             "It may cut prompts or add a template. Use --api completions, or prompts that suit its context.",
             not -allowed <= excess <= allowed + TEMPLATE_TOKENS * served,
         )
-    if evidence.counted:
+    if setup.fixed_outputs and evidence.too_few > TAIL_SHARE * served:
+        yield Notice(
+            "no_usage",
+            f"{evidence.too_few:,} replies came without usage, in far fewer chunks than tokens asked for. They were "
+            "cut off or their tokens were merged, and either way tok/s is wrong. Turn on the server's usage reports.",
+            True,
+        )
+    elif evidence.counted:
         yield Notice(
             "no_usage",
             f"{evidence.counted:,} replies came without usage, so their lengths are unchecked and each chunk counts as "

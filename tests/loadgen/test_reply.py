@@ -218,3 +218,10 @@ def test_the_tokens_of_the_chunks_add_up_to_the_servers_count(sizes, total):
     assert min(tokens) >= 1
     assert places == sorted(set(places))
     assert len(places) == len(tokens)
+
+
+@pytest.mark.parametrize("opening", [{"content": " "}, {"tool_calls": [{"index": 0}]}])
+@pytest.mark.parametrize(("total", "times"), [(2, [200, 220]), (3, [1, 200, 220])])
+def test_a_blank_opening_is_a_token_only_if_the_usage_counts_it(opening, total, times):
+    pieces = (1, delta(role="assistant", **opening)), (200, delta(content="a")), (220, delta(content="b"))
+    assert chunks(read(*pieces, usage(total), DONE)) == [(at, 1) for at in times]
