@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+from roofcal.results.metrics.streaming import BURST_S
 from roofcal.results.schema.findings import Notice
 from roofcal.results.schema.runs import Latency, Run
 from roofcal.results.text import figure
@@ -21,7 +22,7 @@ def contradiction(what: str) -> Notice:
 
 def check_import(run: Run) -> None:
     """Add warnings about what the run's own figures show, and withhold a TPOT that its latencies rule out."""
-    if notice := _wrong_tpot(run):
+    if notice := _wrong_tpot(run) or _buffered(run):
         run.warnings.append(notice)
         run.tpot_ms = run.itl_ms = None
     run.warnings += _wrong_percentiles(run)
@@ -65,6 +66,19 @@ def _wrong_tpot(run: Run) -> Notice | None:
     )
 
 
+def _buffered(run: Run) -> Notice | None:
+    if not 0 < _mean(run.tpot_ms) < 1e3 * BURST_S:
+        return None
+    message = f"A TPOT of {figure(_mean(run.tpot_ms))} ms means that the stream was buffered. TPOT and ITL are withheld"
+    return Notice("buffered_stream", f"{message}, and TTFT includes the time in the buffer.")
+
+
+def _e2e_s(run: Run) -> float:
+    """The mean end-to-end latency, which vLLM's file has only on request."""
+    tpot_ms = min(_mean(run.tpot_ms), (run.tpot_ms and run.tpot_ms.p50) or math.inf)
+    return (_mean(run.e2e_ms) or _mean(run.ttft_ms) + tpot_ms * max(0.0, _reply_tokens(run) - 1)) / 1e3
+
+
 def _wrong_percentiles(run: Run) -> Iterator[Notice]:
     latencies = {"TTFT": run.ttft_ms, "TPOT": run.tpot_ms, "ITL": run.itl_ms, "end-to-end latency": run.e2e_ms}
     for name, latency in latencies.items():
@@ -86,11 +100,15 @@ def _wrong_rates(run: Run) -> Iterator[Notice]:
         yield contradiction(
             f"it reports {figure(run.output_tok_s)} tok/s, but its req/s and lengths give {figure(implied_tok_s)}"
         )
-    in_flight = run.req_s * _mean(run.e2e_ms) / 1e3  # Little's law
+    count, in_flight = run.requests.ok, run.req_s * _e2e_s(run)  # Little's law
     if run.concurrency and in_flight > _RATE_RATIO * run.concurrency:
         yield contradiction(
             f"its req/s and latency need {figure(in_flight)} requests in flight, at concurrency {run.concurrency:,}"
         )
+    elif count and in_flight > _RATE_RATIO * count:
+        yield contradiction(f"its mean request took {figure(_e2e_s(run))} s, in a run of {figure(count / run.req_s)} s")
+    if run.rate and count and run.req_s > run.rate * (_RATE_RATIO + 10 / math.sqrt(count)):
+        yield contradiction(f"it served {figure(run.req_s)} req/s of the {run.rate:g} offered")
 
 
 def _client_lag(run: Run) -> Iterator[Notice]:

@@ -23,6 +23,7 @@ VLLM = {
     "p99_tpot_ms": 8.8,
     "generated_texts": ["private words"],
 }
+NO_LIMIT, TPOT = {"max_concurrency": None}, ("mean", "median", "p99")
 CARD = ("--gpu", "h100", "--tp", "1", "--dtype", "bf16", "--engine", "vllm")
 
 
@@ -184,6 +185,10 @@ def stage(load=None, **successes):
         (VLLM | {"p99_ttft_ms": 50}, ["contradicts_itself"], False),
         (VLLM | {"mean_e2el_ms": 80}, ["contradicts_itself"], False),
         (VLLM | {"mean_e2el_ms": 1780, "max_concurrency": 2}, ["contradicts_itself"], False),
+        (VLLM | {"max_concurrency": 2}, ["contradicts_itself"], False),
+        (VLLM | NO_LIMIT | {f"{name}_tpot_ms": 1000 for name in TPOT}, ["contradicts_itself"], False),
+        (VLLM | NO_LIMIT | {"request_rate": 0.5}, ["contradicts_itself"], False),
+        (VLLM | {f"{name}_tpot_ms": 0.002 for name in TPOT}, ["buffered_stream"], True),
         (SGLANG | {"errors": [""] * 400}, [], True),
         (SGLANG | {"errors": [""] * 400 + ["Bad Request"] * 9}, ["failed_requests"], False),
         (SGLANG | {"request_rate": "trace", "max_concurrency": None}, ["failures_unknown"], True),
