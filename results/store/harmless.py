@@ -4,7 +4,7 @@ import re
 
 # Never kept, whatever the value looks like. `--max-tokens` and `--tokenizer` are not among them.
 SECRET_NAME = re.compile(
-    r"key|token(?!s|iz|[-_]ids?\b|[-_]budget)|secret|pass|pw|auth|cred|cookie|bearer|signature|(\b|_)(pin|pat)(\b|_)",
+    r"key|token(?!s|iz|[-_]ids?\b|[-_]budget)|secret|pass|pw|auth|cred|cookie|bearer|signature|headers|(\b|_)(pin|pat)(\b|_)",
     re.IGNORECASE,
 )
 # A number under a name with one of these words is a quantity, and not a PIN or an account.
@@ -21,6 +21,9 @@ _TEXT_NAME = re.compile(
     r"|partition|gres|time|nodelist|download-dir|extra-llm-api-options|api-key-env|stop|service-tier|verbosity"
     r"|tool-choice|path|pythonpath|ld-library-path|hf-home|hf-hub-cache|nccl-(debug|algo|proto|ib-hca)"
 )
+# Of those, the ones that might also hold a login or a prompt. They are kept only as a path or an address.
+_PLACE_NAME = re.compile(r".*(config|template|host)")
+_PLACE = re.compile(r"[^\s:]*(:\d{1,5})?|::1?")
 _WORDS = frozenset({"true", "false", "yes", "no", "on", "off", "auto", "none", "all"})
 _VARIABLE = r"\$\{?[A-Z_][A-Z0-9_]*\}?"
 _TEXT = re.compile(rf"(device=|memlock=|stack=)?([\w\s./:+,~<|>#-]|{_VARIABLE})*+")
@@ -70,7 +73,7 @@ def is_setting(name: str, value: str) -> bool:
     """Whether the value of a flag, variable or field is known to be harmless."""
     name = name.lower().lstrip("-")
     if _TEXT_NAME.fullmatch(name.replace("_", "-")) and (name == "api-key-env" or not SECRET_NAME.search(name)):
-        return is_plain(value)
+        return is_plain(value) and (not _PLACE_NAME.fullmatch(name) or bool(_PLACE.fullmatch(value)))
     if SECRET_NAME.search(name):
         return False
     quantity = _QUANTITY_NAME.search(name) and _QUANTITY.fullmatch(value)

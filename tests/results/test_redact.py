@@ -156,3 +156,12 @@ def test_a_body_keeps_its_sampling_settings_and_the_names_of_the_rest():
     }
     assert redact_body('{"top_k": 5} // swordfish') == '{"top_k": 5}'
     assert redact_body('{"swordfish') == "REDACTED"
+
+
+def test_a_login_or_a_prompt_under_a_settings_name_is_withheld():
+    secrets = {"db_config": "admin:hunter2", "ssh_host": "root:hunter3/x", "chat_template": "You are hunter4"}
+    body = json.dumps(secrets | {"extra_headers": {"X-Config": "hunter5"}, "reasoning_effort": "low"})
+    assert "hunter" not in redact_body(body)
+    assert '"reasoning_effort": "low"' in redact_body(body)
+    line = "vllm serve m --host 0.0.0.0 --config conf/a.yaml --chat-template t.jinja"
+    assert redact_line(line) == line
