@@ -88,6 +88,8 @@ def _closed(replica: Replica, clients: float, workload: Workload) -> OperatingPo
     missed_s = max(0.0, waited_prefill_s - queue_s)
     tpot_s = replica.tpot_s(batch, burst_s + missed_s)
     ttft_s = batch.first_token_s + burst_s + max(replica.front_s + wait_s, queue_s * (1 - first_round))
+    if replica.output < 2 and workload.requests_per_client is None:  # all of a client's time is then TTFT
+        ttft_s = max(ttft_s, clients / batch.req_s)
     req_s = min(batch.req_s, clients / (ttft_s + (replica.output - 1) * tpot_s))
     return OperatingPoint(batch.size, req_s, ttft_s, tpot_s, batch.prefill_s, clients > replica.room)
 

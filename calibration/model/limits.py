@@ -41,3 +41,9 @@ def limits(deployment: Deployment) -> Limits:
         prefix_caching=caches_prefixes(deployment),
         draft_tokens=draft_tokens(deployment),
     )
+
+
+def fits_a_step(deployment: Deployment, prompt_tokens: float) -> bool:
+    """Without chunked prefill, a prompt must fit the token budget of one rank's step."""
+    caps = limits(deployment)
+    return caps.chunked_prefill or prompt_tokens * deployment.attention_dp * deployment.pp <= caps.max_step_tokens

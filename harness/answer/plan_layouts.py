@@ -11,7 +11,7 @@ from roofcal.calibration.decide.layouts import worker_sizes
 from roofcal.calibration.decide.traffic import Traffic
 from roofcal.calibration.factors.choice import FactorSource
 from roofcal.calibration.factors.recorded import from_record, with_settings
-from roofcal.calibration.model.limits import limits
+from roofcal.calibration.model.limits import fits_a_step
 from roofcal.calibration.model.memory import check_layout, splits
 from roofcal.calibration.model.scenario import Scenario
 from roofcal.calibration.specs.deployment import Deployment
@@ -141,8 +141,7 @@ class SearchSpace:
 
 def _with_room_for(deployment: Deployment, longest_prompt: int) -> Deployment:
     """Without chunked prefill, an engine refuses a prompt that outgrows a step. Turn that on, or widen the step."""
-    caps = limits(deployment)
-    if caps.chunked_prefill or longest_prompt * deployment.attention_dp * deployment.pp <= caps.max_step_tokens:
+    if fits_a_step(deployment, longest_prompt):
         return deployment
     if deployment.chunked_prefill is None:
         return structs.replace(deployment, chunked_prefill=True)

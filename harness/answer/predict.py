@@ -13,7 +13,7 @@ from roofcal.calibration.factors.choice import Choice, FactorSource
 from roofcal.calibration.model import counts, memory
 from roofcal.calibration.model.closed_form import Prediction
 from roofcal.calibration.model.limits import caches_prefixes, limits
-from roofcal.calibration.model.notices import draft_notices, hardware_notices
+from roofcal.calibration.model.notices import draft_notices, hardware_notices, prompt_notices
 from roofcal.calibration.model.scenario import Scenario
 from roofcal.calibration.specs.deployment import Deployment
 from roofcal.calibration.specs.facts import SETTINGS
@@ -245,6 +245,7 @@ def _notices(scenario: Scenario, source: FactorSource, rows: list[PredictedRow])
         message = f"A cache of {deployment.kv_tokens:,} tokens and the weights need more memory than the GPUs have."
         yield Notice("kv_tokens_too_many", f"{message} Check --kv-tokens.")
     yield from memory.context_warnings(shape, scenario.prompt_tokens + scenario.output_tokens)
+    yield from prompt_notices(deployment, scenario.prompt_tokens)
     yield from memory.split_warnings(deployment)
     yield from draft_notices(deployment)
     yield from hardware_notices(deployment.gpu, deployment.replica_gpus)

@@ -33,7 +33,8 @@ WARNINGS = {
         "history_length": "The prompts of later turns were over 10% off the sum of their lengths.",
         "cache_hits": "Over 5% of prompt tokens came from the prefix cache.",
         "preemptions": "The server preempted requests because its KV cache was full.",
-        "no_usage": "Replies had no token usage, so each chunk counts as one token.",
+        "no_usage": "Replies had no token usage, so each chunk counts as one token. Invalid if there are far fewer "
+        "chunks than the tokens asked for.",
         "closed_loop": "The load was a closed loop, which slows down with the server and hides queueing.",
         "short_run": "There was no steady window, so throughput includes ramp-up and drain.",
         "too_few_requests": "The SLO was met, but on too few samples to claim it at 99% confidence.",
@@ -131,6 +132,7 @@ WARNINGS = {
         "outside_measured_range": "The batch or context is beyond what the calibration measured.",
         "unverified_sheet": "Some figures of the GPU's data sheet are unconfirmed.",
         "tp_spans_nodes": "A replica spans nodes, whose network is assumed and not measured.",
+        "beyond_token_budget": "Without chunked prefill, a prompt is longer than a step, so a server would refuse it.",
         "beyond_context": "A request is longer than the model's context, so a server would refuse it.",
         "block_split": "The TP size splits a block-fp8 checkpoint's blocks, so the engine may fail to start.",
         "kv_tokens_too_many": "The declared KV cache and the weights do not fit in GPU memory.",

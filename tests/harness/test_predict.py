@@ -209,3 +209,19 @@ def test_a_batch_limit_is_named_by_the_engines_own_flag(cli, engine, flag):
     shown = cli("predict", "--gpu", "h100", "--model", "llama-3.1-8b", "--engine", engine, "--max-batch", 8).stdout
     assert flag in shown
     assert "--max-num-seqs" not in shown
+
+
+@pytest.mark.parametrize(
+    ("flags", "is_refused"),
+    [("--engine trtllm", True), ("--engine trtllm --chunked-prefill", False), ("--engine sglang", False)],
+)
+def test_a_prompt_that_the_engine_would_refuse_is_named(cli, flags, is_refused):
+    answer = ask(cli, f"predict --gpu h100 --model llama-3.1-8b --prompt-tokens 30k --concurrency 1 {flags}")
+    assert ("beyond_token_budget" in [warning["code"] for warning in answer["warnings"]]) == is_refused
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang", "trtllm"])
+def test_replies_of_one_token_obey_littles_law(cli, engine):
+    lengths = "--prompt-tokens 7000 --output-tokens 1 --concurrency 16,64"
+    for row in ask(cli, f"predict --gpu h100 --model llama-3.1-8b --engine {engine} {lengths}")["rows"]:
+        assert row["ttft_ms"] / 1e3 * row["req_s"] == pytest.approx(row["concurrency"], rel=0.02)
