@@ -226,8 +226,8 @@ def read_measurements(path: Path, subjects: Subjects | None = None) -> Measureme
     rows = list(table)
     entries = [_entry(row, subjects) for row in rows]
     if not entries:
-        raise InputError(f"{path} has a header and no rows. Add a row for each measurement or question.")
-    notices = [*_unused(table), *_cell_notices(rows, entries)]
+        raise InputError(f"{path} has a header and no rows. Add a row, with no # before it, for each measurement.")
+    notices = [*_unused(table), *table.commented_rows(), *_cell_notices(rows, entries)]
     return Measurements(list(table.header), dict(table.places), entries, subjects, notices)
 
 

@@ -76,11 +76,15 @@ def read_prompts(
     table = Table(path, _COLUMNS, max_rows=MOST_PROMPTS, free_text=True)
     if table.places.keys().isdisjoint(PROMPT_FIELDS):
         raise InputError(f'{path} has no prompts. Put {{"prompt": "..."}} or {{"messages": [...]}} on each line.')
+    if table.is_csv:
+        table.check_quotes()
     reader = RowReader(table, split_all=bool(most_turns) and "session" not in table)
     times = Times(table, time_unit) if use_times and "timestamp" in table else None
     rows, sessions, skipped = _read_rows(table, reader, times, delay_unit_s(table, time_unit))
     if not rows:
         raise InputError(f"{path} holds no prompt. Add one on each line.")
+    if str(rows[-1][0].content).lower() == "total" and rows[-1][0].limit == sum(one[0].limit for one in rows[:-1]) > 0:
+        raise InputError(f"{path} ends with a Total row, which is not a prompt. Remove it.")
     order, counts, time_s = group_turns(np.array(sessions), times.arrival_s() if times else np.zeros(len(rows)))
     timed_rows = zip(order.tolist(), time_s.tolist(), strict=True)
     conversations = (

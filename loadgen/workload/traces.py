@@ -61,7 +61,7 @@ def load_trace(path: Path, time_unit: str | None = None) -> Trace:
             blocks.add(row)
     if not prompts:
         raise InputError(f"{path} holds no request with a prompt and an output. Add a row for each request.")
-    arrival_s, notices = times.arrival_s(), times.notices
+    arrival_s, notices = times.arrival_s(), [*times.notices, *table.commented_rows()]
     rows = Schedule(arrival_s, np.asarray(prompts), np.asarray(outputs), prefixes=blocks.prefixes(prompts, notices))
     # Ties go by their lengths, so that the order of the rows does not matter.
     schedule = (sessions and sessions.arrange(rows, notices)) or rows.take(np.lexsort((outputs, prompts, times.values)))

@@ -30,6 +30,16 @@ def decimal_mark(cells: Iterable[str]) -> str | None:
     return None
 
 
+def column_mark(cells: Iterable[str], is_count: bool) -> str | None:
+    """Find one column's decimal mark. None for the likes of 500 and 1.000, where the dot may mark thousands."""
+    has_whole = False
+    for cell in cells:
+        if mark := "." if cell.isdecimal() and len(cell) > 3 and not is_count else decimal_mark([cell]):
+            return mark
+        has_whole |= cell.isdecimal()
+    return None if has_whole else "."
+
+
 def to_number(text: str, mark: Callable[[], str | None], whole: bool = False) -> float:
     """Parse a finite number. `mark` gives the file's decimal mark, and is asked only about the likes of 1,024."""
     if _ONE_READING.fullmatch(text) and not whole:
@@ -38,8 +48,8 @@ def to_number(text: str, mark: Callable[[], str | None], whole: bool = False) ->
     chosen = next(iter(_marks(text)), None)
     if (match := _TWO_READINGS.fullmatch(text)) and not (chosen := mark()):
         if not whole or text.endswith("000"):
-            readings = f"{text.replace(match[1], '')} or {float(text.replace(',', '.')):g}"
-            raise ValueError(f"could be {readings}. Save the file as CSV with commas and no thousands separators")
+            large, small = text.replace(match[1], ""), float(text.replace(",", "."))
+            raise ValueError(f"could be {large} or {small:g}. Remove the thousands separators, or else write {text}0")
         chosen = "," if match[1] == "." else "."  # only one reading is whole
     if not chosen or not any(map(str.isdigit, text.lower().partition("e")[0])):
         raise ValueError("is not a number. Write the figure alone, such as 12.5")
@@ -61,8 +71,11 @@ def day_comes_first(cells: Iterable[str]) -> bool | None:
     return False if len(dates) <= 1 else None  # within one date, both readings give the same differences
 
 
-def to_instant_s(text: str, day_first: Callable[[], bool | None]) -> float:
-    """Parse a date into seconds since 1970, in UTC unless it has an offset, or a bare h:mm:ss into seconds."""
+def to_instant_s(text: str, day_first: Callable[[], bool | None], zones: set[str]) -> float:
+    """Parse a date into seconds since 1970, in UTC unless it has an offset, or a bare h:mm:ss into seconds.
+
+    A name such as CST has no one offset, so `zones` collects a column's names, which must all be the same.
+    """
     if clock := _CLOCK.fullmatch(text):
         return int(clock[1]) * 3600 + int(clock[2]) * 60 + float(clock[3].replace(",", "."))
     try:
@@ -72,11 +85,19 @@ def to_instant_s(text: str, day_first: Callable[[], bool | None]) -> float:
 
         if (order := day_first() if not text[:4].isdigit() and _DAY_AND_MONTH.search(text) else False) is None:
             raise ValueError("could lead with the day or the month. Write dates as 2024-02-01 13:05:00") from None
+
+        def zone(name: str | None, offset_s: int | None) -> int:
+            if name or offset_s:
+                zones.add(name if name and offset_s is None else "UTC")
+            return offset_s or 0
+
         try:
-            whole = text.replace("\u202f", " ") if _WHOLE_TIME.search(text) else ""
-            moment = parse(
-                whole, default=datetime(2000, 1, 1), dayfirst=order, tzinfos=lambda _, offset_s: offset_s or 0
-            )
+            # dateutil would take GMT-0700 for seven hours ahead, as POSIX does.
+            whole = re.sub(r"\u202f|(GMT|UTC)(?=[+-])", " ", text) if _WHOLE_TIME.search(text) else ""
+            moment = parse(whole, default=datetime(2000, 1, 1), dayfirst=order, tzinfos=zone)
         except (ValueError, OverflowError):
             raise ValueError("is not a time. Write seconds, or a date such as 2024-02-01 13:05:00") from None
+        if len(zones) > 1:
+            names = " and ".join(sorted(zones))
+            raise ValueError(f"mixes the time zones {names}. Write each as an offset, such as -08:00") from None
     return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()

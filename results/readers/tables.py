@@ -15,6 +15,7 @@ from typing import Any, TextIO
 from roofcal.results.errors import InputError
 from roofcal.results.readers import cells, documents
 from roofcal.results.readers.documents import COMMENT_STARTS, PADDING
+from roofcal.results.schema.findings import Notice
 
 MAX_ROWS = 20_000_000
 MAX_LINE_CHARS = 8 * 2**20
@@ -24,6 +25,7 @@ MAX_UNSTREAMED_BYTES = 256 * 2**20  # a pipe or a JSON array is held in memory
 MAX_TEXT_ARRAY_BYTES = 2**30  # data sets of conversations, such as ShareGPT, come as one large array
 
 _CHUNK_ROWS = 10_000
+_SAMPLE_ROWS = 100_000
 _INT64 = range(-(2**63), 2**63)
 _SPARE_COLUMNS = 8  # read past the header's last, where a row may have empty cells but no others
 _EMPTY = frozenset({"", "-", "--", "\u2013", "\u2014", "na", "n/a", "#n/a", "nan", "null", "none", "\\n"})
@@ -31,6 +33,10 @@ _FILLER = re.compile(r"|[-=:+| ]{3,}|(# |//|```).*", re.DOTALL)
 _SHEET_ERROR = re.compile(r"#+|#[A-Z/0_]+[!?]|#N/A")
 _NOT_A_NUMBER = re.compile(r"[:/]|\d-|[A-DF-Za-df-z]|\.\d+\.\d{4}$")
 _OPEN_QUOTE = "a quote is not closed. Close or remove it."
+_STRAY_QUOTE = (
+    'a quote is not closed at the end of its cell. Quote the whole cell and double the quotes in it ("""Hamlet"" is"), '
+    "or save the file as JSONL."
+)
 _QUOTE_IT = "Put quotes around any cell that holds the delimiter."
 
 
@@ -93,7 +99,7 @@ class Row:
         if text.isdecimal() or not _NOT_A_NUMBER.search(text):
             return self.number(name) or 0.0, False
         try:
-            return cells.to_instant_s(text, lambda: self.table.day_comes_first(name)), True
+            return cells.to_instant_s(text, lambda: self.table.day_comes_first(name), self.table.zones), True
         except ValueError as error:
             raise self.error(f"{self.table.title(name)} {text[:40]!r} {error}.") from None
 
@@ -120,6 +126,11 @@ class Table:
         self.path, self._columns, self._max_rows, self._free_text = path, columns, max_rows, free_text
         self._piped = None if path.is_file() else documents.read_bytes(path, MAX_UNSTREAMED_BYTES)
         self.day_comes_first = cache(lambda name: cells.day_comes_first(row.text(name) or "" for row in self))
+        self._column_mark = cache(
+            lambda name, whole: cells.column_mark((row.text(name) or "" for row in islice(self, _SAMPLE_ROWS)), whole)
+        )
+        self.zones: set[str] = set()  # of the dates read so far
+        self._commented: dict[str, None] = {}
         self._form, self._delimiter, self._header_line = "csv", ",", 0
         self._form = "parquet" if path.suffix.lower() in (".parquet", ".pq") else self._text_form()
         self.is_csv = self._form == "csv"
@@ -152,6 +163,24 @@ class Table:
             if place not in used and (title or any(row.cells[place] for row in islice(self, 100)))
         ]
 
+    def commented_rows(self) -> Iterator[Notice]:
+        """Name the comments read so far that hold figures, since they may be rows with a label such as #1."""
+        if self._commented:
+            message = f"Rows of {self.path.name} that start with # were left out (lines {listed(self._commented)})."
+            yield Notice("trace_rows_skipped", f"{message} Remove the # to use them.")
+
+    def check_quotes(self) -> None:
+        """Refuse text after a closing quote, where pandas would drop the quotes and join the rows between them."""
+        padding = re.compile(rf'"\s+(?={re.escape(self._delimiter)}|$)')
+        lines = (padding.sub('"', line) for _, line in islice(self._lines(), self._header_line, None))
+        csv.field_size_limit(MAX_TEXT_ARRAY_BYTES)
+        reader, done = csv.reader(lines, delimiter=self._delimiter, skipinitialspace=True, strict=True), 0
+        try:
+            for _ in reader:
+                done = reader.line_num
+        except csv.Error:
+            raise self.error(self._header_line + done + 1, _STRAY_QUOTE) from None
+
     def error(self, line: int, message: str) -> InputError:
         return InputError(f"{self.path}, {'row' if self._form in ('array', 'parquet') else 'line'} {line}: {message}")
 
@@ -159,13 +188,14 @@ class Table:
         """Find the decimal mark for a cell such as 1,024 or 1.024. None where nothing in the file settles it."""
         is_count = whole or name.endswith("_tokens")
         is_usual = (self._delimiter == "," and not whole) or (is_count and "," in text and self._delimiter != ";")
-        return self._seen_mark or ("." if is_usual else None)
+        mark = self._seen_mark or ("." if is_usual else None)
+        return self._column_mark(name, is_count) if mark == "." and "." in text else mark
 
     @cached_property
     def _seen_mark(self) -> str | None:
         # Versions such as 0.11 are text, and say nothing of how numbers are written.
         names = [name for name in self.places if "version" not in name]
-        rows = islice(self, 100_000)
+        rows = islice(self, _SAMPLE_ROWS)
         return cells.decimal_mark(cell for row in rows for name in names if isinstance(cell := row.value(name), str))
 
     def _limited(self, rows: Iterator[Any]) -> Iterator[Any]:
@@ -254,6 +284,8 @@ class Table:
             ):
                 raise self.error(line, _OPEN_QUOTE)
             if not joined[:1].isdigit() and self._is_filler(values, joined):
+                if joined.lstrip().startswith("#") and any(cell[:1].isdigit() for cell in values[1:]):
+                    self._commented[str(line)] = None
                 continue
             if "".join(record[width:]).strip(PADDING):
                 count = max(place for place, cell in enumerate(record, 1) if cell)

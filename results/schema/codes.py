@@ -39,7 +39,7 @@ WARNINGS = {
         "short_run": "There was no steady window, so throughput includes ramp-up and drain.",
         "too_few_requests": "The SLO was met, but on too few samples to claim it at 99% confidence.",
         "rate_skipped": "A rate of a sweep was not run, because a lower one overloaded the server.",
-        "trace_rows_skipped": "Trace rows with a length of 0, or conversations that ask nothing, were left out.",
+        "trace_rows_skipped": "Rows of length 0 or with a leading #, or conversations that ask nothing, were left out.",
         "trace_assumed": "A trace's time unit, its block size, or whether its lengths hold the history, was assumed.",
         "coarse_times": "A trace's times are whole seconds and most are shared, so its requests go in bursts.",
         "unused_columns": "Some columns or fields of a trace, a prompt file or a table to fit were not used.",

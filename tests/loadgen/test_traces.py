@@ -192,3 +192,79 @@ def test_a_trace_that_would_be_replayed_wrongly_is_refused(saved, text, words):
 def test_columns_that_are_not_used_are_named(saved):
     (notice,) = load_trace(saved(",t,isl,osl,max_tokens,Model,session_id,\n0,0,1,1,1,a,x,\n")).notices
     assert notice.message == "These columns of trace are not used: column 1, max_tokens, Model, session_id."
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("time_s;isl;osl\n0.5;1.000;1\n1.25;500;1\n", "line 2: isl '1.000' could be 1000 or 1"),
+        (csv([0, 500, "1.000", "1.500"], "time_ms,isl,osl"), "line 4: time_ms '1.000' could be 1000 or 1"),
+        (csv(["2024-11-03 01:59:59 PDT", "2024-11-03 01:00:00 PST"]), "line 3: .* time zones PDT and PST"),
+        (csv(["24-03-05 23:59:59", "24-03-06 00:00:01"]), "two-digit year"),
+        (csv([105958, 105959, 110000]), "HHMMSS"),
+        (csv(["1.70000E+12"] * 3), "every digit"),
+        (csv(["1.7001E+18", "1.7001E+18", "1.7002E+18"], "time_ns,isl,osl"), "every digit"),
+        (csv([1_700_000_000_000, 1_700_000_000_500], "time_s,isl,osl"), "give --time-unit ms"),
+        (csv([1_700_000_000, 1_700_000_001, 1_700_000_002_000]), "mix s and ms"),
+        (csv(["2024-01-01 10:00:00,650", "2024-01-01 10:00:10,812"], "created_at,time_ms,isl,osl"), "in created_at"),
+        (csv(["0,2.5", "1,0.3", "2,9.1"], "arrival,time,isl,osl"), "may be a latency"),
+        (csv(["2024-01-01,10:00:00", "2024-01-02,10:00:02"], "date,time,isl,osl"), "date in the same column"),
+    ],
+)
+def test_a_column_with_two_readings_is_refused_with_the_cause(saved, text, words):
+    with pytest.raises(InputError, match=words):
+        load_trace(saved(text))
+
+
+@pytest.mark.parametrize(
+    ("text", "arrival_s"),
+    [
+        (csv([0, 0.125, "1.250", 2]), [0, 0.125, 1.25, 2]),
+        (csv(["1.000", "1.250"]), [0, 0.25]),
+        (csv([0, "1.2500", "2.500"]), [0, 1.25, 2.5]),
+        (csv([0, "1.250", 1000], "time_s,isl,osl"), [0, 1.25, 1000]),
+        (csv([0, 500, 1000.0], "time_ms,isl,osl"), [0, 0.5, 1]),
+        (csv(["2024-11-03 01:59:57 PDT", "2024-11-03 01:59:59 PDT"]), [0, 2]),
+        (csv(["Nov 03 2024 01:59:59 GMT-0700", "Nov 03 2024 01:00:01 GMT-0800"]), [0, 2]),
+        (csv(["31/12/23 23:59:59", "01/01/24 00:00:01"]), [0, 2]),
+        (csv([105959, 110000], "time_s,isl,osl"), [0, 4041]),
+        (csv([105958, 105961, 106001]), [0, 3, 43]),
+        (csv(["1.7E12", "1.7E12", "1.7000000005E12"]), [0, 0, 0.5]),
+        (csv(["2024-01-01 10:00:00,20", "2024-01-01 10:00:01,1520"], "created_at,time_ms,isl,osl"), [0, 1.5]),
+        (csv(["2024-01-01 10:00:00,812", "2024-01-01 10:00:10,650"], "timestamp,time_ms,isl,osl"), [0, 10]),
+        (csv(["2024-01-01,10:00:00", "2024-01-01,10:00:02"], "date,time,isl,osl"), [0, 2]),
+    ],
+)
+def test_a_column_that_settles_its_reading_is_read(saved, text, arrival_s):
+    assert load_trace(saved(text)).schedule.arrival_s.tolist() == arrival_s
+
+
+def test_a_name_that_belies_a_unix_time_is_doubted_and_can_be_overruled(saved):
+    path = saved(csv([1_700_000_000, 1_700_000_002], "time_ms,isl,osl"))
+    assert "give --time-unit s" in load_trace(path).notices[0].message
+    assert load_trace(path, "s").schedule.arrival_s.tolist() == [0, 2]
+
+
+def test_a_row_behind_a_hash_is_named_and_a_comment_is_not(saved):
+    trace = load_trace(saved("t,isl,osl\n0,1,1\n#1,5,5\n# warm, then cold, twice\n# 2,5,5\n3,1,1\n"))
+    (notice,) = trace.notices
+    assert (trace.schedule.arrival_s.tolist(), "(lines 3, 5)" in notice.message) == ([0, 3], True)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ('id\tprompt\n1\t"To be\n2\tsecond\n3\t5" tall\n', "line 2: a quote"),
+        ('id;prompt\n1;"two\nlines"\n2;"Hamlet" is a play\n', "line 4: a quote"),
+        ("prompt,max_tokens\nHi,5\nYo,7\nTotal,12\n", "Total row"),
+    ],
+)
+def test_a_prompt_table_that_would_be_sent_wrongly_is_refused(saved, text, words):
+    with pytest.raises(InputError, match=words):
+        read_prompts(saved(text))
+
+
+def test_quoted_prompts_keep_their_lines_and_quotes(saved):
+    long = "word " * 40_000
+    text = f'prompt\tmax_tokens\n"a\n2\t""b"" c"\t1\n5" tall\t1\n"{long}"\t"1" \nTotal\t1\n'
+    assert read_prompts(saved(text)).prompts == ['a\n2\t"b" c', '5" tall', long, "Total"]
