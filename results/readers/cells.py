@@ -31,13 +31,17 @@ def decimal_mark(cells: Iterable[str]) -> str | None:
 
 
 def column_mark(cells: Iterable[str], is_count: bool) -> str | None:
-    """Find one column's decimal mark. None for the likes of 500 and 1.000, where the dot may mark thousands."""
-    has_whole = False
+    """Find one column's decimal mark. None for the likes of 500 and 1.000, where the dot may mark thousands.
+
+    Whatever writes decimals with bare whole numbers among them also drops trailing zeros.
+    """
+    has_whole, is_padded = False, is_count
     for cell in cells:
         if mark := "." if cell.isdecimal() and len(cell) > 3 and not is_count else decimal_mark([cell]):
             return mark
         has_whole |= cell.isdecimal()
-    return None if has_whole else "."
+        is_padded |= "." in cell and cell.endswith("0")
+    return None if has_whole and is_padded else "."
 
 
 def to_number(text: str, mark: Callable[[], str | None], whole: bool = False) -> float:
