@@ -104,6 +104,8 @@ def _vllm(write: _Writer) -> None:
     write.precisions(kv_names, "fp8_per_tensor" if (release(one) or ()) >= (0, 35) else "fp8")
     write.value("--max-model-len", launch.context_tokens)
     write.limits(one.attention_dp)
+    if one.max_step_tokens and (one.max_batch or 0) > one.max_step_tokens:  # it refuses a batch that no step can hold
+        write.value("max_batch", math.ceil(one.max_step_tokens / one.attention_dp))
     if one.chunked_prefill is False and launch.context_tokens:  # it starts only if a whole context fits a step
         write.value(
             "max_step_tokens", max(launch.context_tokens, limits(one).max_step_tokens // one.pp // one.attention_dp)

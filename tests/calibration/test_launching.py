@@ -122,3 +122,8 @@ def test_the_real_parser_takes_the_flags(shared, engine):
     assert len(parsed) == len(launches), done.stderr[-2000:]
     for found, expected in zip(parsed, _PARSED[engine], strict=False):
         assert {name: found[name] for name in expected} == expected
+
+
+def test_vllms_batch_limit_is_held_to_its_token_budget():
+    flags, _ = engine_flags(launch("vllm", max_batch=512, max_step_tokens=256))
+    assert (flags["--max-num-seqs"], flags["--max-num-batched-tokens"]) == ("256", "256")
