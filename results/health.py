@@ -129,7 +129,7 @@ def _objective(record: Record) -> Iterator[Headline]:
         yield Headline("bad", "no load met the SLO", f"The SLO is {slo_label(judged[0])}.")
     if (watch := record.watch) is None:
         return
-    req_s = watch.traffic.req_s * watch.replicas
+    req_s = (watch.load_share or 0) * watch.capacity_req_s.value if watch.capacity_req_s else 0.0
     if watch.slo_req_s is not None and watch.slo_req_s < req_s:
         detail = f"{watch.slo} is predicted to hold up to {figure(watch.slo_req_s)} req/s, and {figure(req_s)} arrive."
         yield Headline("bad", "the load is beyond the SLO", detail)

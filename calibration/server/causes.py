@@ -17,7 +17,7 @@ from roofcal.calibration.model.step import front_end_s, step_timer
 from roofcal.calibration.server.draft_steps import in_steps, tokens_per_chunk
 from roofcal.calibration.server.forecast import METRICS, Simulator, metrics_of
 from roofcal.calibration.server.occupancy import client_delays_s, engine_steps, occupancy, served, step_ratio
-from roofcal.calibration.specs.engines import flag_of
+from roofcal.calibration.specs.engines import engine_flag
 from roofcal.results.metrics.validity import TAIL_SHARE
 from roofcal.results.schema.findings import Cause, Gap
 from roofcal.results.schema.requests import Samples, Schedule
@@ -217,7 +217,7 @@ def _limits(trial: ValidationRun, simulator: Simulator, simulation: Simulation) 
         seen = f", and {preemptions:,} requests were preempted" if preemptions else ", and requests queued for it"
         message = (
             f"The KV cache was full at about {size:,} tokens{seen}. "
-            f"Raise {flag_of(deployment.engine, 'gpu_memory_utilization')}, use an fp8 KV cache, "
+            f"Raise {engine_flag(deployment.engine, 'gpu_memory_utilization')}, use an fp8 KV cache, "
             "or declare its size with --kv-tokens."
         )
         code = "preemption" if preemptions else "kv_capacity"
@@ -234,7 +234,7 @@ def _limits(trial: ValidationRun, simulator: Simulator, simulation: Simulation) 
     elif queued and batch < min(caps.max_batch, simulation.peak_batch) and _waited(trial):
         message = (
             f"No more than {batch:,} requests ran at once while others waited. "
-            f"Raise the server's {flag_of(deployment.engine, 'max_batch')}, or give roofcal its value with --max-batch."
+            f"Raise the server's {engine_flag(deployment.engine, 'max_batch')}, or declare it with --max-batch."
         )
         yield _Finding("batch_cap", message, simulator.with_settings(max_batch=batch))
 

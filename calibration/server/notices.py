@@ -14,7 +14,8 @@ from roofcal.calibration.server.fit import bounds_mfu_only, probe_timer
 from roofcal.calibration.server.forecast import Simulator, capacity_req_s
 from roofcal.calibration.server.probe_plan import REPLICA_TOLERANCE
 from roofcal.calibration.specs.deployment import Deployment
-from roofcal.calibration.specs.engines import flag_of
+from roofcal.calibration.specs.engines import engine_flag
+from roofcal.calibration.specs.facts import flag_of
 from roofcal.results.schema.factors import EFFICIENCIES, EngineFactors
 from roofcal.results.schema.findings import Notice
 from roofcal.results.schema.requests import Schedule
@@ -41,6 +42,12 @@ def above_peak(fitted: EngineFactors, data_sheet: bool, measured: Collection[str
             peak = "the data sheet" if data_sheet else "the measured peak"
             message = f"{name} is {figure(estimate.value)}, which is above {peak}. Probably {suspects}."
             yield Notice("factor_above_one", message, data_sheet and max(estimate.low, plain) > 1)
+
+
+def limit_differs(name: str, stated: int | None, found: int) -> Iterator[Notice]:
+    if stated is not None and abs(found / stated - 1) > 0.1:
+        message = f"{flag_of(name)} says {stated:,}, but the server has {found:,}. The predictions use yours."
+        yield Notice("declared_differs", message)
 
 
 def blind_spots(deployment: Deployment, fitted: EngineFactors, probes: Sequence[Probe]) -> Iterator[Notice]:
@@ -120,7 +127,7 @@ def binding_limits(simulator: Simulator, schedule: Schedule, capacity: float, th
     if caps.max_batch * held_tokens(deployment, context) < caps.kv_tokens:
         lifted = replace(deployment, max_batch=max(caps.max_batch, limits(free).max_batch))
         code, limit = "batch_cap", f"{caps.max_batch:,} concurrent requests"
-        fix = f"a higher {flag_of(deployment.engine, 'max_batch')}"
+        fix = f"a higher {engine_flag(deployment.engine, 'max_batch')}"
     else:
         lifted = replace(deployment, kv_tokens=max(caps.kv_tokens, kv_capacity_tokens(free)))
         code, limit, fix = "kv_capacity", f"{caps.kv_tokens:,} KV cache tokens", "a KV cache that fills the GPU"

@@ -146,7 +146,7 @@ class Analysis:
         report.step_s = known_s(MeanStep(batch, context, 0.0, []))
         largest = max(one.step.batch for one in timings)
         steps = {name: known_s(step) for name, step in _REFERENCE_STEPS.items() if step.batch <= 2 * largest}
-        report.reference_steps_s = {name: time_s for name, time_s in steps.items() if time_s}
+        report.reference_steps_s = {name: one.scaled(1 / self._speed(fit)) for name, one in steps.items() if one}
         ends = np.array([one.at_s for one in report.timeline])
         nearest = groupby(timings, lambda one: int(abs(ends - (one.window.start_s + one.window.end_s) / 2).argmin()))
         for at, group in nearest:
@@ -180,6 +180,13 @@ class Analysis:
             gap = take_gap("engine", case, "step_ms", predicted=predicted, measured=measured, threshold=self.threshold)
             yield replace(gap, causes=_causes(whole, change)) if gap.flagged else gap
 
+    def _speed(self, fit: Fit) -> float:
+        """The speed now, over that of the factors. They differ by a change that has lasted."""
+        if not (fit.changed and math.isinf(fit.changed.end_s)):
+            return 1.0
+        share = 1.0 if fit.changed.source is None else 1 / len(self.report.sources)
+        return 1 + share * (1 / (1 + fit.slowdown.value) - 1)
+
     def _capacity(self, fit: Fit) -> None:
         report, deployment, traffic = self.report, self.deployment, self.report.traffic
         whole = total(self.windows)
@@ -188,18 +195,15 @@ class Analysis:
         room = observed.cache_room(self.windows, report.replicas_per_source)
         filled = partial(saturation, whole=whole, context=traffic.context_tokens, room=room)
         full = filled(deployment)
-        # Capacity is for now, so a change that has lasted counts.
-        speed = 1.0
-        if fit.changed and math.isinf(fit.changed.end_s):
-            share = 1.0 if fit.changed.source is None else 1 / len(report.sources)
-            speed += share * (1 / (1 + fit.slowdown.value) - 1)
+        speed = self._speed(fit)
         capacity = fit.estimate(lambda factors: speed * report.replicas * full.req_s(deployment, factors))
         capacity = self.budgets.covering(capacity, lambda one, factors: filled(one).req_s(one, factors))
         capacity = capacity.widened(_MEAN_REQUEST_ERROR)
         if not _if_narrow(capacity, _WIDEST_CAPACITY):
             return
         report.capacity_req_s, report.capacity_batch = capacity, full.step.batch
-        report.load_share = traffic.req_s * report.replicas / capacity.value
+        arriving_req_s = traffic.req_s + observed.queued_req_s(self.windows, report.replicas_per_source)
+        report.load_share = arriving_req_s * report.replicas / capacity.value
         if self.slo and not self.has_unknown_draft:
             accepted = whole.decode_tokens / whole.decodes if deployment.draft_method else None
             one = replace(deployment, replicas=1, acceptance_length=accepted)

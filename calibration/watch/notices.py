@@ -5,25 +5,12 @@ from collections.abc import Iterator, Sequence
 from roofcal.calibration.model.limits import limits
 from roofcal.calibration.server.notices import above_peak
 from roofcal.calibration.watch.findings import Analysis
-from roofcal.calibration.watch.windows import Tracker
 from roofcal.results.schema.findings import Notice, is_valid
 from roofcal.results.schema.watch import SpeedChange
-from roofcal.results.text import clock, counted
+from roofcal.results.text import clock
 
 _EXPERTS_REMEDY = "For a mixture of experts even those seldom do, so run `roofcal calibrate` on a spare replica."
 _SMALL_BUDGET = 512  # about the ridge point of a GPU, in tokens a step
-
-
-def mixed_up(trackers: Sequence[Tracker], sources: Sequence[str]) -> Iterator[Notice]:
-    """Counters that keep falling are those of several servers in turn."""
-    for tracker, source in zip(trackers, sources, strict=True):
-        if tracker.restarts >= max(3, tracker.readings / 10):
-            yield Notice(
-                "mixed_counters",
-                f"The counters of {source} started again {tracker.restarts:,} times in {tracker.readings:,} scrapes. "
-                "It is probably a load balancer before several replicas. Give --url for each replica.",
-                invalidates=True,
-            )
 
 
 def of_analysis(analysis: Analysis) -> Iterator[Notice]:
@@ -51,12 +38,6 @@ def of_analysis(analysis: Analysis) -> Iterator[Notice]:
             "The server decodes speculatively, so its factors include the cost of drafting and verifying, its capacity "
             "can read high, and no rate is given for an SLO. Give --draft-method and --draft-tokens.",
         )
-    if report.restarts:
-        message = f"The counters started again {counted(report.restarts, 'time')}, as on a restart. "
-        yield Notice("server_restarted", message + "The interval around each is left out.")
-    if report.missed_scrapes:
-        message = f"{counted(report.missed_scrapes, 'scrape')} failed. The counters' growth across them is kept."
-        yield Notice("scrapes_skipped", message)
 
 
 def _budget_inferred(tokens: Sequence[int]) -> Notice:
@@ -73,7 +54,7 @@ def _changed(change: SpeedChange) -> Notice:
     when = f"From {clock(change.start_s)} " + ("on" if change.end_s is None else f"to {clock(change.end_s)}")
     message = f"{when}, the same work took {abs(change.slowdown.value):.0%} {'more' if slower else 'less'} time{where}."
     message += " The factors are those of the rest of the watch"
-    message += ", and capacity includes the change." if change.end_s is None else "."
+    message += ", while capacity and `results compare` include the change." if change.end_s is None else "."
     if slower:
         return Notice("server_slowed", f"{message} Check the GPU's clocks, the host's CPU and what was deployed.")
     return Notice("drift", message)

@@ -1,6 +1,7 @@
 """What the windows say with no model: the traffic, its course over time, and the limits that it ran into."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from roofcal.calibration.watch.windows import MetricsWindow, merged, total, widened
@@ -37,6 +38,20 @@ def observed_traffic(windows: Sequence[MetricsWindow], replicas_per_source: floa
         ttft_ms=_ratio(whole.ttft_s, whole.ttft_count, 1e3),
         itl_ms=_ratio(whole.itl_s, whole.itl_tokens, 1e3),
     )
+
+
+def by_source(windows: Iterable[MetricsWindow]) -> dict[int, list[MetricsWindow]]:
+    found = defaultdict(list)
+    for window in windows:
+        found[int(window.source)].append(window)
+    return found
+
+
+def queued_req_s(windows: Sequence[MetricsWindow], replicas_per_source: float) -> float:
+    """The rate at which a replica's queue grew. Those requests arrived too, and no counter has them yet."""
+    ends = [(own[0], own[-1]) for own in by_source(windows).values()]
+    grown = sum(last.waiting_s / last.seconds - first.waiting_s / first.seconds for first, last in ends)
+    return max(0.0, grown) / total(windows).seconds / replicas_per_source
 
 
 def stretches(windows: Sequence[MetricsWindow]) -> list[MetricsWindow]:

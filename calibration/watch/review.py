@@ -6,7 +6,7 @@ from roofcal.calibration.decide.settings_advice import UNKNOWN_DRAFT, Review, St
 from roofcal.calibration.decide.tuning import Tuner
 from roofcal.calibration.model.step import central, draws
 from roofcal.calibration.server.forecast import Simulator
-from roofcal.calibration.specs.engines import flag_of
+from roofcal.calibration.specs.engines import engine_flag
 from roofcal.calibration.watch.capacity import traffic_sample
 from roofcal.calibration.watch.findings import Analysis
 
@@ -28,7 +28,7 @@ def review_watch(analysis: Analysis, stated: Stated, cached_share: float | None)
     reported = {"capacity_req_s": report.capacity_req_s.value, "slo_req_s": report.slo_req_s}
     advice, notes = review_settings(Tuner(simulator, draws(report.model), sample, analysis.slo), stated, reported)
     if analysis.budgets.matter and len(analysis.budgets.fits) > 1:  # only a rise above them all is sure to gain
-        flag, tokens = flag_of(deployment.engine, "max_step_tokens"), analysis.budgets.tokens()
+        flag, tokens = engine_flag(deployment.engine, "max_step_tokens"), analysis.budgets.tokens()
         if moot := [one for one in advice if one.setting == flag and float(one.proposed) <= max(tokens)]:
             advice.remove(moot[0])
             notes.append(

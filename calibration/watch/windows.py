@@ -127,7 +127,8 @@ class Tracker:
         self.readings += 1
         if self._last and _restarted(self._last[1], reading):
             self.restarts, self._last, self._lost = self.restarts + 1, None, (0.0, 0.0)
-        if self._last is None:
+        # A counter that the last page lacked may hold a whole lifetime's count, so it too starts a new baseline.
+        if self._last is None or _gained_a_counter(self._last[1], reading):
             self._last = at_s, reading, self._context(reading)
             return None
         then_s, then, then_context = self._last
@@ -189,6 +190,11 @@ def _restarted(then: Reading, now: Reading) -> bool:
     is_blank = now.keys() <= set(GAUGES) and any(value for name, value in then.items() if name not in GAUGES)
     is_new_process = "started" in now and "started" in then and abs(now["started"] - then["started"]) > 5
     return fell or is_blank or is_new_process
+
+
+def _gained_a_counter(then: Reading, now: Reading) -> bool:
+    had_work = any(value for name, value in then.items() if name not in GAUGES)
+    return had_work and any(value and name not in then for name, value in now.items() if name not in GAUGES)
 
 
 def _counted(source: int, then_s: float, now_s: float, then: Reading, now: Reading) -> MetricsWindow:

@@ -24,7 +24,6 @@ from roofcal.calibration.server.occupancy import client_delays_s
 from roofcal.calibration.server.probe_plan import Budget, Prober
 from roofcal.calibration.specs.deployment import Deployment
 from roofcal.calibration.specs.dtypes import peak_flops_per_s
-from roofcal.calibration.specs.facts import flag_of
 from roofcal.calibration.specs.pools import prefill_pool
 from roofcal.harness.measure.load_subject import usd_per_hour
 from roofcal.harness.measure.server_layout import LIMITS
@@ -117,9 +116,7 @@ def _fit(plan: ServerPlan, prober: Prober, published: Factors, record: Record) -
             record.conditions[f"server.{name}"] = detected(value, "a probe's batch did not form beyond it")
         if stated is not None:
             record.conditions[f"server.{name}"] = declared(stated)
-        if stated is not None and abs(value / stated - 1) > 0.1:
-            message = f"{flag_of(name)} says {stated:,}, but the server has {value:,}. The predictions use yours."
-            record.warnings.append(Notice("declared_differs", message))
+        record.warnings += engine_checks.limit_differs(name, stated, value)
     if found.max_step_tokens and not plan.deployment.max_step_tokens:
         evidence = "from the steps that prompts took to join a batch"
         record.conditions["server.max_step_tokens"] = detected(found.max_step_tokens, evidence)

@@ -8,14 +8,16 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from roofcal.calibration.decide.settings_advice import without_search
 from roofcal.calibration.factors.recorded import CARD
 from roofcal.calibration.model.limits import limits
 from roofcal.calibration.model.memory import check_deployment, require_fit
+from roofcal.calibration.server.notices import limit_differs
 from roofcal.calibration.specs.deployment import Deployment
 from roofcal.calibration.specs.engines.engine import Engine
 from roofcal.calibration.specs.facts import Facts
 from roofcal.calibration.specs.gpus import GPUS
-from roofcal.calibration.watch import notices, observed
+from roofcal.calibration.watch import incidents, notices, observed
 from roofcal.calibration.watch.findings import Analysis
 from roofcal.calibration.watch.review import review_watch
 from roofcal.calibration.watch.windows import MetricsWindow, Tracker, Windows, header, row, total
@@ -98,7 +100,7 @@ class _Watcher:
         self.windows, self.missed, self.model = Windows(), 0, options.served_model
         self.other_models: set[str] = set()
         self.setup_warnings: list[Notice] = []
-        self.knows_batch_limit = False
+        self.differing_limits: list[Notice] = []
         self.cached_share = cached_share(options.cached_share, options.archive)
 
     def follow(self, progress: Progress, on_refit: Callable[[Record], None]) -> None:
@@ -167,13 +169,14 @@ class _Watcher:
         """Take the deployment from the flags and from the first server. The others are taken to be like it."""
         record = self.writer.record
         server, command = self.source.describe(first, engine, self.model or "")
-        server.replicas = server.replicas or max(1, ranks // (server.attention_dp or self.given["attention_dp"] or 1))
+        if self.other_models or not server.replicas:  # the page's own count takes in every model
+            server.replicas = max(1, ranks // (server.attention_dp or self.given["attention_dp"] or 1))
         subject = identify(self.given.without("replicas"), server, command, [])
         self.engine, self.start_s, self.stated = engine, first.at_s, command | server.tuning
-        self.deployment = replace(subject.facts.deployment(), **subject.declared_limits)
+        self.reported, self.declared_limits = subject.facts.deployment(), subject.declared_limits
+        self.deployment = replace(self.reported, **subject.declared_limits)
         check_deployment(self.deployment)
         require_fit(self.deployment)
-        self.knows_batch_limit = self.deployment.max_batch is not None
         reported = server_conditions(server)
         record.conditions |= {key: reported[key] for key in reported if key.removeprefix("server.") not in _HANDSHAKE}
         record.conditions |= subject.conditions | {"server.url": declared(first.source)}
@@ -198,7 +201,9 @@ class _Watcher:
         record, options, windows = self.writer.record, self.options, list(self.windows)
         report = self._report(windows)
         deployment = replace(self.deployment, replicas=report.replicas)
-        if not self.knows_batch_limit and (limit := observed.batch_limit(windows, report.replicas_per_source)):
+        limit = observed.batch_limit(windows, report.replicas_per_source)
+        self.differing_limits = list(self._differing_limits(limit, total(windows).peak_running))
+        if limit and deployment.max_batch is None:
             deployment = replace(deployment, max_batch=limit)
             record.conditions["server.max_batch"] = detected(
                 limit, "requests queued behind so many, with KV cache free"
@@ -208,7 +213,7 @@ class _Watcher:
             deployment, windows, report, options.threshold, options.slo, knows_budget, self.reports_speculation
         )
         trackers = list(self.trackers.values())
-        mixed_up = list(notices.mixed_up(trackers, report.sources))
+        mixed_up = list(incidents.mixed_up(trackers, report.sources))
         if not mixed_up:
             analysis.run()
         if not knows_budget:
@@ -217,11 +222,14 @@ class _Watcher:
                 record.conditions["server.max_step_tokens"] = detected(budget, "the best fit to the timing")
         if options.price and (tok_s := report.traffic.output_tok_s * report.replicas):
             report.usd_per_mtok = usd_per_mtok(options.price * deployment.gpus, tok_s)
-            report.capacity_usd_per_mtok = report.load_share and report.usd_per_mtok * report.load_share
+            if capacity := report.capacity_req_s:
+                served_share = report.traffic.req_s * report.replicas / capacity.value
+                report.capacity_usd_per_mtok = report.usd_per_mtok * served_share
         record.watch, record.gaps = report, analysis.gaps
         record.factors.engine = report.model if report.measured.keys() >= set(EFFICIENCIES) else None
-        found = mixed_up or notices.of_analysis(analysis)
-        record.warnings = [*self.setup_warnings, *self.source.notices(), *self._replica_notices(report), *found]
+        found = mixed_up or [*notices.of_analysis(analysis), *incidents.incidents(report, windows)]
+        differing = [*self._replica_notices(report), *self.differing_limits]
+        record.warnings = [*self.setup_warnings, *self.source.notices(), *differing, *found]
         record.conditions["replicas"] = (
             declared(report.replicas)
             if "replicas" in self.given
@@ -234,7 +242,10 @@ class _Watcher:
 
     def _review(self, analysis: Analysis) -> None:
         record = self.writer.record
-        if is_valid(record.warnings):
+        if self.differing_limits:
+            reason = "a limit that was given is not the server's"
+            record.advice, record.advice_notes = without_search(analysis.deployment, self.stated, reason)
+        elif is_valid(record.warnings):
             record.advice, record.advice_notes = review_watch(analysis, self.stated, self.cached_share)
 
     def _report(self, windows: Sequence[MetricsWindow]) -> WatchReport:
@@ -255,10 +266,16 @@ class _Watcher:
 
     def _watched_replicas(self, windows: Sequence[MetricsWindow]) -> int:
         """Count those that ran at the same time, on average. In a history, pods come and go under new names."""
-        if self.options.url:
-            return len(self.trackers) * self.deployment.replicas
         whole = total(windows)
         return max(1, math.floor(whole.seconds / (whole.end_s - whole.start_s) + 0.6)) * self.deployment.replicas
+
+    def _differing_limits(self, batch_limit: int | None, peak_running: float) -> Iterator[Notice]:
+        """Hold the user's limits against those that the server reports, and the batch that it was seen to run."""
+        for name, stated in self.declared_limits.items():
+            found = getattr(self.reported, name)
+            if name == "max_batch" and found == stated:
+                found = batch_limit or max(stated, round(peak_running / self.deployment.replicas))
+            yield from limit_differs(name, stated, found)
 
     def _replica_notices(self, report: WatchReport) -> Iterator[Notice]:
         if "replicas" in self.given and report.replicas != (watched := self._watched_replicas(list(self.windows))):

@@ -188,6 +188,8 @@ class Saved:
         if skipped := [name for saved in self.paths for name in saved.skipped]:
             message = f"Left out {counted(len(skipped), 'file')} with no metrics of an engine, such as {skipped[0]}."
             yield Notice("scrapes_skipped", message)
+        if failed := sum(saved.failed for saved in self.paths):
+            yield Notice("scrapes_skipped", f"{counted(failed, 'scrape')} failed: a time has no metrics after it.")
         if count := sum(saved.timed_by_file for saved in self.paths):
             yield Notice(
                 "scrape_times_assumed",

@@ -6,7 +6,7 @@ from roofcal.calibration.factors.choice import FactorsUsed
 from roofcal.calibration.factors.recorded import setting_label
 from roofcal.calibration.model.memory import Memory
 from roofcal.calibration.model.scenario import IMPROVEMENT
-from roofcal.calibration.specs.engines import flag_of
+from roofcal.calibration.specs.engines import engine_flag
 from roofcal.harness.answer.phrases import HOURS_A_MONTH, engine_name, factor_notes
 from roofcal.harness.answer.predict_output import PredictedRow, PredictOutput, SingleStream, WhatIf
 from roofcal.harness.terminal import say, show_warnings, table
@@ -92,7 +92,7 @@ def _show_serving(answer: PredictOutput, used: Memory, stream: SingleStream) -> 
     say()
     setup, digits = answer.deployment, 4 if answer.factors.first_order else 3
     each = " per decode worker" if setup.prefill_workers else " per replica" * (setup.replicas > 1)
-    limit = "the KV cache" if answer.max_batch_by == "memory" else flag_of(setup.engine, "max_batch")
+    limit = "the KV cache" if answer.max_batch_by == "memory" else engine_flag(setup.engine, "max_batch")
     prefill_speed = f"TTFT {figure(stream.ttft_ms)} ms, prefill {figure(stream.prefill_tok_s)} tok/s"
     lines = [
         ("Memory", f"fits in {_memory_line(used, setup.tp * setup.pp)}"),
@@ -187,7 +187,7 @@ def _regimes(answer: PredictOutput) -> str:
         f", then {_BOUNDS[it.bound]}-bound from {it.from_concurrency:,} concurrent requests" for it in middle
     )
     what = "Decode is" if answer.factors.first_order else "Throughput is"
-    batch_flag = flag_of(answer.deployment.engine, "max_batch")
+    batch_flag = engine_flag(answer.deployment.engine, "max_batch")
     limit = "KV-cache-limited" if answer.max_batch_by == "memory" else f"Limited by {batch_flag}"
     return (
         f"{what} {_BOUNDS[first.bound]}-bound {'at low load' if middle else 'at every load'}{changes}.\n"

@@ -1,5 +1,6 @@
 """A server's history from files: saved pages of /metrics, or a saved reply of Prometheus's query API."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -54,9 +55,27 @@ class SavedScrapes:
         self.found = False
         self.timed_by_file = 0  # pages whose only time is that of their file's last change
         self.skipped: list[str] = []  # files with no metric of an engine
+        self.failed = 0  # times with no page after them
 
     def __iter__(self) -> Iterator[Scrape]:
-        """Yield the scrapes in order of time, reading one file at a time."""
+        """Yield the scrapes in order of time, each once. A source's pages must not overlap in time."""
+        seen: set[int] = set()
+        last_s: dict[str, float] = {}
+        for scrape in self._scrapes():
+            if (mark := hash((scrape.source, scrape.at_s, *(one.value for one in scrape.samples)))) in seen:
+                continue
+            if scrape.at_s <= last_s.get(scrape.source, -math.inf):
+                when = f"{datetime.fromtimestamp(scrape.at_s, UTC):%F %T} UTC"
+                raise InputError(
+                    f"{self.path} has pages that share a time or files that overlap, at {when}. Give each replica a "
+                    "--scrapes of its own, and each page its time from `date +%s.%N`."
+                )
+            seen.add(mark)
+            last_s[scrape.source] = scrape.at_s
+            yield scrape
+
+    def _scrapes(self) -> Iterator[Scrape]:
+        """Read one file at a time."""
         if not self.path.is_dir():
             scrapes = self._read(self.path, str(self.path))
             self.found = bool(scrapes)
@@ -84,10 +103,10 @@ class SavedScrapes:
             return [one._replace(source=one.source or source, page=pages[one.source]) for one in scrapes]
         samples_at: dict[tuple[float | None, str], list[Sample]] = defaultdict(list)
         first_lines: dict[str, dict[str, str]] = defaultdict(dict)  # of each series, by instance
-        page_s = None
+        page_s, times = None, set()
         for line in map(str.strip, text.splitlines()):
             if line[:1] in "#=-12" and _TIME_LINE.fullmatch(line):
-                page_s = time_in(line)
+                times.add(page_s := time_in(line))
                 continue
             if found := parse_line(line, WATCHED_NAMES):
                 sample, stamp = found
@@ -96,6 +115,8 @@ class SavedScrapes:
             if len(own) < _MOST_SERIES:
                 own.setdefault(line.rpartition("}")[0] or line.partition(" ")[0], line)
         pages, scrapes = {name: "\n".join(lines.values()) for name, lines in first_lines.items()}, []
+        answered = times & {at_s for at_s, _ in samples_at}  # none, where each sample has a time of its own
+        self.failed += len(times - answered) if answered else 0
         for (at_s, name), samples in samples_at.items():
             page = pages.get(samples[0].labels.get("instance", ""), "")
             if at_s is None and len(samples) > len(parse_page(page)):
@@ -104,5 +125,15 @@ class SavedScrapes:
                 )
             if at_s is None and (at_s := time_in(path.name)) is None:
                 at_s, self.timed_by_file = path.stat().st_mtime, self.timed_by_file + 1
-            scrapes.append(Scrape(at_s, name or source, samples, page))
+            scrapes += [Scrape(at_s, name or source, own, page) for own in _apart(samples)]
         return sorted(scrapes, key=lambda scrape: scrape.at_s)
+
+
+def _apart(samples: list[Sample]) -> list[list[Sample]]:
+    """Split the samples of one time into pages. The next begins where a series comes again."""
+    pages: list[dict[tuple[object, ...], Sample]] = [{}]
+    for sample in samples:
+        if (series := (sample.name, *sample.labels.items())) in pages[-1]:
+            pages.append({})
+        pages[-1][series] = sample
+    return [list(page.values()) for page in pages]

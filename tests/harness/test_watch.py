@@ -160,6 +160,8 @@ def test_a_server_that_slows_is_noticed(tmp_path, cli, watched):
     assert output["capacity_req_s"]["value"] == pytest.approx(
         overloaded_req_s(arrivals(VARIED * 2, 25)) / 1.4, rel=0.07
     )
+    steps_s = output["watch"]["reference_steps_s"]  # which `compare` decides on
+    assert steps_s["decode, batch 1 at 512 tokens"]["value"] == pytest.approx(1.4 * 0.017, rel=0.05)
     flagged = [gap for gap in output["gaps"] if gap["conclusive"]]
     assert flagged
     assert all(gap["case"] >= "3:1" for gap in flagged)
@@ -189,7 +191,7 @@ def test_data_parallel_ranks_on_one_page_are_replicas(tmp_path, varied, watched)
 def test_a_batch_limit_that_requests_queue_behind_is_found(tmp_path):
     record = watch(tmp_path, pages(ALIKE, deployment_of(max_batch=8), until_s=90), max_batch=None)
     assert record.conditions["server.max_batch"].value == 8
-    assert record.watch.load_share == pytest.approx(1, abs=0.05)
+    assert record.watch.load_share == pytest.approx(3 / overloaded_req_s(ALIKE, deployment_of(max_batch=8)), rel=0.05)
 
 
 @pytest.mark.parametrize("budget", [128, pytest.param(512, marks=pytest.mark.slow), 1024])

@@ -15,7 +15,7 @@ def engine_of(name: str | None) -> Engine:
     return ENGINES.get(name or "", VLLM)
 
 
-def flag_of(engine: str | None, setting: str) -> str:
+def engine_flag(engine: str | None, setting: str) -> str:
     """How an engine spells a setting, for a message. One that it lacks is spelled as vLLM does."""
     return (engine_of(engine).command.flags.get(setting) or VLLM.command.flags[setting])[0]
 
