@@ -114,7 +114,8 @@ def make_records(scratch):
         measure("load", f"load {load} --rate 4,12,24 --duration 4 --slo ttft.p99=250ms,tpot.p99=20ms --dtype bf16")
         measure("sessions", f"load {load} --ramp 1..4 --duration 4 --turns 3 --prefix-tokens 64 --label chat")
         measure("calibrate-server", f"calibrate --quick {load}")
-    code = "from tests.harness.watched import *; import sys, pathlib; save(pathlib.Path(sys.argv[1]), pages(arrivals()))"
+    code = "import sys, pathlib; from tests.harness.watched import arrivals, pages, save;"
+    code += "save(pathlib.Path(sys.argv[1]), pages(arrivals()))"
     subprocess.run([sys.executable, "-c", code, scratch / "scrapes"], cwd=ROOT, check=True)
     run("watch", "watch --scrapes scrapes --gpu h100 --model llama-3.1-8b --dtype bf16 --tp 1 --price 2.5")
     run("load", "results export --out runs.csv")
