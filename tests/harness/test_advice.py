@@ -79,7 +79,9 @@ def reviewed(server, lengths=(1000, 100), stated=KNOWN, slo=()):
 
 
 @pytest.mark.parametrize("engine", ["vllm", pytest.param("sglang", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("case", PLANTED)
+@pytest.mark.parametrize(
+    "case", [case if case == "batch cap" else pytest.param(case, marks=pytest.mark.slow) for case in PLANTED]
+)
 def test_a_planted_setting_is_named_first_and_its_gain_comes_true(case, engine):
     planted, lengths, *flags = PLANTED[case]
     # A budget that still fills a step with work hurts by the overhead of its many steps.
