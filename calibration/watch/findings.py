@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from itertools import compress, groupby
 from operator import attrgetter
 
@@ -19,7 +19,7 @@ from roofcal.calibration.server.forecast import Simulator
 from roofcal.calibration.specs.deployment import Deployment
 from roofcal.calibration.watch import observed
 from roofcal.calibration.watch.capacity import saturation, slo_req_s
-from roofcal.calibration.watch.fit import LEAST_WINDOWS, Fit, fit_windows, is_measured, refit
+from roofcal.calibration.watch.fit import LEAST_WINDOWS, Fit, fit_windows, refit
 from roofcal.calibration.watch.token_budget import Budgets, plausible_budgets
 from roofcal.calibration.watch.windows import MetricsWindow, total, widened
 from roofcal.calibration.watch.work import MeanStep, Timing, timing
@@ -57,10 +57,14 @@ class Analysis:
     gaps: list[Gap] = field(default_factory=list)
     budgets: Budgets = field(default_factory=Budgets)
 
+    @cached_property
+    def _whole(self) -> MetricsWindow:
+        return total(self.windows)
+
     @property
     def has_unknown_draft(self) -> bool:
         """Whether the server speculates, by its word or by its tokens a step, in a way that is not modelled."""
-        whole = total(self.windows)
+        whole = self._whole
         speculates = self.reports_speculation or whole.decode_tokens > _SPECULATES * whole.decodes
         return speculates and not self.deployment.draft_method
 
@@ -97,7 +101,7 @@ class Analysis:
         if (taken := self.budgets.fits[0][0]) is not given:
             self.deployment, self._caps = taken, limits(taken)
             fit = fit_windows(taken, [one.under(self._caps) for one in timings], builtin)
-        return fit.without(name for name in ("kv_efficiency", "mfu") if not is_measured(self._factor(fit, name)))
+        return fit.where_narrow(partial(self._factor, fit))
 
     def _factor(self, fit: Fit, name: str) -> Estimate:
         estimate = fit.estimate(attrgetter(name))
@@ -107,7 +111,7 @@ class Analysis:
 
     def _timings(self) -> list[Timing]:
         """Choose a width for the windows, and keep an even sample of them with the newest."""
-        whole = total(self.windows)
+        whole = self._whole
         width_s = min(max(self.report.duration_s / 40, 4.0), 16.0)
         if not whole.steps and whole.prompts:  # such an engine counts a request's tokens only when it ends
             width_s = max(width_s, min(3 * (whole.itl_s + whole.ttft_s) / whole.prompts, 120.0))
@@ -189,7 +193,7 @@ class Analysis:
 
     def _capacity(self, fit: Fit) -> None:
         report, deployment, traffic = self.report, self.deployment, self.report.traffic
-        whole = total(self.windows)
+        whole = self._whole
         if not (whole.prompts and traffic.context_tokens):
             return
         room = observed.cache_room(self.windows, report.replicas_per_source)

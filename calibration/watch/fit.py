@@ -7,7 +7,7 @@ are fitted as their inverses: a step's time is nearly linear in those, and the i
 
 import dataclasses
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import NamedTuple
@@ -74,9 +74,10 @@ class Fit:
     def estimate(self, figure: Callable[[Factors], float]) -> Estimate:
         return spanning(figure(self.factors), [figure(factors) for factors in self.draws])
 
-    def without(self, efficiencies: Iterable[str]) -> "Fit":
-        """Count these as not measured, and with them the factors that only they tell from the rest."""
-        lost = {name for efficiency in efficiencies for name in (efficiency, *_RESTS_ON[efficiency])}
+    def where_narrow(self, interval: Callable[[str], Estimate]) -> "Fit":
+        """Count an efficiency with a wide interval as not measured, and with it the factors that rest on it."""
+        wide = [name for name in _RESTS_ON if not (one := interval(name)).high < _WIDEST_RATIO * one.low]
+        lost = {name for efficiency in wide for name in (efficiency, *_RESTS_ON[efficiency])}
         return dataclasses.replace(self, measured=tuple(name for name in self.measured if name not in lost))
 
 
@@ -258,10 +259,6 @@ def _suspect_period(problem: _Problem) -> Period | None:
     return best
 
 
-def is_measured(efficiency: Estimate) -> bool:
-    return efficiency.high < _WIDEST_RATIO * efficiency.low
-
-
 def _solved(problem: _Problem, changed: Period | None) -> Fit:
     """Draw the intervals of a solved problem, and judge which factors it measured."""
     points, rng = list(problem.draws()), np.random.default_rng(1)
@@ -277,7 +274,7 @@ def _solved(problem: _Problem, changed: Period | None) -> Fit:
     narrowed = [name for name, spread in spreads.items() if spread < 1 / _NARROWING or name in EFFICIENCIES]
     names = tuple(name for name in narrowed if name != _SLOWDOWN)
     fit = Fit(best, draws, names, problem.scatter, changed, spanning(slowdowns[0], slowdowns[1:]))
-    return fit.without(name for name in _RESTS_ON if not is_measured(fit.estimate(attrgetter(name))))
+    return fit.where_narrow(lambda name: fit.estimate(attrgetter(name)))
 
 
 def fit_windows(deployment: Deployment, timings: Sequence[Timing], builtin: EngineFactors) -> Fit:

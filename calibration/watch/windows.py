@@ -132,7 +132,7 @@ class Tracker:
             self._last = at_s, reading, self._context(reading)
             return None
         then_s, then, then_context = self._last
-        if any(value and name not in reading for name, value in then.items() if name not in GAUGES):
+        if _counting(then) - reading.keys():
             self.damaged += 1  # a page that was cut short
             return None
         window = _counted(self.source, then_s, at_s, then, reading)
@@ -184,17 +184,21 @@ class Tracker:
         return _Context(min(max(by_lengths, least), most), (most - least) / 2)
 
 
+def _counting(reading: Reading) -> set[str]:
+    """The counters that are above zero."""
+    return {name for name, value in reading.items() if value and name not in GAUGES}
+
+
 def _restarted(then: Reading, now: Reading) -> bool:
     fell = any(now[name] < value for name, value in then.items() if name in now and name not in GAUGES)
     # A fresh server may list no counter at all, and its first requests may outnumber those before.
-    is_blank = now.keys() <= set(GAUGES) and any(value for name, value in then.items() if name not in GAUGES)
+    is_blank = now.keys() <= set(GAUGES) and bool(_counting(then))
     is_new_process = "started" in now and "started" in then and abs(now["started"] - then["started"]) > 5
     return fell or is_blank or is_new_process
 
 
 def _gained_a_counter(then: Reading, now: Reading) -> bool:
-    had_work = any(value for name, value in then.items() if name not in GAUGES)
-    return had_work and any(value and name not in then for name, value in now.items() if name not in GAUGES)
+    return bool(_counting(then) and _counting(now) - then.keys())
 
 
 def _counted(source: int, then_s: float, now_s: float, then: Reading, now: Reading) -> MetricsWindow:
