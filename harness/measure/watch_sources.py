@@ -190,6 +190,8 @@ class Saved:
             yield Notice("scrapes_skipped", message)
         if failed := sum(saved.failed for saved in self.paths):
             yield Notice("scrapes_skipped", f"{counted(failed, 'scrape')} failed: a time has no metrics after it.")
+        if untimed := sum(saved.untimed for saved in self.paths):
+            yield Notice("scrapes_skipped", f"Left out {counted(untimed, 'page')} with no later time than the last.")
         if count := sum(saved.timed_by_file for saved in self.paths):
             yield Notice(
                 "scrape_times_assumed",

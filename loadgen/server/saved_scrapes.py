@@ -56,15 +56,19 @@ class SavedScrapes:
         self.timed_by_file = 0  # pages whose only time is that of their file's last change
         self.skipped: list[str] = []  # files with no metric of an engine
         self.failed = 0  # times with no page after them
+        self.untimed = 0  # pages with no time of their own, as when a page that was cut off swallows the next time
 
     def __iter__(self) -> Iterator[Scrape]:
-        """Yield the scrapes in order of time, each once. A source's pages must not overlap in time."""
+        """Yield the scrapes in order of time, each once. Many pages that overlap in time are another replica's."""
         seen: set[int] = set()
         last_s: dict[str, float] = {}
         for scrape in self._scrapes():
             if (mark := hash((scrape.source, scrape.at_s, *(one.value for one in scrape.samples)))) in seen:
                 continue
             if scrape.at_s <= last_s.get(scrape.source, -math.inf):
+                self.untimed += 1
+                if self.untimed < max(3, len(seen) / 10):
+                    continue
                 when = f"{datetime.fromtimestamp(scrape.at_s, UTC):%F %T} UTC"
                 raise InputError(
                     f"{self.path} has pages that share a time or files that overlap, at {when}. Give each replica a "

@@ -48,6 +48,13 @@ def test_two_replicas_saved_as_one_are_refused_and_a_repeated_page_counts_once(t
     assert (repeated.restarts, repeated.traffic) == (0, watched(tmp_path, steady).watch.traffic)
 
 
+def test_a_page_that_is_cut_off_mid_line_costs_no_request(tmp_path, steady):
+    cut = [(at_s, page[: len(page) // 2].rstrip() if at == 10 else page) for at, (at_s, page) in enumerate(steady)]
+    record = watched(tmp_path, cut)
+    assert record.watch.traffic.requests == len(REQUESTS)
+    assert "Left out 1 page" in said(record, "scrapes_skipped")
+
+
 def test_a_counter_that_the_first_page_lacks_does_not_count_from_zero(tmp_path, steady):
     (at_s, first), *rest = steady[15:]
     damaged = re.sub(r"(?m)^(vllm:prompt_tokens_total) .*", r"\1 NaN", first)
